@@ -1,0 +1,1 @@
+"""One reader for each source format; all end in a Checkpoint."""

@@ -1,0 +1,60 @@
+"""What every source format is read into. Nothing after it knows the format."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor still on disk. Each `load()` reads it afresh, so dropping the result frees it."""
+
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+    load: Callable[[], mx.array]
+    file: Path  # named in messages about this tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint came from, for the report and the model card."""
+
+    name: str  # the Hub id, or the last part of the path
+    weight_files: tuple[Path, ...]
+    hub_id: str | None = None
+    revision: str | None = None  # the commit that was downloaded
+    card_data: Mapping[str, Any] = field(default_factory=dict)  # its README's front matter
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    family: str  # the source format, in words
+    config: Mapping[str, Any]  # a config.json with which stock mlx-lm computes what the source did
+    tensors: Mapping[str, LazyTensor]  # under names that the model class's `sanitize` takes
+    files: Mapping[str, bytes]  # tokenizer, chat template, generation config, licence, model file
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """What the user supplies beside the source itself."""
+
+    revision: str | None = None
+    config: Path | None = None
+    tokenizer: str | None = None  # a file, a folder or a Hub id
+    settings: Mapping[str, Any] = field(default_factory=dict)  # --set KEY=VALUE
+    adapter: Path | None = None
+    base: str | None = None
+    trust_remote_code: bool = False

@@ -1,0 +1,3 @@
+from mlxq.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""From an MLX folder back to other formats."""

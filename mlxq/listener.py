@@ -1,0 +1,17 @@
+"""How the library tells its caller what is happening, without printing."""
+
+import warnings
+
+
+class Listener:
+    """Receives warnings, notes and progress. Subclass it to show them."""
+
+    def warn(self, message: str) -> None:
+        """The work goes on, but the result may not be what the user expects."""
+        warnings.warn(message, stacklevel=2)
+
+    def note(self, message: str) -> None:
+        """A fact worth a line, such as the back end in use."""
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        """`done` of `total` units of `task` are finished; the task ends when they are equal."""

@@ -1,0 +1,1 @@
+"""The few networks that mlx-lm lacks."""

@@ -1,0 +1,1 @@
+"""A checkpoint as a network that runs with one weight in memory at a time."""

@@ -1,0 +1,1 @@
+"""Pure maths on arrays: packing, scale search, error feedback, bit allocation."""

@@ -1,0 +1,1 @@
+"""What a conversion lost: statistics, evaluation, page and model card."""

@@ -1,0 +1,1 @@
+"""Load an MLX folder and generate from it."""

@@ -1,0 +1,83 @@
+"""Text and JSON as people save them: with a BOM, CRLF or UTF-16."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mlxq import limits
+from mlxq.errors import MlxqError
+from mlxq.sizes import format_size
+
+_LFS_POINTER = "version https://git-lfs"
+
+
+def read_bytes(path: Path) -> bytes:
+    """A whole small file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.TEXT_FILE_BYTES + 1)
+    except OSError as error:
+        raise MlxqError(f"{path} cannot be read: {error.strerror}.") from error
+    if len(data) > limits.TEXT_FILE_BYTES:
+        raise MlxqError(f"{path} is over the limit of {format_size(limits.TEXT_FILE_BYTES)}.")
+    return data
+
+
+def decode_text(data: bytes, name: Path | str) -> str:
+    """UTF-8, -16 or -32 as text with plain newlines. `name` is for the message."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise MlxqError(
+            f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), path)
+
+
+def parse_json(text: str, name: Path | str) -> Any:
+    """The value in `text`. `name` is for the message."""
+    too_deep = MlxqError(f"{name} is nested deeper than the limit of {limits.JSON_DEPTH} levels.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise MlxqError(f"{name} {_why_not_json(text, error)}") from error
+    level = [value]
+    for _ in range(limits.JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise too_deep
+    return value
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise MlxqError(f"{path} must hold a JSON object, not {type(value).__name__}.")
+    return value
+
+
+def _why_not_json(text: str, error: ValueError) -> str:
+    start = text.lstrip()
+    if not start:
+        return "is empty."
+    if start.startswith("<"):
+        return "is a web page, not JSON: its download failed. Download it again."
+    if start.startswith(_LFS_POINTER):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+    return f"is not valid JSON: {error}."
