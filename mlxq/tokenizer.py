@@ -1,0 +1,165 @@
+"""A model's tokenizer, chat template and stop tokens, loaded as stock mlx-lm would load them."""
+
+import importlib
+import json
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxq.errors import MlxqError
+from mlxq.textfiles import decode_text, parse_json, read_bytes
+
+Message = Mapping[str, str]  # "role" and "content"
+
+_VOCABULARY = re.compile(
+    r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/\\]*\.(model|tiktoken|spm|jsonl)"
+)
+_COMPANIONS = re.compile(
+    r"(tokenizer_config|special_tokens_map|added_tokens|chat_template|generation_config)\.json"
+    r"|merges\.txt|chat_template\.jinja"
+)
+_CODE = re.compile(r"[^/\\]*\.py")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: Any  # transformers' own tokenizer
+    stop_ids: frozenset[int]  # every token that ends a text or a turn
+    name: str  # where it came from, for messages
+
+    def __len__(self) -> int:
+        return len(self.backend)
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, after the BOS if the model has one and `special_tokens` is set."""
+        return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.backend.chat_template or self._template_module)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The ids of a conversation, up to where the assistant's next answer starts."""
+        try:
+            render = self.backend.apply_chat_template
+            if self._template_module:
+                module = importlib.import_module(f"mlx_lm.chat_templates.{self._template_module}")
+                render = module.apply_chat_template
+            text = render([dict(m) for m in messages], tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template may raise anything
+            raise MlxqError(f"The chat template of {self.name} failed: {error}") from error
+        return self.encode(text, special_tokens=False)  # the template writes the BOS itself
+
+    @property
+    def _template_module(self) -> str | None:
+        """A few models have no Jinja template and name one that mlx-lm keeps as Python."""
+        return self.backend.init_kwargs.get("chat_template_type") or None
+
+
+def is_tokenizer_file(name: str, trust_remote_code: bool = False) -> bool:
+    """Whether `load_tokenizer` reads a file of this name."""
+    patterns = (_VOCABULARY, _COMPANIONS, *([_CODE] if trust_remote_code else []))
+    return any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def load_folder_tokenizer(
+    folder: Path, config: Mapping[str, Any], trust_remote_code: bool = False
+) -> Tokenizer:
+    files = {
+        path.name: read_bytes(path)
+        for path in folder.iterdir()
+        if is_tokenizer_file(path.name, trust_remote_code) and not path.is_dir()
+    }
+    return load_tokenizer(files, config, trust_remote_code, name=str(folder))
+
+
+def load_tokenizer(
+    files: Mapping[str, bytes],
+    config: Mapping[str, Any],
+    trust_remote_code: bool = False,
+    name: str = "the model",
+) -> Tokenizer:
+    """The tokenizer in `files` (by file name; others are ignored). `name` is for messages."""
+    if not any(_VOCABULARY.fullmatch(file) for file in files):
+        raise MlxqError(
+            f"There is no tokenizer in {name}: no tokenizer.json, tokenizer.model or vocab.json."
+        )
+    clean = {
+        file: _as_plain_utf8(file, data, name)
+        for file, data in files.items()
+        if is_tokenizer_file(file, trust_remote_code)
+    }
+    generation = json.loads(clean.get("generation_config.json", "{}"))
+    backend = _load_backend(clean, config, trust_remote_code, name)
+    return Tokenizer(backend, _stop_ids(backend, config, generation, name), name)
+
+
+def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
+    """transformers reads only UTF-8 with no BOM, and does not say which file is at fault."""
+    if not file.endswith((".json", ".txt", ".jinja")):
+        return data
+    where = f"{file} of {name}"
+    text = decode_text(data, where)
+    if file.endswith(".json") and not isinstance(parse_json(text, where), dict):
+        raise MlxqError(f"{where} must hold a JSON object.")
+    return text.encode(errors="replace")
+
+
+def _load_backend(
+    files: Mapping[str, bytes], config: Mapping[str, Any], trust_remote_code: bool, name: str
+) -> Any:
+    from transformers import AutoTokenizer
+
+    # Only the keys that choose a tokenizer class: transformers validates any others that it sees.
+    chosen_by = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+    with tempfile.TemporaryDirectory(prefix="mlxq-tokenizer-") as temporary:
+        folder = Path(temporary)
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+        (folder / "config.json").write_text(
+            json.dumps({key: config[key] for key in chosen_by if key in config})
+        )
+        try:
+            backend = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, local_files_only=True
+            )
+        except Exception as error:  # the Rust tokenizers raise a bare Exception
+            raise MlxqError(_why_not_loaded(str(error).replace(temporary, name), name)) from error
+    if len(backend) <= len(backend.added_tokens_decoder):
+        raise MlxqError(f"The tokenizer of {name} has no vocabulary: one of its files is missing.")
+    return backend
+
+
+def _why_not_loaded(cause: str, name: str) -> str:
+    if "trust_remote_code" in cause:
+        return (
+            f"The tokenizer of {name} is Python code that came with the model. "
+            "Read it, and pass --trust-remote-code to run it."
+        )
+    return f"The tokenizer of {name} cannot be loaded: {' '.join(cause.split())[:300]}"
+
+
+def _stop_ids(
+    backend: Any, config: Mapping[str, Any], generation: Mapping[str, Any], name: str
+) -> frozenset[int]:
+    """Models list their end tokens in up to four places, and often only some in each."""
+    text_config = config.get("text_config")
+    lists = {
+        "the tokenizer": backend.eos_token_id,
+        "config.json": config.get("eos_token_id"),
+        "text_config": text_config.get("eos_token_id") if isinstance(text_config, dict) else None,
+        "generation_config.json": generation.get("eos_token_id"),
+    }
+    stop_ids: set[int] = set()
+    for where, value in lists.items():
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            raise MlxqError(f"eos_token_id in {where} of {name} must be an id or a list of ids.")
+        stop_ids.update(ids)
+    return frozenset(stop_ids)
