@@ -1,0 +1,45 @@
+"""The few lines that end every conversion."""
+
+import shlex
+from pathlib import Path
+
+from mlxq.cli.console import printable
+from mlxq.report.record import UNWEIGHTED, Report
+from mlxq.report.verdict import grade, worst_layers
+from mlxq.sizes import format_size
+
+
+def print_summary(report: Report, folder: Path | str) -> None:
+    facts = headline_facts(report)
+    facts += [
+        ("" if place else "Worst", f"{name}  ({loss})")
+        for place, (name, loss) in enumerate(worst_layers(report, 3))
+    ]
+    model = shlex.quote(str(folder))
+    facts += [("Next", f'mlxq generate {model} --prompt "Hello"'), ("", f"mlxq report {model}")]
+    print_facts(f"Wrote {folder}", facts)
+
+
+def print_facts(title: str, facts: list[tuple[str, str]]) -> None:
+    print(printable(title))
+    for label, text in facts:
+        print(printable(f"  {label:<9}{text}"))
+
+
+def headline_facts(report: Report) -> list[tuple[str, str]]:
+    """The model's size, method and quality, each with its label."""
+    sizes = f"{format_size(report.bytes_before)} -> {format_size(report.bytes_after)}"
+    facts = [
+        ("Size", f"{sizes}, {report.bits_per_weight:.2f} bits per weight"),
+        ("Method", report.recipe),
+    ]
+    if unweighted := sum(layer.method == UNWEIGHTED for layer in report.layers):
+        facts.append(("", f"unweighted search for {unweighted} of {len(report.layers)} layers"))
+    if quality := report.quality:
+        kl = f"KL {quality.kl:.4f} ± {quality.kl_standard_error:.4f}"
+        facts.append(
+            ("Quality", f"{grade(quality.kl).name}: {kl}, top-1 agreement {quality.top1:.1%}")
+        )
+    elif report.bits is not None:
+        facts.append(("Quality", "not measured; `mlxq eval` scores it against its source"))
+    return facts

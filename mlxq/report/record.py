@@ -1,0 +1,148 @@
+"""mlxq-report.json: what a conversion did, and what it cost.
+
+Format version 1 must open forever. A field may be added if it has a default, as readers skip the
+fields that they do not know. Any other change needs a new version.
+"""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from mlxq.errors import MlxqError
+from mlxq.textfiles import read_json_object
+from mlxq.version import __version__
+
+FORMAT_VERSION = 1
+REPORT_FILE = "mlxq-report.json"
+UNWEIGHTED = "unweighted"  # the method of a layer that calibration reached never, or more than once
+
+# The bounds are checked on reading. They also keep out NaN and the infinities.
+Number = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]
+Magnitude = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    name: str  # the Hub id, or the last part of the path; never a whole local path
+    hub_id: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    file: str | None  # the name of the user's file, or None for the shipped text
+    tokens: Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """The quantized model against its source, on shipped text that no fit saw."""
+
+    kl: Magnitude  # the mean KL(source || quantized), in nats per token
+    kl_standard_error: Magnitude
+    top1: Fraction  # how often the two agree on the likeliest token
+    tokens: Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Histogram:
+    """A layer's weights in the source."""
+
+    low: Number
+    high: Number
+    counts: tuple[Count, ...]  # in equal bins from low to high; estimated, for a large layer
+    outliers: Count  # how many lie outside low to high; always exact
+    extremes: tuple[Number, ...]  # the farthest few of them
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerRecord:
+    name: str  # the module's path, as `--layer` takes it
+    shape: Annotated[tuple[Positive, ...], msgspec.Meta(max_length=8)]
+    bits: Positive | None  # None when left float
+    group_size: Positive | None
+    method: str | None  # as really used; None when left float, or quantized by another tool
+    bytes: Count  # as stored, with scales and biases
+    min: Number
+    max: Number
+    scale: Magnitude  # (max - min) / 255, the step of one 8-bit scale for the whole layer
+    weight_error: Magnitude  # ‖W − Ŵ‖ / ‖W‖
+    one_scale_error: Magnitude  # the same, had the layer been rounded to that one scale
+    output_error: Magnitude | None = None  # ‖Y − Ŷ‖ / ‖Y‖ on the calibration text
+    kl: Magnitude | None = None  # its estimated share of the model's KL, in nats per token
+    histogram: Histogram
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    mlxq_version: str = __version__
+    source: Source
+    command: str | None = None  # the command line that made the folder
+    method: str | None  # None when not quantized, or quantized by another tool
+    bits: Positive | None  # what most layers got; None when not quantized
+    group_size: Positive | None
+    dtype: str  # of the scales and the float tensors, such as "bfloat16"
+    calibration: Calibration | None = None
+    parameters: Positive
+    bytes_before: Count  # the source's weights
+    bytes_after: Count  # the folder's safetensors files
+    quality: Quality | None = None
+    layers: tuple[LayerRecord, ...]  # every layer that could be quantized, in the model's order
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.bytes_after / self.parameters
+
+    @property
+    def recipe(self) -> str:
+        """How it was made, such as 'imatrix, 4 bits, groups of 64, bfloat16'."""
+        if self.bits is None:
+            return f"not quantized, {self.dtype}"
+        widths = {layer.bits for layer in self.layers if layer.bits}
+        bits = f"{min(widths)} to {max(widths)}" if len(widths) > 1 else self.bits
+        settings = f"{bits} bits, groups of {self.group_size}, {self.dtype}"
+        return f"{self.method}, {settings}" if self.method else settings
+
+
+def report_json(report: Report) -> str:
+    """The report as JSON, with one field or layer to a line."""
+    fields = {"format_version": FORMAT_VERSION, **asdict(report)}
+    layers = ",\n".join(f"    {json.dumps(layer)}" for layer in fields.pop("layers"))
+    fields["bits_per_weight"] = report.bits_per_weight
+    head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in fields.items())
+    return f'{{\n{head}  "layers": [\n{layers}\n  ]\n}}\n'
+
+
+def write_report(report: Report, folder: Path) -> None:
+    (folder / REPORT_FILE).write_text(report_json(report), encoding="utf-8")
+
+
+def read_report(folder: Path) -> Report:
+    path = folder / REPORT_FILE
+    remedy = "`mlxq report --source SOURCE` measures the model afresh."
+    if not path.exists():
+        raise MlxqError(f"{folder} has no {REPORT_FILE}. {remedy}")
+    fields = read_json_object(path)
+    version = fields.get("format_version")
+    if type(version) is not int or version < 1:
+        raise MlxqError(f"{path} is damaged: it has no valid format_version. {remedy}")
+    if version > FORMAT_VERSION:
+        raise MlxqError(
+            f"{path} has format version {version}, and mlxq {__version__} reads up to "
+            f"{FORMAT_VERSION}. Upgrade mlxq."
+        )
+    try:
+        return msgspec.convert(fields, Report)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise MlxqError(f"{path} is damaged: {error}. {remedy}") from error
