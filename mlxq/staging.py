@@ -1,0 +1,173 @@
+"""Output that appears whole or not at all.
+
+Work goes on in a hidden folder beside the output, under a lock, and one rename publishes it.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mlxq.errors import MlxqError
+from mlxq.sizes import format_size
+
+_PROGRESS = "mlxq-progress"  # what a run that can resume keeps beside its unfinished folder
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+
+
+def check_output(
+    output: Path,
+    *,
+    force: bool,
+    sources: Iterable[Path],
+    replaceable: Callable[[Path], bool] = holds_model,
+) -> None:
+    """Refuse an output whose writing would lose something."""
+    target = output.resolve()
+    for source in sources:
+        # A file in the Hub's cache is a link, so both its folder and its target count.
+        for place in (source.resolve(), source.parent.resolve() / source.name):
+            if target.exists() and any(target.samefile(p) for p in (place, *place.parents)):
+                raise MlxqError(f"{output} holds the source. Choose another output with -o.")
+    nearest = next(parent for parent in target.parents if parent.exists())
+    if not nearest.is_dir():
+        raise MlxqError(f"{output} cannot be made: {nearest} is a file.")
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise MlxqError(f"{output} is a file. Choose another output with -o.")
+    if target == Path.cwd() or target in Path.cwd().parents:
+        raise MlxqError(f"{output} holds the working directory. Name a folder inside it with -o.")
+    if all(entry.name == ".DS_Store" for entry in target.iterdir()):
+        return
+    if not replaceable(target):
+        raise MlxqError(f"{output} exists and is not a model folder. Choose another with -o.")
+    if not force:
+        raise MlxqError(f"{output} already holds a model. Add --force to replace it.")
+
+
+def check_free_space(folder: Path, needed: int, output: Path) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise MlxqError(
+            f"{output} needs {format_size(needed)}, and its disk has {format_size(free)} free."
+        )
+
+
+def progress_file(folder: Path) -> Path:
+    """Where the run that fills the staged `folder` may note how far it has come.
+
+    While this file exists, an interrupted run's work is kept for the next.
+    """
+    return folder.parent / _PROGRESS
+
+
+@contextmanager
+def staged_folder(
+    output: Path,
+    *,
+    force: bool,
+    sources: Iterable[Path],
+    replaceable: Callable[[Path], bool] = holds_model,
+    resume: Callable[[Path], bool] = lambda folder: False,
+) -> Iterator[Path]:
+    """A folder to fill, which becomes `output` when the block ends without an error.
+
+    It starts empty, unless an earlier run left one that `resume` accepts.
+    """
+    sources = tuple(sources)
+    target = output.resolve()
+    stage = target.with_name(f".{target.name}.partial")
+    new, old = stage / "new", stage / "old"
+    check_output(output, force=force, sources=sources, replaceable=replaceable)
+    made = [parent for parent in target.parents if not parent.exists()]
+    try:
+        with _locked(stage, output):
+            keep = False
+            try:
+                _restore(old, target)
+                if not (new.is_dir() and resume(new)):
+                    progress_file(new).unlink(missing_ok=True)
+                    shutil.rmtree(new, ignore_errors=True)
+                    new.mkdir()
+                check_output(output, force=force, sources=sources, replaceable=replaceable)
+                yield new
+                check_output(output, force=force, sources=sources, replaceable=replaceable)
+                _publish(new, target, old)
+            except KeyboardInterrupt:
+                keep = progress_file(new).exists()
+                raise
+            finally:
+                _restore(old, target)
+                if not keep:
+                    shutil.rmtree(stage, ignore_errors=True)
+    except OSError as error:
+        raise MlxqError(f"{output} cannot be written: {error.strerror}.") from error
+    finally:
+        for parent in made:
+            with suppress(OSError):
+                parent.rmdir()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(data)
+            _sync(draft)
+            draft.replace(path)
+    except OSError as error:
+        raise MlxqError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+@contextmanager
+def _locked(stage: Path, output: Path) -> Iterator[None]:
+    busy = MlxqError(f"Another run is writing {output}. Wait for it, or choose another output.")
+    stage.mkdir(parents=True, exist_ok=True)
+    handle = os.open(stage, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise busy from None
+        # The run before may have removed the folder between our opening and locking it.
+        if not stage.exists() or not os.path.samestat(os.fstat(handle), stage.stat()):
+            raise busy
+        yield
+    finally:
+        os.close(handle)
+
+
+def _publish(new: Path, target: Path, old: Path) -> None:
+    for path in (*new.iterdir(), new):
+        _sync(path)
+    progress_file(new).unlink(missing_ok=True)
+    if target.exists():
+        target.rename(old)
+    new.rename(target)
+    _sync(target.parent)
+
+
+def _restore(old: Path, target: Path) -> None:
+    """Undo a replacement that stopped between its two renames, or finish one that did not."""
+    if old.exists() and not target.exists():
+        old.rename(target)
+    elif old.exists():
+        # Renamed first, so that a half-deleted model is never taken for one to restore.
+        replaced = Path(tempfile.mkdtemp(dir=old.parent))
+        old.rename(replaced / old.name)
+        shutil.rmtree(replaced)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
