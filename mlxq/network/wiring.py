@@ -1,0 +1,74 @@
+"""How a model's layers are connected, found by running it on a few tokens with made-up outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.network.layers import Call, Layer, overridden, tapped
+
+
+@dataclass(frozen=True)
+class Wiring:
+    order: tuple[str, ...]  # the layers that are called, by first call
+    called_once: frozenset[str]  # on the inputs of all windows; a tied head's lookup aside
+    head: str | None
+    plain_head: bool  # the head's output is the logits, with no scaling or cap after it
+    streams: Mapping[str, str]  # a layer whose output is added to a norm's input -> that norm
+
+
+@contextmanager
+def watching_norms(model: nn.Module, watch: Callable[[str, mx.array], None]) -> Iterator[None]:
+    """Show `watch` the name and input of each norm as it is called."""
+    norms = {name: m for name, m in model.named_modules() if "Norm" in type(m).__name__}
+    name_of = {id(module): name for name, module in norms.items()}
+
+    def members(base: Any) -> dict[str, Any]:
+        def call(module: nn.Module, x: mx.array, *args: Any, **options: Any) -> Any:
+            watch(name_of[id(module)], x)
+            return base.__call__(module, x, *args, **options)
+
+        return {"__call__": call}
+
+    with overridden(norms, members):
+        yield
+
+
+def trace(model: nn.Module, layers: Mapping[str, Layer], read: Callable[[Layer], mx.array]) -> Wiring:
+    tokens = mx.arange(6).reshape(2, 3)
+    calls: list[tuple[Call, mx.array]] = []
+    streams: dict[str, str] = {}
+    norm_inputs: dict[tuple[int, ...], tuple[str, mx.array]] = {}  # the latest of each shape
+
+    def made_up(call: Call) -> mx.array:
+        output = mx.random.uniform(-1, 1, call.zeros().shape, key=mx.random.key(len(calls)))
+        calls.append((call, output))
+        return output
+
+    def watch(norm: str, x: mx.array) -> None:
+        if calls and x.shape in norm_inputs and calls[-1][1].shape == x.shape:
+            (call, output), (earlier, stream) = calls[-1], norm_inputs[x.shape]
+            if call.role == "linear" and mx.allclose(stream + output, x, atol=1e-4):
+                streams[call.layer.name] = earlier
+        norm_inputs[x.shape] = norm, x
+
+    with tapped(layers, tokens, read, made_up), watching_norms(model, watch):
+        logits = model(tokens)
+
+    last, last_output = calls[-1] if calls else (None, logits)
+    is_head = last is not None and last.role == "linear" and last_output.shape == logits.shape
+    products = [call for call, _ in calls if call.role != "embedding"]
+    counts = Counter(call.layer.name for call in products)
+    return Wiring(
+        order=tuple(dict.fromkeys(call.layer.name for call, _ in calls)),
+        called_once=frozenset(
+            call.layer.name for call in products if call.by_window and counts[call.layer.name] == 1
+        ),
+        head=last.layer.name if last is not None and is_head else None,
+        plain_head=last_output is logits,
+        streams=streams,
+    )
