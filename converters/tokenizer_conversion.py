@@ -1,0 +1,80 @@
+"""Any lone tokenizer file, as the tokenizer.json and tokenizer_config.json that mlx-lm loads."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models
+
+from mlxq.converters import tokenizer_pieces, tokenizer_tiktoken
+from mlxq.errors import MlxqError
+from mlxq.textfiles import decode_text, parse_json, read_bytes
+
+_END_OF_TURN = ("<|eom_id|>", "<|eot_id|>")
+
+
+def convert_tokenizer(path: Path) -> dict[str, bytes]:
+    """From SentencePiece, tiktoken, llama2.c's tokenizer.bin or tokenizer.json, by its content."""
+    data = read_bytes(path)
+    if tokenizer_pieces.is_tokenizer_bin(data):
+        return _files(*tokenizer_pieces.from_tokenizer_bin(data, path))
+    if tokenizer_pieces.is_sentencepiece(data):
+        return _files(*tokenizer_pieces.from_sentencepiece(data, path))
+    text = decode_text(data, path)
+    if re.match(r"\s*[A-Za-z0-9+/]+=* +\d+\s", text):
+        return _files(*tokenizer_tiktoken.from_tiktoken(text, path))
+    if re.match(r"\s*(\{|<|version https|$)", text):  # JSON, or a fault that parse_json names
+        parse_json(text, path)
+        return _files(_parse_tokenizer(text, path), {})
+    raise MlxqError(f"{path} is not a SentencePiece, tiktoken, llama2.c or JSON tokenizer.")
+
+
+def charset_tokenizer(charset: str) -> dict[str, bytes]:
+    """A token for each character, and '?' for any other."""
+    vocabulary = {character: token for token, character in enumerate(charset)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?" if "?" in charset else None))
+    tokenizer.decoder = decoders.Fuse()
+    return _files(tokenizer, {})
+
+
+def special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The config's `bos_token_id` and `eos_token_id` (a list), where the tokenizer names them."""
+    if not {"tokenizer.json", "tokenizer_config.json"} <= files.keys():
+        return {}
+    tokenizer = load_tokenizer_json(files)
+    name = "tokenizer_config.json"
+    roles = parse_json(decode_text(files[name], name), name)
+
+    def ids(*tokens: Any) -> list[int]:
+        texts = [token.get("content") if isinstance(token, dict) else token for token in tokens]
+        found = [tokenizer.token_to_id(text) for text in texts if isinstance(text, str)]
+        return sorted({token for token in found if token is not None})
+
+    begin, ends = ids(roles.get("bos_token")), ids(roles.get("eos_token"), *_END_OF_TURN)
+    return ({"bos_token_id": begin[0]} if begin else {}) | ({"eos_token_id": ends} if ends else {})
+
+
+def load_tokenizer_json(files: Mapping[str, bytes]) -> Tokenizer:
+    name = "tokenizer.json"
+    return _parse_tokenizer(decode_text(files[name], name), name)
+
+
+def _parse_tokenizer(text: str, name: Path | str) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # the library raises no narrower type
+        raise MlxqError(f"{name} is not a valid tokenizer: {error}.") from error
+
+
+def _files(tokenizer: Tokenizer, roles: Mapping[str, str]) -> dict[str, bytes]:
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        **roles,
+    }
+    return {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer_config.json": json.dumps(config, indent=2).encode(),
+    }
