@@ -1,0 +1,46 @@
+"""NumPy views of MLX arrays, and MLX arrays for NumPy and C to write into."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+# Up to this many elements, a copy takes less time than waking MLX's worker thread.
+_COPY_LIMIT = 2**16
+
+
+def view(array: mx.array) -> NDArray[Any]:
+    """The array's own memory, evaluated. NumPy lacks bfloat16, so that comes as uint16."""
+    if array.dtype == mx.bfloat16:
+        return np.asarray(array.view(mx.uint16))
+    return np.asarray(array)
+
+
+def floats(array: mx.array) -> Floats:
+    """The array as float32, with no copy if it is float32 already. Do not write to it."""
+    return widen(view(array)) if array.dtype == mx.bfloat16 else np.asarray(array, np.float32)
+
+
+def widen(values: NDArray[Any]) -> Floats:
+    """Float32 from a `view` of any float type."""
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+def rows(array: mx.array) -> Floats:
+    """[..., width] as contiguous float32 [rows, width]."""
+    values = np.ascontiguousarray(floats(array))
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
+
+
+def output(shape: Sequence[int]) -> tuple[mx.array, Floats]:
+    """A new float32 MLX array, and a writable view through which to fill it."""
+    small = math.prod(shape) <= _COPY_LIMIT
+    array = mx.array(np.empty(shape, np.float32)) if small else mx.empty(shape)
+    return array, np.asarray(array)

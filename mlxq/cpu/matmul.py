@@ -1,0 +1,84 @@
+"""Float matrix products through NumPy's BLAS, which MLX's Linux wheel lacks."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.cpu.arrays import floats, output, rows, view
+from mlxq.cpu.backend import on_cpu
+
+FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
+
+# Below this many multiplications, staying inside MLX's lazy graph is quicker.
+_SMALL_PRODUCT = 2**15
+
+
+def linear(x: mx.array, weight: mx.array) -> mx.array:
+    """x [..., in] @ weight [out, in].T, on whichever device is in use."""
+    result = matmul(x, weight.T) if on_cpu() else None
+    return x @ weight.T if result is None else result
+
+
+def matmul(a: mx.array, b: mx.array, **unknown: Any) -> mx.array | None:
+    """`mx.matmul`, or None where MLX should do it."""
+    if unknown or not _are_matrices(a, b) or a.size * b.shape[-1] < _SMALL_PRODUCT:
+        return None
+    mx.eval(a, b)
+    batch = mx.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    result, out = output((*batch, a.shape[-2], b.shape[-1]))
+    with np.errstate(all="ignore"):
+        if b.ndim == 2:
+            np.matmul(rows(a), floats(b), out=out.reshape(-1, b.shape[-1]))
+        else:
+            np.matmul(floats(a), floats(b), out=out)
+    return result.astype(mx.result_type(a, b))
+
+
+def addmm(
+    c: mx.array, a: mx.array, b: mx.array, *factors: float, **unknown: Any
+) -> mx.array | None:
+    """`mx.addmm`, or None where MLX should do it."""
+    product = None if factors else matmul(a, b, **unknown)
+    return None if product is None else product + c
+
+
+def gather_mm(
+    a: mx.array,
+    b: mx.array,
+    lhs_indices: mx.array | None = None,
+    rhs_indices: mx.array | None = None,
+    *,
+    sorted_indices: bool = False,
+    **unknown: Any,
+) -> mx.array | None:
+    """`mx.gather_mm` as expert layers call it, with one product for each expert in use."""
+    if unknown or lhs_indices is not None or rhs_indices is None:
+        return None
+    if not _are_matrices(a, b) or b.ndim != 3:
+        return None
+    mx.eval(a, b, rhs_indices)
+    shape, sources, experts = route(a, rhs_indices)
+    result, out = output((*shape, b.shape[-1]))
+    inputs, out = rows(a), out.reshape(-1, b.shape[-1])
+    for expert in np.unique(experts).tolist():
+        chosen = np.flatnonzero(experts == expert)
+        with np.errstate(all="ignore"):
+            out[chosen] = inputs[sources[chosen]] @ floats(b[expert])
+    return result.astype(mx.result_type(a, b))
+
+
+def route(x: mx.array, indices: mx.array) -> tuple[tuple[int, ...], Any, Any]:
+    """For a gathered product: the shape of its rows, and each one's row of x and expert."""
+    sources = np.arange(x.size // x.shape[-1]).reshape(x.shape[:-1])
+    sources, experts = np.broadcast_arrays(sources, view(indices)[..., None])
+    return sources.shape, sources.ravel(), experts.ravel()
+
+
+def _are_matrices(a: object, b: object) -> bool:
+    return (
+        isinstance(a, mx.array)
+        and isinstance(b, mx.array)
+        and all(x.ndim >= 2 and x.size > 0 and x.dtype in FLOAT_TYPES for x in (a, b))
+        and a.shape[-1] == b.shape[-2]
+    )
