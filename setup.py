@@ -20,6 +20,6 @@ def extension(name: str, folder: str, *flags: str) -> Extension:
 setup(
     ext_modules=[
         extension("mlxq.cpu._kernels", "mlxq/cpu/csrc"),
-        extension("mlxq.quantize._search", "mlxq/quantize/csrc", "-ffp-contract=off"),
+        extension("mlxq.quantize._search", "mlxq/quantize/csrc", "-fno-trapping-math"),
     ]
 )

@@ -1,0 +1,60 @@
+/* What the search and the error feedback share: rounding, and the shape of their work. */
+#ifndef MLXQ_GRID_H
+#define MLXQ_GRID_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Rows never interact, so the loops run LANES rows side by side and the compiler vectorizes
+   across them. No sum crosses lanes: the result does not depend on the vector width. */
+enum { LANES = 16, MAX_GROUP = 128 };
+#define EACH_LANE for (int l = 0; l < LANES; l++)
+#define INLINE static inline __attribute__((always_inline))
+
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#else
+#define VECTORIZED
+#endif
+
+typedef enum { STORE_FLOAT32, STORE_FLOAT16, STORE_BFLOAT16 } Storage;
+
+/* The nearest integer from 0 to `top`; 0 for NaN. */
+INLINE float nearest_code(float x, float top) {
+    x = x > 0.0f ? x : 0.0f;
+    x = x < top ? x : top;
+    return (x + 12582912.0f) - 12582912.0f;
+}
+
+INLINE float reciprocal(float x) { return x > 1e-30f || x < -1e-30f ? 1.0f / x : 0.0f; }
+
+INLINE float drop_mantissa_bits(float x, int count) {
+    uint32_t u;
+    memcpy(&u, &x, sizeof u);
+    u = (u + (1u << (count - 1)) - 1 + ((u >> count) & 1)) >> count << count;
+    memcpy(&x, &u, sizeof u);
+    return x;
+}
+
+/* The nearest finite value of the stored type. */
+INLINE float stored(float x, Storage storage) {
+    if (storage == STORE_FLOAT32) return x;
+    if (storage == STORE_BFLOAT16) return drop_mantissa_bits(x, 16);
+    if (x > -0x1p-14f && x < 0x1p-14f) return (x + 0.75f) - 0.75f; /* steps of 2^-24 */
+    return drop_mantissa_bits(x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x, 13);
+}
+
+/* Shapes are as in search.py and feedback.py. */
+void search_groups(const float *weight, const float *importance, size_t rows, size_t columns,
+                   size_t group, float top, Storage storage, const float *trims, size_t trim_count,
+                   int refits, uint8_t *codes, float *scales, float *biases);
+
+void round_with_feedback(const float *values, const float *aims, const float *scales,
+                         const float *biases, const float *spread, size_t count, size_t rows,
+                         float top, float *codes);
+
+void descend_codes(const float *gradient, float *codes, const float *scales, const float *hessian,
+                   size_t count, size_t rows, float top);
+
+#endif

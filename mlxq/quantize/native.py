@@ -1,0 +1,12 @@
+"""The solver's inner loops: in C where the module was built, else in NumPy."""
+
+from mlxq.quantize import twin
+
+try:
+    from mlxq.quantize import _search as loops
+except ImportError:
+    loops = twin  # type: ignore[misc]
+
+IS_NATIVE = loops is not twin
+LANES = 16  # the feedback loops take rows in multiples of this
+MAX_BLOCK = 128  # and up to this many columns

@@ -1,0 +1,61 @@
+"""The `imatrix` method: each group's scale and bias, with the least error where it matters."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from mlxq.quantize import native
+from mlxq.quantize.packing import Floats, Precision, Quantized
+from mlxq.quantize.storage import STORAGES, Storage
+
+_REFITS = 2
+_PIECE = 2**18  # weights to a task
+_IMPORTANCE_FLOOR = 1e-4  # of the median: a channel that the text never woke still counts a little
+
+# What to cut off each end of a group's range, in steps of the grid.
+_TRIM_STEPS = (-0.3, 0.0, 0.3, 0.6, 1.0, 1.6)
+
+
+def _trims(bits: int) -> Floats:
+    """[candidates, 2]: the fractions of the range to cut below and above."""
+    fractions = [steps / (2**bits + 1) for steps in _TRIM_STEPS]
+    return np.array([(below, above) for below in fractions for above in fractions], np.float32)
+
+
+def _usable(importance: Floats) -> Floats:
+    """Positive and at most 1, whatever the calibration gave."""
+    importance = np.nan_to_num(importance.astype(np.float32), posinf=1e30)
+    if not (importance > 0).any():
+        return np.ones_like(importance)
+    importance = importance / importance.max()
+    floor = max(_IMPORTANCE_FLOOR * float(np.median(importance[importance > 0])), 1e-20)
+    return np.maximum(importance, np.float32(floor))
+
+
+def search(
+    weight: Floats, importance: Floats | None, precision: Precision, storage: Storage
+) -> Quantized:
+    """Quantize [rows, columns] to the least sum of importance[column] x error^2.
+
+    Each group tries many clipped ranges, refits scale and bias to the codes by least squares, and
+    keeps the best. Plain rounding's grid is among them, so the result is never worse than it.
+    """
+    rows, columns = weight.shape
+    bits, group = precision.bits, precision.group_size
+    usable = np.ones(columns, np.float32) if importance is None else _usable(importance)
+    codes = np.empty((rows, columns), np.uint8)
+    scales, biases = np.empty((2, rows, columns // group), np.float32)
+    step, trims = max(1, _PIECE // columns // native.LANES) * native.LANES, _trims(bits)
+
+    def search_piece(start: int) -> None:
+        part = slice(start, start + step)
+        piece = np.ascontiguousarray(weight[part], np.float32)
+        native.loops.search_groups(
+            piece, usable, trims, codes[part], scales[part], biases[part],
+            len(piece), columns, group, bits, STORAGES.index(storage), _REFITS,
+        )  # fmt: skip
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(search_piece, range(0, rows, step)))
+    return Quantized(codes, scales, biases)

@@ -1,0 +1,21 @@
+"""The float types that scales and biases are kept in, as float32 values."""
+
+from typing import Literal
+
+import numpy as np
+
+from mlxq.quantize.packing import Floats
+
+Storage = Literal["float32", "float16", "bfloat16"]
+STORAGES: tuple[Storage, ...] = ("float32", "float16", "bfloat16")  # in the order of grid.h
+FLOAT16_MAX = 65504.0
+
+
+def stored(values: Floats, storage: Storage) -> Floats:
+    """The nearest finite values of the stored type."""
+    if storage == "float16":
+        return values.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).astype(np.float32)
+    if storage == "bfloat16":
+        word = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        return ((word + 0x7FFF + ((word >> 16) & 1)) & np.uint32(0xFFFF0000)).view(np.float32)
+    return values

@@ -1,0 +1,97 @@
+"""The C module in NumPy, for machines with no compiler. See csrc/ for the reasoning."""
+
+import numpy as np
+
+from mlxq.quantize.packing import Codes, Floats
+from mlxq.quantize.storage import STORAGES, Storage, stored
+
+Grid = Floats  # [3, rows, groups, 1]: scale, bias and error
+
+
+def _reciprocal(x: Floats) -> Floats:
+    return np.divide(1, x, out=np.zeros_like(x), where=abs(x) > 1e-30)
+
+
+def _nearest_code(x: Floats, top: int) -> Floats:
+    return np.rint(np.nan_to_num(x).clip(0, top))
+
+
+def _mean(share: Floats, values: Floats) -> Floats:
+    mean: Floats = np.einsum("gi,rgi->rg", share, values)[..., None]
+    return mean
+
+
+def _refit(groups: Floats, share: Floats, scale: Floats, bias: Floats, top: int) -> Grid:
+    codes = _nearest_code((groups - bias) * _reciprocal(scale), top)
+    mean, mean_code = _mean(share, groups), _mean(share, codes)
+    codes -= mean_code
+    variance, covariance = _mean(share, codes * codes), _mean(share, codes * (groups - mean))
+    scale = np.where(variance > 1e-6, covariance * _reciprocal(variance), scale)
+    error = _mean(share, (codes * scale + mean - groups) ** 2)
+    return np.stack([scale, mean - scale * mean_code, error])
+
+
+def _store(groups: Floats, share: Floats, grid: Grid, top: int, storage: Storage) -> Grid:
+    scale, bias = stored(grid[0], storage), stored(grid[1], storage)
+    codes = _nearest_code((groups - bias) * _reciprocal(scale), top)
+    return np.stack([scale, bias, _mean(share, (codes * scale + bias - groups) ** 2)])
+
+
+def _better(best: Grid, other: Grid) -> Grid:
+    return np.where(other[2] < best[2], other, best)
+
+
+def _plain_grid(low: Floats, high: Floats, top: int) -> Grid:
+    from_low = abs(low) > abs(high)
+    edge, step = np.where(from_low, low, high), np.maximum((high - low) / top, 1e-7)
+    step = np.where(from_low, step, -step)
+    steps = np.rint(edge / step)
+    return np.stack([np.where(steps != 0, edge * _reciprocal(steps), step), edge * (steps != 0)])
+
+
+def search_groups(
+    weight: Floats, importance: Floats, trims: Floats, codes: Codes, scales: Floats, biases: Floats,
+    rows: int, columns: int, group: int, bits: int, storage: int, refits: int,
+) -> None:  # fmt: skip
+    top = 2**bits - 1
+    groups, share = weight.reshape(rows, columns // group, group), importance.reshape(-1, group)
+    share = share / share.sum(-1, keepdims=True)
+    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    found = np.full((3, *low.shape), np.inf, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for below, above in trims:
+            step = (high - low) * (1 - below - above) / top
+            found = _better(found, _refit(groups, share, step, low + below * (high - low), top))
+        for _ in range(refits):
+            found = _refit(groups, share, found[0], found[1], top)
+        mirrored = np.stack([-found[0], found[1] + top * found[0]])
+        plain, found, mirrored = (
+            _store(groups, share, grid, top, STORAGES[storage])
+            for grid in (_plain_grid(low, high, top), found, mirrored)
+        )
+    scale, bias, _ = _better(_better(plain, found), mirrored)
+    codes[:] = _nearest_code((groups - bias) * _reciprocal(scale), top).reshape(rows, columns)
+    scales[:], biases[:] = scale[..., 0], bias[..., 0]
+
+
+def round_with_feedback(
+    values: Floats, aims: Floats, scales: Floats, biases: Floats, spread: Floats, codes: Floats,
+    count: int, rows: int, bits: int,
+) -> None:  # fmt: skip
+    misses = np.empty((count, rows), np.float32)
+    for i in range(count):
+        value = aims[i] + spread[i, :i] @ misses[:i]
+        codes[i] = _nearest_code((value - biases[i]) * _reciprocal(scales[i]), 2**bits - 1)
+        misses[i] = values[i] - (codes[i] * scales[i] + biases[i])
+
+
+def descend_codes(
+    gradient: Floats, scales: Floats, hessian: Floats, codes: Floats,
+    count: int, rows: int, bits: int,
+) -> None:  # fmt: skip
+    moves = np.empty((count, rows), np.float32)
+    for i in range(count):
+        slope = gradient[i] + hessian[i, :i] @ moves[:i]
+        code = _nearest_code(codes[i] - slope * _reciprocal(hessian[i, i] * scales), 2**bits - 1)
+        moves[i] = (code - codes[i]) * scales
+        codes[i] = code
