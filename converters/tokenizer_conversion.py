@@ -12,7 +12,12 @@ from mlxq.converters import tokenizer_pieces, tokenizer_tiktoken
 from mlxq.errors import MlxqError
 from mlxq.textfiles import decode_text, parse_json, read_bytes
 
-_END_OF_TURN = ("<|eom_id|>", "<|eot_id|>")
+_END_OF_TURN = ("<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>")
+# A tokenizer.json alone does not say which of its special tokens has which role.
+_USUAL_ROLES = {
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>"),
+    "eos_token": ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>"),
+}
 
 
 def convert_tokenizer(path: Path) -> dict[str, bytes]:
@@ -27,7 +32,8 @@ def convert_tokenizer(path: Path) -> dict[str, bytes]:
         return _files(*tokenizer_tiktoken.from_tiktoken(text, path))
     if re.match(r"\s*(\{|<|version https|$)", text):  # JSON, or a fault that parse_json names
         parse_json(text, path)
-        return _files(_parse_tokenizer(text, path), {})
+        tokenizer = _parse_tokenizer(text, path)
+        return _files(tokenizer, _usual_roles(tokenizer))
     raise MlxqError(f"{path} is not a SentencePiece, tiktoken, llama2.c or JSON tokenizer.")
 
 
@@ -59,6 +65,16 @@ def special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
 def load_tokenizer_json(files: Mapping[str, bytes]) -> Tokenizer:
     name = "tokenizer.json"
     return _parse_tokenizer(decode_text(files[name], name), name)
+
+
+def _usual_roles(tokenizer: Tokenizer) -> dict[str, str]:
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    return {
+        role: token
+        for role, tokens in _USUAL_ROLES.items()
+        for token in reversed(tokens)
+        if token in added
+    }
 
 
 def _parse_tokenizer(text: str, name: Path | str) -> Tokenizer:

@@ -1,0 +1,30 @@
+"""Comparing and joining tensors that are still on disk."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.converters.checkpoint import LazyTensor
+
+
+def is_same(first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether two tensors are equal, with only one in memory at a time."""
+
+    def digest(tensor: LazyTensor) -> bytes:
+        array = mx.contiguous(tensor.load().reshape(-1))
+        return hashlib.sha256(np.asarray(array.view(mx.uint8)).data).digest()
+
+    alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return alike and (first.size == 0 or digest(first) == digest(second))
+
+
+def concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    """`parts`, of one type and alike on the other axes, joined when loaded."""
+    first, shape = parts[0], list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return replace(
+        first, shape=tuple(shape), load=lambda: mx.concatenate([p.load() for p in parts], axis)
+    )

@@ -1,0 +1,78 @@
+"""What a source holds and lacks, as far as can be told even when it cannot be converted."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxq.converters.checkpoint import LazyTensor
+
+_LAYER_NUMBER = re.compile(r"(?:(?<=\.)|(?<=^layer))\d{1,6}(?=\.)")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor. An index tells only its name; a manifest also its shape and type."""
+
+    shape: tuple[int, ...] | None = None
+    stored_as: str | None = None
+    tensor: LazyTensor | None = None  # where its values are at hand
+    quantized: str | None = None  # how, in words
+
+
+@dataclass(frozen=True)
+class Survey:
+    family: str
+    entries: Mapping[str, Entry]  # under the source's own names
+    config: Mapping[str, Any] = field(default_factory=dict)  # of the converted model, if known
+    missing: tuple[str, ...] = ()
+    stored_bytes: int | None = None
+    problems: tuple[str, ...] = ()  # other things that would stop a conversion
+
+
+def entries_of(tensors: Mapping[str, LazyTensor], quantized: str | None = None) -> dict[str, Entry]:
+    """`quantized` describes the tensors that are not stored as they load."""
+    return {
+        name: Entry(
+            tensor.shape,
+            tensor.stored_as or str(tensor.dtype).rpartition(".")[2],
+            tensor,
+            quantized if tensor.stored_as else None,
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def split_layer(name: str) -> tuple[str, int | None]:
+    """('layers.N.wq', 3) for 'layers.3.wq'; the name and None outside the layers."""
+    if match := _LAYER_NUMBER.search(name):
+        return f"{name[: match.start()]}N{name[match.end() :]}", int(match[0])
+    return name, None
+
+
+def layer_count(names: Iterable[str]) -> int:
+    layers = (split_layer(name)[1] for name in names)
+    return 1 + max((layer for layer in layers if layer is not None), default=-1)
+
+
+def folded(names: Iterable[str]) -> list[str]:
+    """`names` with those that differ only in their layer as one, such as 'layers.{0-34}.wq'."""
+    kinds: dict[tuple[str, str], list[int]] = defaultdict(list)
+    alone = []
+    for name in names:
+        if match := _LAYER_NUMBER.search(name):
+            kinds[name[: match.start()], name[match.end() :]].append(int(match[0]))
+        else:
+            alone.append(name)
+    return alone + [start + _runs(layers) + end for (start, end), layers in kinds.items()]
+
+
+def _runs(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    present = set(numbers)
+    firsts = sorted(n for n in present if n - 1 not in present)
+    lasts = sorted(n for n in present if n + 1 not in present)
+    runs = (f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+    return "{" + ",".join(runs) + "}"
