@@ -17,6 +17,7 @@ class LazyTensor:
     dtype: mx.Dtype
     load: Callable[[], mx.array]
     file: Path  # named in messages about this tensor
+    stored_as: str | None = None  # the type on disk where MLX lacks it, such as "float8_e4m3fn"
 
     @property
     def size(self) -> int:
@@ -25,6 +26,20 @@ class LazyTensor:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.size
+
+    def then(
+        self,
+        change: Callable[[mx.array], mx.array],
+        shape: tuple[int, ...] | None = None,
+        dtype: mx.Dtype | None = None,
+    ) -> "LazyTensor":
+        """This tensor with `change` applied at each load. Give the shape or type if it changes."""
+        return LazyTensor(
+            self.shape if shape is None else shape,
+            self.dtype if dtype is None else dtype,
+            lambda: change(self.load()),
+            self.file,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,8 @@ class Checkpoint:
     tensors: Mapping[str, LazyTensor]  # under names that the model class's `sanitize` takes
     files: Mapping[str, bytes]  # tokenizer, chat template, generation config, licence, model file
     origin: Origin
+    # Layers of an MLX source that were packed on disk: their bits and group size, by layer name.
+    quantized: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,3 +2,15 @@
 
 TEXT_FILE_BYTES = 256 * 2**20
 JSON_DEPTH = 64
+
+HEADER_BYTES = 100_000_000  # of a safetensors file; the format's own limit
+TENSOR_COUNT = 1_000_000
+TENSOR_RANK = 8
+AXIS_LENGTH = 2**31 - 1  # MLX counts an axis in 32 bits
+
+PICKLE_BYTES = 64 * 2**20
+PICKLE_STEPS = 4_000_000  # opcodes read, and values in the result; a tensor takes about 35
+PICKLE_DEPTH = 64
+
+LAYER_COUNT = 1024
+CONFIG_NUMBER = 2**31 - 1

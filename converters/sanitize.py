@@ -1,0 +1,85 @@
+"""Runs a model class's `sanitize` on tensors that are still on disk.
+
+`sanitize` renames, drops, stacks and transposes a dict of arrays. It runs once on stand-ins that
+are never computed, and MLX's graph of that run tells which inputs each result needs. Loading a
+computed result runs it again with only those inputs real.
+"""
+
+import copy
+import io
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.errors import MlxqError
+
+_EDGE = re.compile(r'^"?(\w+)"? -> "?(\w+)"?$', re.MULTILINE)
+
+
+def sanitized(
+    model: nn.Module, tensors: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], dict[str, list[str]]]:
+    """The tensors as `model` takes them, and for each the names of those that it is made from."""
+    if not hasattr(model, "sanitize"):
+        return dict(tensors), {name: [name] for name in tensors}
+    stand_ins = {name: _stand_in(tensor) for name, tensor in tensors.items()}
+
+    def run(real: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        # Copies, because some sanitizers add to an array in place.
+        given = {name: copy.copy(real.get(name, array)) for name, array in stand_ins.items()}
+        try:
+            return dict(model.sanitize(given))
+        except Exception as error:
+            file = next(iter(tensors.values())).file
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise MlxqError(f"{file} does not fit the model of its config: {cause}.") from error
+
+    def load(name: str, inputs: list[str]) -> mx.array:
+        return run({source: tensors[source].load() for source in inputs})[name]
+
+    results = run({})
+    weights, made_from = {}, {}
+    for name, (inputs, untouched) in _trace(stand_ins, results).items():
+        first = tensors[inputs[0]] if inputs else next(iter(tensors.values()))
+        shape, dtype = tuple(results[name].shape), results[name].dtype
+        computed = LazyTensor(shape, dtype, partial(load, name, inputs), first.file)
+        weights[name], made_from[name] = first if untouched else computed, inputs
+    return weights, made_from
+
+
+def _stand_in(tensor: LazyTensor) -> mx.array:
+    """NaN where the type has it, so that a stand-in that reached a weight would be refused."""
+    value = float("nan") if mx.issubdtype(tensor.dtype, mx.floating) else 0
+    return mx.broadcast_to(mx.array(value, tensor.dtype), tensor.shape)
+
+
+def _trace(
+    inputs: Mapping[str, mx.array], outputs: Mapping[str, mx.array]
+) -> dict[str, tuple[list[str], bool]]:
+    """For each output: the inputs that it depends on, and whether it is one of them unchanged."""
+    labels = {f"in_{n}": name for n, name in enumerate(inputs)}
+    named = {label: inputs[name] for label, name in labels.items()}
+    # An array has one name in the graph, so each output gets a node of its own.
+    named |= {f"out_{n}": mx.stop_gradient(array) for n, array in enumerate(outputs.values())}
+    graph = io.StringIO()
+    mx.export_to_dot(graph, **named)
+    parents = defaultdict(list)
+    for parent, child in _EDGE.findall(graph.getvalue()):
+        parents[child].append(parent)
+    traced = {}
+    for n, name in enumerate(outputs):
+        (start,) = parents[parents[f"out_{n}"][0]]
+        found, seen, waiting = [], {start}, [start]
+        while waiting:
+            if (node := waiting.pop()) in labels:
+                found.append(labels[node])
+                continue
+            waiting += [parent for parent in parents[node] if parent not in seen]
+            seen.update(parents[node])
+        traced[name] = sorted(set(found)), start in labels
+    return traced

@@ -1,0 +1,80 @@
+"""Opens any source: tells its format by its content, and reads it into a Checkpoint."""
+
+from dataclasses import replace
+from typing import Protocol
+
+from mlxq.converters import (
+    huggingface,
+    int8_manifest,
+    llama2c,
+    meta_llama,
+    olmo,
+    plain_gpt,
+    side_files,
+    weight_manifest,
+)
+from mlxq.converters.checkpoint import Checkpoint, SourceOptions
+from mlxq.converters.source_files import Source
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+
+
+class Format(Protocol):
+    """A module that reads one source format."""
+
+    def recognises(self, source: Source) -> bool:
+        """Whether the source is meant to be of this format, whole or not."""
+
+    def read(self, source: Source) -> Checkpoint: ...
+
+
+# The first that recognises a source reads it.
+FORMATS: list[Format] = [
+    weight_manifest,
+    int8_manifest,
+    meta_llama,
+    llama2c,
+    olmo,
+    plain_gpt,
+    huggingface,
+]
+
+
+def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> Checkpoint:
+    """Read a folder, a file or a Hub id of any format. No tensor is loaded yet."""
+    found = find_source(source, options, listener)
+    checkpoint = read_source(found)
+    if not any(map(side_files.is_vocabulary_file, checkpoint.files)):
+        raise MlxqError(
+            f"{found.tokenizer or found.folder} has no tokenizer, such as tokenizer.json or "
+            "tokenizer.model. Give one with --tokenizer FILE, FOLDER or HUB_ID."
+        )
+    return checkpoint
+
+
+def find_source(source: str, options: SourceOptions, listener: Listener) -> Source:
+    """A folder, a file or a Hub id, on disk but not yet read."""
+    code = options.trust_remote_code
+    located = hub_files.locate_source(source, options.revision, code, listener)
+    tokenizer = None
+    if options.tokenizer:
+        tokenizer = hub_files.locate_tokenizer(options.tokenizer, code, listener).path
+
+    def open_other(other: str) -> Checkpoint:
+        return read_source(find_source(other, SourceOptions(trust_remote_code=code), listener))
+
+    return Source(
+        located.path, options, listener, tokenizer, open_other, located.hub_id, located.revision
+    )
+
+
+def read_source(source: Source) -> Checkpoint:
+    """The checkpoint in a source, with or without a tokenizer."""
+    reader = next((format_ for format_ in FORMATS if format_.recognises(source)), None)
+    if reader is None:
+        if not source.path.is_dir():
+            refuse_placeholder(source.path)
+        raise MlxqError(f"{source.path} holds no weights in a format that mlxq reads.")
+    checkpoint = reader.read(source)
+    files = side_files.licence_files(source.folder) | dict(checkpoint.files)
+    return replace(checkpoint, files=files)

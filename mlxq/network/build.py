@@ -1,0 +1,112 @@
+"""Pairs a checkpoint's tensors with the network of its config, and refuses those that do not fit."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.converters.sanitize import sanitized
+from mlxq.converters.wording import listed
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.mlx_lm_bridge import build_model
+
+# Masks and tables that older transformers saved beside the weights; every class makes its own.
+_BUFFER = re.compile(
+    r".*\b(inv_freq|masked_bias|position_ids|causal_mask|(cos|sin)_cached|rope\.freqs"
+    r"|(attn|attention)\.bias)"
+)
+_INFINITY = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F80_0000}
+
+
+@dataclass(frozen=True)
+class Network:
+    model: nn.Module  # a skeleton: its own random weights are never computed
+    weights: Mapping[str, LazyTensor]  # by the model's parameter names; a load refuses NaN and Inf
+    config: Mapping[str, Any]
+
+
+def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
+    config = checkpoint.config
+    model = build_model(config, checkpoint.files.get(str(config.get("model_file"))))
+    tensors, made_from = sanitized(model, checkpoint.tensors)
+    parameters: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
+    where = _where(checkpoint)
+    extra = [name for name in tensors if name not in parameters and not _BUFFER.fullmatch(name)]
+    if missing := [name for name in parameters if name not in tensors]:
+        instead = f" It has no use for {listed(extra, 3)}." if extra else ""
+        raise MlxqError(f"{where} lacks tensors that its config needs: {listed(missing)}.{instead}")
+    for name, parameter in parameters.items():
+        _check_fit(_label(name, made_from[name]), tensors[name], parameter)
+    if inside := [name for name in extra if _lies_inside_a_layer(name, parameters)]:
+        raise MlxqError(
+            f"{where} holds {listed(inside)}, which mlx-lm's {config['model_type']} model has no "
+            "place for with this config. Without them it would compute something else."
+        )
+    if extra:
+        listener.warn(f"{where} holds tensors that the model does not use: {listed(extra)}.")
+    weights = {name: _finite(_label(name, made_from[name]), tensors[name]) for name in parameters}
+    return Network(model, weights, config)
+
+
+def _where(checkpoint: Checkpoint) -> str:
+    files = checkpoint.origin.weight_files
+    if len(files) == 1:
+        return str(files[0])
+    return str(files[0].parent) if files else checkpoint.origin.name
+
+
+def _label(name: str, inputs: list[str]) -> str:
+    """A weight's name in the source, where it has just one."""
+    return inputs[0] if len(inputs) == 1 else name
+
+
+def _check_fit(name: str, tensor: LazyTensor, parameter: mx.array) -> None:
+    if tensor.shape != tuple(parameter.shape):
+        raise MlxqError(
+            f"{tensor.file}: {name} has the shape {list(tensor.shape)}, "
+            f"but the config gives {list(parameter.shape)}. Is the config this model's?"
+        )
+    if mx.issubdtype(parameter.dtype, mx.floating) and tensor.dtype not in _INFINITY:
+        kind = str(tensor.dtype).rpartition(".")[2]
+        raise MlxqError(
+            f"{tensor.file}: {name} is {kind}, with no scales that mlxq knows to make floats of it. "
+            "Convert from the model's float weights."
+        )
+
+
+def _lies_inside_a_layer(name: str, parameters: Mapping[str, mx.array]) -> bool:
+    """Whether an unused tensor belongs to the stack of blocks or to a layer that is in use."""
+    owner = name.rpartition(".")[0]
+    stack = re.match(r".*?\.(?=\d+\.)", name)
+    prefix = stack[0] if stack else f"{owner}."
+    return f"{owner}.weight" in parameters or bool(
+        stack and any(other.startswith(prefix) for other in parameters)
+    )
+
+
+def _finite(name: str, tensor: LazyTensor) -> LazyTensor:
+    def load() -> mx.array:
+        array = mx.contiguous(tensor.load())
+        if array.size and array.dtype in _INFINITY and not _is_finite(array):
+            raise MlxqError(
+                f"{tensor.file}: {name} holds NaN or infinity. The checkpoint is damaged, "
+                "or the training that made it diverged."
+            )
+        return array
+
+    return replace(tensor, load=load)
+
+
+def _is_finite(array: mx.array) -> bool:
+    """Compares bit patterns: two passes of integer maximum, and no copy."""
+    size, infinity = array.dtype.size, _INFINITY[array.dtype]
+    patterns = np.asarray(array.view(mx.uint16 if size == 2 else mx.uint32))
+    sign = 1 << (8 * size - 1)
+    return bool(patterns.view(f"i{size}").max() < infinity and patterns.max() < sign | infinity)
