@@ -1,0 +1,145 @@
+"""One pass over the calibration text, in which each layer is quantized as it is reached."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxq.conversion.evidence import Inputs, token_weights
+from mlxq.conversion.plan import Plan
+from mlxq.conversion.solving import Solver
+from mlxq.conversion.weight_files import WeightFiles
+from mlxq.cpu.arrays import floats, rows, view
+from mlxq.errors import MlxqError
+from mlxq.network.layers import ALL, Call
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.gptq import Moments
+from mlxq.quantize.packing import Floats
+
+_CHECK_SHARE = 8  # one window in this many chooses the damping
+_ERROR_ROWS = 128  # tokens on which a layer's output error is measured
+import os
+TIED=os.environ.get("TIED","late")
+
+
+class CalibrationPass:
+    """With `feedback`, the batch holds each window twice: first through the original layers, then
+    through the quantized ones. A layer so sees both the inputs it had and those it will get.
+    """
+
+    def __init__(
+        self,
+        streamed: StreamedNetwork,
+        plan: Plan,
+        files: WeightFiles,
+        solver: Solver,
+        feedback: bool,
+        advance: Callable[[], None],
+    ) -> None:
+        self._streamed, self._plan, self._files = streamed, plan, files
+        self._solver, self._feedback, self._advance = solver, feedback, advance
+        self._shared: tuple[mx.array, tuple[Moments, Moments]] | None = None
+
+    def run(self, windows: NDArray[np.int32]) -> None:
+        count = len(windows)
+        self._fitted_share = (count - max(1, count // _CHECK_SHARE), count) if count > 1 else (7, 8)
+        self._clean = slice(0, count) if self._feedback else ALL
+        self._actual = slice(count, None) if self._feedback else ALL
+        if self._feedback:
+            checks = np.arange(count) % _CHECK_SHARE == _CHECK_SHARE - 1
+            windows = np.tile(windows[np.argsort(checks, kind="stable")], (2, 1))
+        hidden = self._streamed.forward(windows, self._tap)
+        self._shared = None
+        if (head := self._streamed.head) and self._is_due(head):
+            self._quantize(head, self._streamed.weight(head), self._inputs(head, hidden))
+
+    def _tap(self, call: Call) -> mx.array:
+        name, weight = call.layer.name, call.weight()
+        clean = call.apply(weight, self._clean if call.by_window else ALL)
+        mx.eval(clean)
+        dense = None
+        if name == self._streamed.head:
+            pass  # its inputs as the head are yet to come
+        elif self._is_due(name):
+            dense = self._quantize(name, weight, self._evidence(call, clean), call.inputs)
+        elif self._feedback and call.by_window and self._plan.precisions[name]:
+            dense = self._files.read_dense(name)
+        if not (self._feedback and call.by_window):
+            return clean
+        actual = call.apply(weight if dense is None else mx.array(dense), self._actual)
+        return mx.concatenate([clean, actual])
+
+    def _is_due(self, name: str) -> bool:
+        return self._plan.precisions[name] is not None and name not in self._files.records
+
+    def _evidence(self, call: Call, output: mx.array) -> Inputs | None:
+        name = call.layer.name
+        if name not in self._streamed.wiring.called_once or call.role not in ("linear", "experts"):
+            return None
+        return self._inputs(name, call.inputs, call.experts, self._streamed.stream_of(call), output)
+
+    def _inputs(
+        self,
+        name: str,
+        x: mx.array,
+        experts: mx.array | None = None,
+        stream: mx.array | None = None,
+        output: mx.array | None = None,
+    ) -> Inputs:
+        clean, actual = self._halves(rows(x))
+        routes, drift, magnitudes = None, None, clean
+        if experts is not None:
+            clean_routes, routes = self._halves(view(experts).reshape(-1))
+            if self._feedback:  # a token sent elsewhere has no clean twin at this expert
+                magnitudes = clean = np.where((clean_routes == routes)[:, None], clean, actual)
+        if stream is not None and output is not None:
+            clean_stream, actual_stream = self._halves(rows(stream))
+            magnitudes = clean_stream + rows(output)
+            drift = clean_stream - actual_stream if self._feedback else None
+        weights = token_weights(magnitudes)
+        if not np.isfinite(weights).all():
+            raise MlxqError(f"The model's values overflow at {name}: its weights are damaged.")
+        fitted = len(clean) * self._fitted_share[0] // self._fitted_share[1]
+        return Inputs(clean, actual, weights, drift, routes, fitted)
+
+    def _halves(self, array: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        half = len(array) // 2
+        return (array[:half], array[half:]) if self._feedback else (array, array)
+
+    def _quantize(
+        self, name: str, source: mx.array, inputs: Inputs | None, x: mx.array | None = None
+    ) -> Floats:
+        precision, weight = self._plan.precisions[name], floats(source)
+        assert precision is not None
+        self._files.check_range(f"{name}.weight", source)
+
+        def moments(seen: Inputs) -> tuple[Moments, Moments]:
+            """Layers that read the same array, as q, k and v do, share its sums."""
+            if x is None or seen is not inputs or seen.drift is not None:
+                self._shared = None
+                return seen.moments()
+            if self._shared is None or self._shared[0] is not x:
+                self._shared = x, seen.moments()
+            return self._shared[1]
+
+        solved = self._solver.solve(weight, precision, inputs, moments if self._feedback else None)
+        error = _output_error(weight, solved.dense, inputs) if inputs else None
+        self._files.add_quantized(name, weight, solved.packed, solved.dense, solved.method, error)
+        self._advance()
+        return solved.dense
+
+
+def _output_error(weight: Floats, dense: Floats, inputs: Inputs) -> float:
+    """|Y - Y'| / |Y| for this layer alone, on tokens spread through the text."""
+    sample = np.linspace(0, len(inputs.clean) - 1, _ERROR_ROWS + 2)[1:-1].astype(int)
+    routes = np.zeros_like(sample) if inputs.experts is None else inputs.experts[sample]
+    weight, dense = (array.reshape(-1, *array.shape[-2:]) for array in (weight, dense))
+    error = norm = 0.0
+    for expert in np.unique(routes):
+        x = inputs.clean[sample[routes == expert]]
+        output = x @ weight[expert].T
+        error += float(np.square(x @ dense[expert].T - output).sum(dtype=np.float64))
+        norm += float(np.square(output).sum(dtype=np.float64))
+    return (error / norm) ** 0.5 if norm else 0.0

@@ -1,0 +1,71 @@
+"""The float type of a folder's scales and unquantized tensors, which is also its compute type."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxq.cpu.arrays import floats
+from mlxq.listener import Listener
+from mlxq.network.layers import Call
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.storage import FLOAT16_MAX, STORAGES, Storage
+from mlxq.shards import dtype_name
+
+_HEADROOM = 4  # other text may drive a value this many times higher
+_LOGIT_ROWS = 64
+
+
+def choose_storage(
+    streamed: StreamedNetwork,
+    asked: str | None,
+    sample: Callable[[], NDArray[np.int32]],
+    listener: Listener,
+) -> Storage:
+    """A 16-bit source keeps its type. For any other, float16 is finer but may overflow."""
+    sizes: Counter[str] = Counter()
+    for tensor in streamed.network.weights.values():
+        sizes[dtype_name(tensor.dtype)] += tensor.size
+    wanted = asked or max(sizes, key=sizes.__getitem__)
+    if asked or wanted in ("float16", "bfloat16"):
+        return next(storage for storage in STORAGES if storage == wanted)
+    peak = _largest_value(streamed, sample(), listener)
+    if peak * _HEADROOM < FLOAT16_MAX:
+        return "float16"
+    listener.note(f"Storing bfloat16: values reach {peak:.3g}, too near float16's limit.")
+    return "bfloat16"
+
+
+def _largest_value(
+    streamed: StreamedNetwork, windows: NDArray[np.int32], listener: Listener
+) -> float:
+    """Over the weights, and what goes into and comes out of each layer."""
+    peaks: list[float] = []
+    reached: set[str] = set()
+
+    def note(*arrays: mx.array | None) -> None:
+        for array in arrays:
+            if array is not None and array.size and mx.issubdtype(array.dtype, mx.floating):
+                values = floats(array)
+                peaks.extend((float(values.max()), -float(values.min())))
+
+    def tap(call: Call) -> mx.array:
+        weight = call.weight()
+        output, stream = call.apply(weight), streamed.stream_of(call)
+        note(weight, call.inputs, output, None if stream is None else stream + output)
+        reached.add(call.layer.name)
+        listener.progress("Checking float16's range", len(reached), len(streamed.layers) + 1)
+        return output
+
+    hidden = streamed.forward(windows, tap)
+    note(hidden)
+    if streamed.head:
+        rows = hidden.reshape(-1, hidden.shape[-1])[:_LOGIT_ROWS]
+        note(streamed.logits(rows, streamed.weight(streamed.head)))
+    for name, tensor in streamed.network.weights.items():
+        if name.removesuffix(".weight") not in reached:
+            note(tensor.load())
+    listener.progress("Checking float16's range", 1, 1)
+    return float(np.max(peaks))

@@ -1,0 +1,151 @@
+"""Each layer's precision, and from that every tensor that will be written."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.conversion.recipe import Recipe
+from mlxq.converters.wording import listed
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.network.build import Network
+from mlxq.network.layers import Layer
+from mlxq.quantize.packing import Precision, group_size_for
+from mlxq.quantize.storage import Storage
+from mlxq.shards import TensorSpec, shard_bytes
+
+# Small, and every error in one reaches each layer after it.
+_POSITION_TABLE = re.compile(r"(.*\.)?(wpe|\w*position\w*|pos_emb\w*)")
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: Network
+    storage: Storage
+    precisions: Mapping[str, Precision | None]  # by layer; None stays float
+    fixed: frozenset[str]  # layers whose precision the user or the model's class has set
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        dtype: mx.Dtype = getattr(mx, self.storage)
+        return dtype
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.network.weights.values())
+
+    @property
+    def size(self) -> int:
+        """The bytes of the safetensors files."""
+        return shard_bytes(self.specs())
+
+    @property
+    def usual(self) -> Precision | None:
+        """The precision of most weights."""
+        weights: Counter[Precision] = Counter()
+        for name, precision in self.precisions.items():
+            if precision:
+                weights[precision] += self.network.weights[f"{name}.weight"].size
+        return max(weights, key=weights.__getitem__, default=None)
+
+    def specs(self) -> dict[str, TensorSpec]:
+        casts = getattr(self.network.model, "cast_predicate", lambda name: True)
+        specs = {}
+        for name, tensor in self.network.weights.items():
+            cast = mx.issubdtype(tensor.dtype, mx.floating) and casts(name)
+            specs[name] = TensorSpec(tensor.shape, self.dtype if cast else tensor.dtype)
+        for name, precision in self.precisions.items():
+            if precision:
+                *rows, columns = specs[f"{name}.weight"].shape
+                grid = TensorSpec((*rows, columns // precision.group_size), self.dtype)
+                words = TensorSpec((*rows, columns * precision.bits // 32), mx.uint32)
+                specs |= {f"{name}.weight": words, f"{name}.scales": grid, f"{name}.biases": grid}
+        return specs
+
+    def config(self) -> dict[str, Any]:
+        """The folder's config.json."""
+        config = {**self.network.config, "dtype": self.storage}
+        if "torch_dtype" in config:
+            config["torch_dtype"] = self.storage
+        if usual := self.usual:
+            exceptions = {
+                name: {"group_size": precision.group_size, "bits": precision.bits}
+                for name, precision in self.precisions.items()
+                if precision and precision != usual
+            }
+            settings = {"group_size": usual.group_size, "bits": usual.bits, "mode": "affine"}
+            config["quantization"] = config["quantization_config"] = settings | exceptions
+        return config
+
+
+def plan_layers(
+    network: Network,
+    layers: Mapping[str, Layer],
+    recipe: Recipe,
+    storage: Storage,
+    listener: Listener,
+) -> Plan:
+    if not recipe.quantize:
+        return Plan(network, storage, dict.fromkeys(layers), frozenset())
+    set_apart = _class_rules(network, layers, recipe) | _user_rules(layers, recipe)
+    precisions: dict[str, Precision | None] = dict.fromkeys(layers)
+    narrowed, unfit = [], []
+    for name, layer in layers.items():
+        if wanted := set_apart.get(name, Precision(recipe.bits, recipe.group_size)):
+            group_size = group_size_for(layer.shape[-1], wanted.group_size)
+            if group_size is None:
+                unfit.append(name)
+                continue
+            precisions[name] = Precision(wanted.bits, group_size)
+            if group_size != wanted.group_size and not recipe.has_budget:
+                narrowed.append(name)
+    if not any(precisions.values()):
+        widths = ", ".join(map(str, sorted({layers[name].shape[-1] for name in unfit})))
+        cause = f"32 divides none of its widths ({widths})" if unfit else "every layer stays float"
+        raise MlxqError(
+            f"This model has nothing to quantize: {cause}. --no-quantize converts it as it is."
+        )
+    if narrowed:
+        listener.warn(
+            f"Groups of {recipe.group_size} do not divide the width of {listed(narrowed, 3)}, "
+            "so smaller groups are used there."
+        )
+    if unfit:
+        listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
+    return Plan(network, storage, precisions, frozenset({*set_apart, *unfit}))
+
+
+def _class_rules(
+    network: Network, layers: Mapping[str, Layer], recipe: Recipe
+) -> dict[str, Precision | None]:
+    predicate = getattr(network.model, "quant_predicate", None) or (lambda name, module: True)
+    rules: dict[str, Precision | None] = {}
+    for name, layer in layers.items():
+        answer = predicate(name, layer.module)
+        if isinstance(answer, dict):
+            rules[name] = Precision(
+                answer.get("bits", recipe.bits), answer.get("group_size", recipe.group_size)
+            )
+        elif not answer:
+            rules[name] = None
+        elif layer.kind == "embedding" and _POSITION_TABLE.fullmatch(name):
+            rules[name] = Precision(8, recipe.group_size)
+    return rules
+
+
+def _user_rules(layers: Mapping[str, Layer], recipe: Recipe) -> dict[str, Precision | None]:
+    """A pattern matches a layer's whole name, or its end from any dot. The last match wins."""
+    rules: dict[str, Precision | None] = {}
+    for pattern, bits in recipe.layers.items():
+        glob = pattern.removesuffix(".weight")
+        names = [n for n in layers if fnmatchcase(n, glob) or fnmatchcase(n, f"*.{glob}")]
+        if not names:
+            kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in layers})
+            raise MlxqError(f"--layer {pattern!r} matches no layer. There are {listed(kinds, 12)}.")
+        rules |= dict.fromkeys(names, Precision(bits, recipe.group_size) if bits else None)
+    return rules

@@ -1,0 +1,72 @@
+"""What the user asks of a conversion, checked before any work starts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxq.errors import MlxqError
+from mlxq.quantize.packing import BITS, GROUP_SIZES
+from mlxq.quantize.storage import STORAGES
+
+# Each method, and the calibration tokens that it takes by default.
+METHODS = {"imatrix": 2048, "gptq": 16384, "rtn": 2048}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    quantize: bool = True
+    bits: int = 4
+    group_size: int = 64
+    method: str = "imatrix"
+    bpw: float | None = None
+    max_size: int | None = None
+    layers: Mapping[str, int | None] = field(default_factory=dict)  # glob -> bits; None is float
+    dtype: str | None = None
+    calibration: Path | None = None
+    calibration_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("--bits", self.bits, BITS)
+        _check_choice("--group-size", self.group_size, GROUP_SIZES)
+        _check_choice("--method", self.method, tuple(METHODS))
+        if self.dtype is not None:
+            _check_choice("--dtype", self.dtype, STORAGES)
+        for pattern, bits in self.layers.items():
+            if bits is not None:
+                _check_choice(f"The bits of --layer {pattern!r}", bits, BITS)
+        numbers = {
+            "--bpw": self.bpw,
+            "--max-size": self.max_size,
+            "--calibration-tokens": self.calibration_tokens,
+        }
+        for flag, value in numbers.items():
+            if value is not None and not 0 < value < math.inf:
+                raise MlxqError(f"{flag} must be above zero, not {value}.")
+        if self.bpw is not None and self.max_size is not None:
+            raise MlxqError("Give --bpw or --max-size, not both.")
+        if not self.quantize and (self.has_budget or self.layers):
+            raise MlxqError("--no-quantize cannot go with --bpw, --max-size or --layer.")
+        if self.has_budget and self.method == "rtn":
+            raise MlxqError("A budget needs calibration. Use --method imatrix or gptq.")
+        if not self.calibrates and (self.calibration or self.calibration_tokens):
+            without = "--method rtn" if self.quantize else "--no-quantize"
+            raise MlxqError(f"{without} uses no calibration text. Leave out one or the other.")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.bpw is not None or self.max_size is not None
+
+    @property
+    def calibrates(self) -> bool:
+        return self.quantize and self.method != "rtn"
+
+    @property
+    def tokens(self) -> int:
+        return self.calibration_tokens or METHODS[self.method]
+
+
+def _check_choice(what: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(str, choices[:-1]))
+        raise MlxqError(f"{what} must be {listed} or {choices[-1]}, not {value}.")

@@ -1,0 +1,112 @@
+"""One layer's weight to its packed form, by the chosen method."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.conversion.evidence import Inputs
+from mlxq.conversion.weight_files import Packed, dense_of
+from mlxq.quantize.gptq import Moments, RowSolver, gptq_solver
+from mlxq.quantize.packing import Floats, Precision, Quantized, join_rows, pack
+from mlxq.quantize.search import search
+from mlxq.quantize.storage import Storage
+from mlxq.ranks import Ranks
+from mlxq.report.record import UNWEIGHTED
+
+# Rows are solved in pieces that depend on the layer alone, so any number of ranks gives the same.
+_PIECE_WEIGHTS = 2**22
+_FEWEST_PIECES = 2
+
+
+@dataclass(frozen=True)
+class Solved:
+    packed: Packed
+    dense: Floats
+    method: str
+
+
+def round_plainly(weight: mx.array, precision: Precision, dtype: mx.Dtype) -> Solved:
+    packed = tuple(mx.quantize(weight.astype(dtype), precision.group_size, precision.bits))
+    mx.eval(packed)
+    return Solved(packed, dense_of(packed, precision.bits), "rtn")
+
+
+@dataclass(frozen=True)
+class Solver:
+    storage: Storage
+    ranks: Ranks | None = None
+
+    def solve(
+        self,
+        weight: Floats,
+        precision: Precision,
+        inputs: Inputs | None,
+        moments: Callable[[Inputs], tuple[Moments, Moments]] | None = None,
+    ) -> Solved:
+        """By gptq given `moments`, else by imatrix given `inputs`, else unweighted."""
+        methods, parts = set(), []
+        for matrix, seen, importance in _matrices(weight, inputs):
+            solver = None
+            if moments and seen and importance is not None and 0 < seen.fitted < len(seen.clean):
+                solver = gptq_solver(matrix, *moments(seen), importance, precision, self.storage)
+            methods.add("gptq" if solver else UNWEIGHTED if importance is None else "imatrix")
+            solver = solver or self._searcher(matrix, importance, precision)
+            parts += self._in_pieces(solver, matrix.shape, precision)
+        quantized = join_rows(parts)
+        del parts
+        lead, dtype = weight.shape[:-1], getattr(mx, self.storage)
+        packed = (
+            mx.array(pack(quantized.codes, precision.bits).reshape(*lead, -1)),
+            mx.array(quantized.scales.reshape(*lead, -1)).astype(dtype),
+            mx.array(quantized.biases.reshape(*lead, -1)).astype(dtype),
+        )
+        method = "gptq" if "gptq" in methods else methods.pop()
+        return Solved(packed, quantized.dense().reshape(weight.shape), method)
+
+    def _searcher(
+        self, matrix: Floats, importance: Floats | None, precision: Precision
+    ) -> RowSolver:
+        return lambda rows: search(matrix[rows], importance, precision, self.storage)
+
+    def _in_pieces(
+        self, solver: RowSolver, shape: tuple[int, ...], precision: Precision
+    ) -> list[Quantized]:
+        rows, columns = shape
+        step = -(-rows // max(_FEWEST_PIECES, rows * columns // _PIECE_WEIGHTS))
+        pieces = [slice(start, start + step) for start in range(0, rows, step)]
+        if self.ranks is None:
+            return [solver(piece) for piece in pieces]
+        parts = []
+        for first in range(0, len(pieces), self.ranks.size):
+            turn = pieces[first : first + self.ranks.size]
+            mine = _encode(solver(turn[self.ranks.rank])) if self.ranks.rank < len(turn) else b""
+            gathered = self.ranks.all_gather(mine)[: len(turn)]
+            parts += [_decode(data, columns, columns // precision.group_size) for data in gathered]
+        return parts
+
+
+def _matrices(
+    weight: Floats, inputs: Inputs | None
+) -> Iterator[tuple[Floats, Inputs | None, Floats | None]]:
+    """Each matrix of the layer, with its own inputs and importance."""
+    if inputs is None or inputs.experts is None:
+        matrix = weight.reshape(-1, weight.shape[-1])
+        yield matrix, inputs, inputs.importance() if inputs else None
+        return
+    pooled = inputs.importance()
+    for expert, matrix in enumerate(weight):
+        seen = inputs.of_expert(expert)
+        yield matrix, seen, seen.importance(pooled)
+
+
+def _encode(part: Quantized) -> bytes:
+    return part.scales.tobytes() + part.biases.tobytes() + part.codes.tobytes()
+
+
+def _decode(data: bytes, columns: int, groups: int) -> Quantized:
+    rows = len(data) // (columns + 8 * groups)
+    scales, biases = np.frombuffer(data, np.float32, 2 * rows * groups).reshape(2, rows, groups)
+    codes = np.frombuffer(data, np.uint8, offset=8 * rows * groups).reshape(rows, columns)
+    return Quantized(codes, scales, biases)
