@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from mlxq.converters import (
+    hub_files,
     huggingface,
     int8_manifest,
     llama2c,
@@ -13,6 +14,7 @@ from mlxq.converters import (
     side_files,
     weight_manifest,
 )
+from mlxq.converters.byte_ranges import refuse_placeholder
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
