@@ -14,8 +14,7 @@ from mlxq.report.record import Quality
 # A model's logits [rows, vocabulary], from MLX or NumPy, for some of the windows × length tokens.
 Logits = Callable[[slice], Any]
 
-_LOGITS_AT_ONCE = 2**23
-_FEWEST_ROWS = 64  # below this, the head's matrix product waits on memory
+_ROWS_AT_ONCE = 128  # with fewer, the head's matrix product waits on memory
 _FEWEST_RUNS = 8
 
 
@@ -38,17 +37,21 @@ class Divergence:
         )
 
 
-def measure_divergence(tokens: NDArray[np.int32], source: Logits, model: Logits) -> Divergence:
+def measure_divergence(
+    tokens: NDArray[np.int32],
+    source: Logits,
+    model: Logits,
+    progress: Callable[[int], None] = lambda done: None,
+) -> Divergence:
     """Score `tokens` [windows, length], holding only a few rows of logits at a time."""
     targets = np.roll(tokens, -1, axis=1).ravel()
-    scores = np.array(
-        [
-            _compare(ours, theirs, target)
-            for (ours, theirs), target in zip(
-                _rows(tokens.size, source, model), targets, strict=True
-            )
-        ]
-    )
+    scores = np.empty((tokens.size, 4))
+    for rows in row_chunks(tokens.size):
+        ours, theirs = np.asarray(source(rows), np.float32), np.asarray(model(rows), np.float32)
+        shared = min(ours.shape[1], theirs.shape[1])  # a vocabulary may be padded
+        # Row by row, the dozen passes over each stay in cache.
+        scores[rows] = list(map(_compare, ours[:, :shared], theirs[:, :shared], targets[rows]))
+        progress(rows.stop)
     kl, agrees = scores[:, 0], scores[:, 1]
     # The last token of a window has no next token to predict.
     source_loss, loss = scores[:, 2:].reshape(*tokens.shape, 2)[:, :-1].mean(axis=(0, 1))
@@ -75,17 +78,10 @@ def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     return shifted
 
 
-def _rows(
-    count: int, source: Logits, model: Logits
-) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
-    """Each token's logits from both models, over the vocabulary that they share."""
-    start, step = 0, _FEWEST_ROWS
-    while start < count:
-        rows = slice(start, min(start + step, count))
-        ours, theirs = np.asarray(source(rows), np.float32), np.asarray(model(rows), np.float32)
-        shared = min(ours.shape[1], theirs.shape[1])
-        yield from zip(ours[:, :shared], theirs[:, :shared], strict=True)
-        start, step = rows.stop, max(_FEWEST_ROWS, _LOGITS_AT_ONCE // shared)
+def row_chunks(count: int) -> Iterator[slice]:
+    """The rows whose logits are held together."""
+    for start in range(0, count, _ROWS_AT_ONCE):
+        yield slice(start, min(start + _ROWS_AT_ONCE, count))
 
 
 def _compare(
