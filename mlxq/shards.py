@@ -102,10 +102,15 @@ class ShardWriter:
     def write(self, name: str, tensor: mx.array) -> None:
         if TensorSpec(tuple(tensor.shape), tensor.dtype) != self._specs[name]:
             raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, not {self._specs[name]}")
+        self.write_bytes(name, np.asarray(mx.contiguous(tensor.reshape(-1)).view(mx.uint8)).data)
+
+    def write_bytes(self, name: str, data: memoryview) -> None:
+        if data.nbytes != self._specs[name].nbytes:
+            raise ValueError(f"{name} has {data.nbytes} bytes, and is to be {self._specs[name]}")
         shard = self._shard_of[name]
         with (self._folder / shard.file).open("r+b") as file:
             file.seek(shard.offsets[name])
-            file.write(np.asarray(mx.contiguous(tensor.reshape(-1)).view(mx.uint8)).data)
+            file.write(data)
         self._missing.discard(name)
 
     def read(self, name: str) -> mx.array:

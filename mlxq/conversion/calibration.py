@@ -20,8 +20,6 @@ from mlxq.quantize.packing import Floats
 
 _CHECK_SHARE = 8  # one window in this many chooses the damping
 _ERROR_ROWS = 128  # tokens on which a layer's output error is measured
-import os
-TIED=os.environ.get("TIED","late")
 
 
 class CalibrationPass:
@@ -59,20 +57,17 @@ class CalibrationPass:
         name, weight = call.layer.name, call.weight()
         clean = call.apply(weight, self._clean if call.by_window else ALL)
         mx.eval(clean)
-        dense = None
-        if name == self._streamed.head:
-            pass  # its inputs as the head are yet to come
-        elif self._is_due(name):
-            dense = self._quantize(name, weight, self._evidence(call, clean), call.inputs)
-        elif self._feedback and call.by_window and self._plan.precisions[name]:
-            dense = self._files.read_dense(name)
+        # A tied embedding waits for its inputs as the head.
+        if name != self._streamed.head and self._is_due(name):
+            self._quantize(name, weight, self._evidence(call, clean), call.inputs)
         if not (self._feedback and call.by_window):
             return clean
-        actual = call.apply(weight if dense is None else mx.array(dense), self._actual)
-        return mx.concatenate([clean, actual])
+        if name in self._files.written:
+            weight = mx.array(self._files.read_dense(name))
+        return mx.concatenate([clean, call.apply(weight, self._actual)])
 
     def _is_due(self, name: str) -> bool:
-        return self._plan.precisions[name] is not None and name not in self._files.records
+        return self._plan.precisions[name] is not None and name not in self._files.written
 
     def _evidence(self, call: Call, output: mx.array) -> Inputs | None:
         name = call.layer.name
@@ -110,7 +105,7 @@ class CalibrationPass:
 
     def _quantize(
         self, name: str, source: mx.array, inputs: Inputs | None, x: mx.array | None = None
-    ) -> Floats:
+    ) -> None:
         precision, weight = self._plan.precisions[name], floats(source)
         assert precision is not None
         self._files.check_range(f"{name}.weight", source)
@@ -125,21 +120,25 @@ class CalibrationPass:
             return self._shared[1]
 
         solved = self._solver.solve(weight, precision, inputs, moments if self._feedback else None)
-        error = _output_error(weight, solved.dense, inputs) if inputs else None
-        self._files.add_quantized(name, weight, solved.packed, solved.dense, solved.method, error)
+        error = _output_error(weight, inputs) if inputs else None
+        self._files.add_quantized(name, weight, solved.packed, solved.method, error)
         self._advance()
-        return solved.dense
 
 
-def _output_error(weight: Floats, dense: Floats, inputs: Inputs) -> float:
-    """|Y - Y'| / |Y| for this layer alone, on tokens spread through the text."""
+def _output_error(weight: Floats, inputs: Inputs) -> Callable[[Floats], float]:
+    """|Y - Y'| / |Y| for a quantized weight alone, on tokens spread through the text."""
     sample = np.linspace(0, len(inputs.clean) - 1, _ERROR_ROWS + 2)[1:-1].astype(int)
     routes = np.zeros_like(sample) if inputs.experts is None else inputs.experts[sample]
-    weight, dense = (array.reshape(-1, *array.shape[-2:]) for array in (weight, dense))
-    error = norm = 0.0
-    for expert in np.unique(routes):
-        x = inputs.clean[sample[routes == expert]]
-        output = x @ weight[expert].T
-        error += float(np.square(x @ dense[expert].T - output).sum(dtype=np.float64))
-        norm += float(np.square(output).sum(dtype=np.float64))
-    return (error / norm) ** 0.5 if norm else 0.0
+    tokens = inputs.clean[sample]
+
+    def measure(dense: Floats) -> float:
+        before, after = (array.reshape(-1, *array.shape[-2:]) for array in (weight, dense))
+        error = norm = 0.0
+        for expert in np.unique(routes):
+            x = tokens[routes == expert]
+            output = x @ before[expert].T
+            error += float(np.square(x @ after[expert].T - output, dtype=np.float64).sum())
+            norm += float(np.square(output, dtype=np.float64).sum())
+        return (error / norm) ** 0.5 if norm else 0.0
+
+    return measure

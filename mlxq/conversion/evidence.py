@@ -11,8 +11,9 @@ from mlxq.quantize.packing import Floats
 _CHUNK = 2048  # rows at a time, to keep temporaries small
 _POOLED_ROWS = 16  # how many rows' worth of all experts' statistics each expert starts with
 import os
-TOKENW=os.environ.get("TOKENW","after")
-POW=float(os.environ.get("POW","1"))
+
+TOKENW = os.environ.get("TOKENW", "after")
+POW = float(os.environ.get("POW", "1"))
 
 
 @dataclass(frozen=True)
@@ -69,5 +70,10 @@ def token_weights(magnitudes: Floats) -> Floats:
     with np.errstate(over="ignore"):
         squares: Floats = np.einsum("nc,nc->n", magnitudes, magnitudes)
     typical = max(np.median(squares), np.float32(1e-30))
-    if TOKENW=="none": return np.ones_like(squares)
-    return (2 * typical / (squares + typical))**POW if TOKENW!="hard" else (typical/np.maximum(squares,typical/8))**POW
+    if TOKENW == "none":
+        return np.ones_like(squares)
+    return (
+        (2 * typical / (squares + typical)) ** POW
+        if TOKENW != "hard"
+        else (typical / np.maximum(squares, typical / 8)) ** POW
+    )

@@ -26,9 +26,9 @@ _POSITION_TABLE = re.compile(r"(.*\.)?(wpe|\w*position\w*|pos_emb\w*)")
 @dataclass(frozen=True)
 class Plan:
     network: Network
-    storage: Storage
     precisions: Mapping[str, Precision | None]  # by layer; None stays float
     fixed: frozenset[str]  # layers whose precision the user or the model's class has set
+    storage: Storage = "float16"
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -84,14 +84,10 @@ class Plan:
 
 
 def plan_layers(
-    network: Network,
-    layers: Mapping[str, Layer],
-    recipe: Recipe,
-    storage: Storage,
-    listener: Listener,
+    network: Network, layers: Mapping[str, Layer], recipe: Recipe, listener: Listener
 ) -> Plan:
     if not recipe.quantize:
-        return Plan(network, storage, dict.fromkeys(layers), frozenset())
+        return Plan(network, dict.fromkeys(layers), frozenset())
     set_apart = _class_rules(network, layers, recipe) | _user_rules(layers, recipe)
     precisions: dict[str, Precision | None] = dict.fromkeys(layers)
     narrowed, unfit = [], []
@@ -117,7 +113,7 @@ def plan_layers(
         )
     if unfit:
         listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
-    return Plan(network, storage, precisions, frozenset({*set_apart, *unfit}))
+    return Plan(network, precisions, frozenset({*set_apart, *unfit}))
 
 
 def _class_rules(

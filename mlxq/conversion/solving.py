@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.conversion.evidence import Inputs
-from mlxq.conversion.weight_files import Packed, dense_of
+from mlxq.conversion.weight_files import Packed
 from mlxq.quantize.gptq import Moments, RowSolver, gptq_solver
 from mlxq.quantize.packing import Floats, Precision, Quantized, join_rows, pack
 from mlxq.quantize.search import search
@@ -23,14 +23,11 @@ _FEWEST_PIECES = 2
 @dataclass(frozen=True)
 class Solved:
     packed: Packed
-    dense: Floats
     method: str
 
 
-def round_plainly(weight: mx.array, precision: Precision, dtype: mx.Dtype) -> Solved:
-    packed = tuple(mx.quantize(weight.astype(dtype), precision.group_size, precision.bits))
-    mx.eval(packed)
-    return Solved(packed, dense_of(packed, precision.bits), "rtn")
+def round_plainly(weight: mx.array, precision: Precision, dtype: mx.Dtype) -> Packed:
+    return tuple(mx.quantize(weight.astype(dtype), precision.group_size, precision.bits))
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class Solver:
             mx.array(quantized.biases.reshape(*lead, -1)).astype(dtype),
         )
         method = "gptq" if "gptq" in methods else methods.pop()
-        return Solved(packed, quantized.dense().reshape(weight.shape), method)
+        return Solved(packed, method)
 
     def _searcher(
         self, matrix: Floats, importance: Floats | None, precision: Precision

@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlxq.cpu.matmul import linear
+from mlxq.errors import MlxqError
 
 Kind = Literal["linear", "embedding", "experts", "other"]
 ALL = slice(None)
@@ -62,6 +64,7 @@ class Call:
         """The layer's output for `windows`, had it `weight`."""
         module, inputs = self.layer.module, self.rows(self.inputs, windows)
         if self.role == "embedding":
+            _check_rows(self.layer, inputs)
             return weight[inputs]
         if self.role == "linear":
             output = linear(inputs, weight)
@@ -85,6 +88,15 @@ class Call:
         if self.experts is not None:
             return mx.zeros((*self.experts.shape, 1, self.layer.shape[1]))
         return self.apply(mx.zeros(self.layer.shape))
+
+
+def _check_rows(table: Layer, indices: mx.array) -> None:
+    """MLX does not check an index: past the end of a table it would read other memory."""
+    if indices.size and (last := int(np.asarray(indices).max())) >= table.shape[0]:
+        raise MlxqError(
+            f"{table.name} has {table.shape[0]:,} rows, and the text needs row {last:,}: "
+            "the tokenizer is not this model's, or the windows are longer than its context."
+        )
 
 
 Tap = Callable[[Call], mx.array]

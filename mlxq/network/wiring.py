@@ -38,7 +38,9 @@ def watching_norms(model: nn.Module, watch: Callable[[str, mx.array], None]) -> 
         yield
 
 
-def trace(model: nn.Module, layers: Mapping[str, Layer], read: Callable[[Layer], mx.array]) -> Wiring:
+def trace(
+    model: nn.Module, layers: Mapping[str, Layer], read: Callable[[Layer], mx.array]
+) -> Wiring:
     tokens = mx.arange(6).reshape(2, 3)
     calls: list[tuple[Call, mx.array]] = []
     streams: dict[str, str] = {}

@@ -58,7 +58,9 @@ def quantize_with_feedback(
     left_after_feedback[hessian.order] = hessian.factor.diagonal() ** 2
     grids = search(padded, left_after_feedback, precision, storage)
 
-    values, scales, biases = (np.ascontiguousarray(a.T) for a in (padded, grids.scales, grids.biases))
+    values, scales, biases = (
+        np.ascontiguousarray(a.T) for a in (padded, grids.scales, grids.biases)
+    )
     codes, errors = _round_in_order(values, scales, biases, hessian, precision)
     for _ in range(_SWEEPS):
         _improve_groups(values, codes, scales, biases, errors, hessian.matrix, precision, storage)

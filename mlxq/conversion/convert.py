@@ -1,0 +1,122 @@
+"""A conversion from start to finish: the folder, its report and its card."""
+
+import hashlib
+import json
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.conversion.job import Job, prepare
+from mlxq.conversion.request import Request
+from mlxq.conversion.weight_files import started_as
+from mlxq.conversion.weights import write_weights
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.converters.source import open_checkpoint
+from mlxq.corpus.windows import held_out_windows
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.network.build import build_network
+from mlxq.ranks import Ranks, join_ranks
+from mlxq.report.evaluation import evaluate
+from mlxq.report.record import Calibration, LayerRecord, Quality, Report, Source, write_report
+from mlxq.report.verdict import damage_warning
+from mlxq.staging import check_free_space, staged_folder
+
+_HELD_OUT_TOKENS = 1024
+
+
+def convert(request: Request, listener: Listener) -> tuple[Path, Report] | None:
+    """The new folder and its report; None on a rank that only helped."""
+    ranks = join_ranks()
+    writes = ranks is None or ranks.rank == 0
+    job = prepare(request, listener, writes)
+    if ranks and len(set(ranks.all_gather(job.fingerprint.encode()))) > 1:
+        raise MlxqError("The ranks differ in their source, flags, text or version of mlxq.")
+    if ranks and not writes:
+        _assist(job, ranks, listener)
+        return None
+
+    sources = request.inputs(job.checkpoint.origin)
+    journal = _journal_key(job, sources) if request.recipe.method == "gptq" and not ranks else None
+    with staged_folder(
+        job.output,
+        force=request.force,
+        sources=sources,
+        resume=lambda folder: journal is not None and started_as(folder, journal),
+    ) as folder:
+        check_free_space(folder, job.plan.size, job.output)
+        layers = write_weights(job, folder, journal, ranks, listener)
+        report = _complete(job, folder, layers)
+        if job.windows is not None:
+            report = replace(report, quality=_quality(job, folder, listener))
+        write_report(report, folder)
+        _meet(ranks)
+    with suppress(MlxqError):  # the folder is whole, whatever becomes of the others now
+        _meet(ranks)
+    if warning := damage_warning(report):
+        listener.warn(warning)
+    return job.output, report
+
+
+def _assist(job: Job, ranks: Ranks, listener: Listener) -> None:
+    """Solve this rank's share of each layer, then wait until the first has published."""
+    with tempfile.TemporaryDirectory(prefix="mlxq-") as folder:
+        write_weights(job, Path(folder), None, ranks, listener)
+    _meet(ranks)
+    _meet(ranks)
+
+
+def _meet(ranks: Ranks | None) -> None:
+    if ranks:
+        ranks.all_gather(b"")
+
+
+def _journal_key(job: Job, sources: list[Path]) -> str:
+    """Changes with the job, and with any change to a file that it reads."""
+    origin, options = job.checkpoint.origin, job.request.options
+    files = [*sources, *(options.adapter.glob("*") if options.adapter else ())]
+    stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
+    facts = (job.fingerprint, job.request.command(origin), stamps)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _complete(job: Job, folder: Path, layers: tuple[LayerRecord, ...]) -> Report:
+    """Write the config and the source's side files beside the weights, and describe the whole."""
+    plan, recipe, origin = job.plan, job.request.recipe, job.checkpoint.origin
+    for name, data in job.checkpoint.files.items():
+        (folder / name).write_bytes(data)
+    config = json.dumps(dict(sorted(plan.config().items())), indent=2)
+    (folder / "config.json").write_text(config + "\n", encoding="utf-8")
+    calibration = None
+    if job.windows is not None:
+        file = recipe.calibration.name if recipe.calibration else None
+        calibration = Calibration(file=file, tokens=job.windows.size)
+    usual = plan.usual
+    return Report(
+        source=Source(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
+        command=job.request.command(origin),
+        method=recipe.method if usual else None,
+        bits=usual.bits if usual else None,
+        group_size=usual.group_size if usual else None,
+        dtype=plan.storage,
+        calibration=calibration,
+        parameters=plan.parameters,
+        bytes_before=sum(file.stat().st_size for file in origin.weight_files),
+        bytes_after=plan.size,
+        layers=layers,
+    )
+
+
+class _Silent(Listener):
+    def warn(self, message: str) -> None:
+        """What there is to say of this model was said when its source was read."""
+
+
+def _quality(job: Job, folder: Path, listener: Listener) -> Quality:
+    """Scored from the files as written, so a fault in writing them would show too."""
+    options = SourceOptions(trust_remote_code=job.request.options.trust_remote_code)
+    written = build_network(open_checkpoint(str(folder), options, _Silent()), _Silent())
+    count = -(-_HELD_OUT_TOKENS // job.window_length)
+    windows = held_out_windows(job.tokenizer, count, job.window_length)
+    return evaluate(job.streamed, [written], windows, listener)[0].quality()

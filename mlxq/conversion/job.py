@@ -1,0 +1,73 @@
+"""Everything that a conversion settles before it writes: the source, the text and the plan."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mlxq.conversion.float_type import choose_storage
+from mlxq.conversion.plan import Plan, plan_layers
+from mlxq.conversion.request import Request
+from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.source import open_checkpoint
+from mlxq.corpus.windows import Windows, calibration_windows
+from mlxq.listener import Listener
+from mlxq.network.build import build_network
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.runtime.context_limit import context_limit
+from mlxq.staging import check_output
+from mlxq.tokenizer import Tokenizer, load_tokenizer
+from mlxq.version import __version__
+
+_WINDOW_TOKENS = 256
+_RANGE_TOKENS = 512  # enough to see how large a model's values get
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    checkpoint: Checkpoint
+    streamed: StreamedNetwork
+    tokenizer: Tokenizer
+    windows: Windows | None  # the calibration text, if the method takes any
+    window_length: int
+    plan: Plan
+
+    @property
+    def output(self) -> Path:
+        return self.request.output_for(self.checkpoint.origin)
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for two runs, on any machines, that are asked for the same thing."""
+        shapes = {name: tensor.shape for name, tensor in self.plan.network.weights.items()}
+        facts = (__version__, self.request.recipe.method, self.plan.config(), shapes)
+        text = b"" if self.windows is None else self.windows.tobytes()
+        return hashlib.sha256(repr(facts).encode() + text).hexdigest()
+
+
+def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
+    recipe = request.recipe
+    checkpoint = open_checkpoint(request.source, request.options, listener)
+    origin = checkpoint.origin
+    if writes:
+        output = request.output_for(origin)
+        check_output(output, force=request.force, sources=request.inputs(origin))
+    network = build_network(checkpoint, listener)
+    trusted = request.options.trust_remote_code
+    tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
+    streamed = StreamedNetwork(network)
+    limit = context_limit(network.model, network.config)
+    length = min(_WINDOW_TOKENS, limit.length) if limit else _WINDOW_TOKENS
+    windows = None
+    if recipe.calibrates:
+        file = recipe.calibration
+        windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
+
+    def sample() -> Windows:
+        if windows is None:
+            return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, listener)
+        return windows[:: max(1, windows.size // _RANGE_TOKENS)]
+
+    plan = plan_layers(network, streamed.layers, recipe, listener)
+    plan = replace(plan, storage=choose_storage(streamed, recipe.dtype, sample, listener))
+    return Job(request, checkpoint, streamed, tokenizer, windows, length, plan)

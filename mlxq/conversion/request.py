@@ -1,0 +1,69 @@
+"""One conversion as the user asked for it."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxq.conversion.recipe import Recipe
+from mlxq.converters.checkpoint import Origin, SourceOptions
+
+
+@dataclass(frozen=True)
+class Request:
+    source: str
+    output: Path | None
+    recipe: Recipe
+    options: SourceOptions
+    force: bool = False
+
+    def output_for(self, origin: Origin) -> Path:
+        """By default a folder in the working directory, such as `gpt2-4bit`."""
+        recipe = self.recipe
+        name = re.sub(r"\.(safetensors|pth|pt|bin|json)$", "", origin.name.rpartition("/")[2])
+        size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
+        kind = size or (f"{recipe.bits}bit" if recipe.quantize else "mlx")
+        return self.output or Path(f"{name}-{kind}")
+
+    def inputs(self, origin: Origin) -> list[Path]:
+        """The files and folders that the output must not replace."""
+        options = self.options
+        named = (self.source, options.config, options.tokenizer, options.adapter, options.base)
+        paths = [Path(name) for name in (*named, self.recipe.calibration) if name]
+        return [*origin.weight_files, *(path for path in paths if path.exists())]
+
+    def command(self, origin: Origin) -> str:
+        """The command line that does this, with each local path cut to its last part."""
+        recipe, options = self.recipe, self.options
+        flags: list[tuple[str, object]] = [
+            ("--revision", options.revision),
+            ("--bits", recipe.quantize and not recipe.has_budget and recipe.bits),
+            ("--group-size", recipe.group_size != Recipe.group_size and recipe.group_size),
+            ("--method", recipe.quantize and recipe.method),
+            ("--bpw", recipe.bpw),
+            ("--max-size", recipe.max_size),
+            *(("--layer", f"{glob}={bits or 'float'}") for glob, bits in recipe.layers.items()),
+            ("--no-quantize", not recipe.quantize),
+            ("--dtype", recipe.dtype),
+            ("--calibration", _without_folders(recipe.calibration)),
+            ("--calibration-tokens", recipe.calibration_tokens),
+            ("--adapter", _without_folders(options.adapter)),
+            ("--base", _without_folders(options.base)),
+            ("--tokenizer", _without_folders(options.tokenizer)),
+            ("--config", _without_folders(options.config)),
+            *(("--set", f"{key}={json.dumps(value)}") for key, value in options.settings.items()),
+            ("--trust-remote-code", options.trust_remote_code),
+        ]
+        words = ["mlxq", "convert", origin.name]
+        for flag, value in flags:
+            if value:
+                words += [flag] if value is True else [flag, str(value)]
+        return shlex.join(words)
+
+
+def _without_folders(name: Path | str | None) -> str | None:
+    """A Hub id stays whole."""
+    if name is None:
+        return None
+    return Path(name).absolute().name if Path(name).exists() else str(name)
