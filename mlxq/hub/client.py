@@ -1,0 +1,122 @@
+"""Calling huggingface_hub: what its failures mean, which to retry, and keeping it quiet."""
+
+import logging
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub import constants, get_token
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
+
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+
+T = TypeVar("T")
+
+TIMEOUT = 10  # seconds, for a question that the Hub answers at once
+WAITS = (1, 3, 9)  # seconds before each new try
+LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
+
+_PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)  # 412: someone else committed meanwhile
+_STATUS_IN_TEXT = re.compile(r"HTTP status \w+ error \((\d{3})")  # hf_xet gives only words
+
+
+@contextmanager
+def quiet_client(bars: bool = False) -> Iterator[None]:
+    """Silence the client, whose log holds signed URLs. Its progress bars may show on a terminal."""
+    logger = logging.getLogger("huggingface_hub")
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if not (bars and sys.stderr.isatty()) and not are_progress_bars_disabled():
+            stack.enter_context(disable_progress_bars())
+        for handler in logger.handlers:
+            handler.addFilter(_never)
+            stack.callback(handler.removeFilter, _never)
+        yield
+
+
+def saved_token() -> str | None:
+    """The user's token. One that cannot be sent is refused here, as the client would quote it."""
+    token = get_token()
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise MlxqError(f"Your Hub token has a space or an odd character in it. {LOG_IN}")
+    return token
+
+
+def retrying(action: Callable[[], T], listener: Listener, *, first_contact: bool = False) -> T:
+    """The result of `action`, tried again after faults that pass.
+
+    At `first_contact`, no connection means that the machine is offline, and is not retried.
+    """
+    for wait in WAITS:
+        try:
+            return action()
+        except Exception as error:
+            if not is_passing(error) or (first_contact and is_unreachable(error)):
+                raise
+            listener.note(f"{why(error)} Trying again in {wait} s.")
+            time.sleep(wait)
+    return action()
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an error, however the client wrapped it."""
+    for cause in _causes(error):
+        if isinstance(response := getattr(cause, "response", None), httpx2.Response):
+            return response.status_code
+        if match := _STATUS_IN_TEXT.search(str(cause)):
+            return int(match[1])
+    return None
+
+
+def is_unreachable(error: BaseException) -> bool:
+    kinds = (OfflineModeIsEnabled, httpx2.ConnectError, httpx2.TimeoutException, httpx2.ProxyError)
+    return any(isinstance(cause, kinds) for cause in _causes(error))
+
+
+def is_passing(error: BaseException) -> bool:
+    if isinstance(error, MlxqError) or constants.is_offline_mode():
+        return False
+    if status := status_of(error):
+        return status in _PASSING_STATUSES
+    kinds = (httpx2.TransportError, ConnectionError, TimeoutError)
+    return any(isinstance(cause, kinds) for cause in _causes(error))
+
+
+def why(error: BaseException) -> str:
+    """A failure in one sentence, with no token or signed URL in it."""
+    if constants.is_offline_mode():
+        return "The Hub is switched off by HF_HUB_OFFLINE."
+    if status := status_of(error):
+        said = next(filter(None, (getattr(e, "server_message", "") for e in _causes(error))), "")
+        return f"The Hub answered {status}{f' ({shortened(said)})' if said else ''}."
+    if is_unreachable(error):
+        return "The Hub cannot be reached."
+    if is_passing(error):
+        return "The connection to the Hub broke."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return f"{shortened(str(error) or type(error).__name__)}."
+
+
+def shortened(said: str) -> str:
+    """What a server or the client said, fit to print."""
+    if token := get_token():
+        said = said.replace(token, "[token]")
+    return " ".join(re.sub(r"(?<=\w)\?\S+=\S+", "", said).split())[:300].rstrip(".")
+
+
+def _never(record: logging.LogRecord) -> bool:
+    return False
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -1,0 +1,193 @@
+"""The model card, README.md: where the model came from, what it lost, and how to run it."""
+
+import html
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlxq.converters.checkpoint import Origin
+from mlxq.converters.side_files import CARD
+from mlxq.errors import MlxqError
+from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
+from mlxq.report.record import REPORT_FILE, Report
+from mlxq.report.verdict import grade
+from mlxq.sizes import format_size
+from mlxq.textfiles import decode_text, read_bytes
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_OUTPUT_FLAGS = ("-o", "--output", "--mlx-path")
+_LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
+_TAG = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)
+
+
+def model_card(report: Report, origin: Origin, model_file: str | None = None) -> str:
+    """The text of the card. `model_file` is config.json's, where mlx-lm lacks the network."""
+    matter = yaml.safe_dump(_front_matter(report, origin), sort_keys=False)
+    sections = [
+        f"---\n{matter}---",
+        _introduction(report, origin),
+        _table(report),
+        _quality(report),
+        _usage(model_file),
+        _provenance(report),
+    ]
+    return stamped("\n\n".join(section for section in sections if section))
+
+
+def edited_card(folder: Path) -> bytes | None:
+    """The folder's card, byte for byte, if a person wrote or changed it; else None."""
+    path = folder / CARD
+    if not path.is_file():
+        return None
+    data = read_bytes(path)
+    try:
+        card = decode_text(data, path)
+    except MlxqError:  # mlxq writes UTF-8, so an editor saved this
+        return data
+    return None if is_as_written(card) or _has_no_text(card) else data
+
+
+def without_paths(command: str) -> str:
+    """A command line with each local path cut down to its last part."""
+    words = shlex.split(command)
+    return shlex.join(map(_without_path, words, ["", *words]))
+
+
+def _without_path(word: str, flag: str) -> str:
+    prefix = match[0] if (match := re.match(r"[\w.-]+=|-o(?=.)", word)) else ""
+    value = word.removeprefix(prefix)
+    if os.path.lexists(word):
+        prefix, value = "", word
+    elif prefix.startswith("--") and "=" in value and not os.path.lexists(value):
+        return prefix + _without_path(value, prefix[:-1])  # --set=KEY=VALUE
+    is_output = (prefix.rstrip("=") or flag) in _OUTPUT_FLAGS
+    is_hub_id = _HUB_ID.fullmatch(value) and not is_output and not os.path.lexists(value)
+    return word if "/" not in value or is_hub_id else prefix + (Path(value).name or ".")
+
+
+def _has_no_text(card: str) -> bool:
+    """mlx-lm's convert leaves a card of front matter alone."""
+    return re.fullmatch(r"\s*(---\n(?:(?!---).*\n)*---)?\s*", card) is not None
+
+
+def _front_matter(report: Report, origin: Origin) -> dict[str, Any]:
+    quantized = report.bits is not None
+    matter: dict[str, Any] = {
+        "library_name": "mlx",
+        "pipeline_tag": "text-generation",
+        "tags": ["mlx", "mlxq", *([f"{report.bits}-bit"] if quantized else [])],
+    }
+    if origin.hub_id:  # the Hub refuses a base_model that is not one of its ids
+        matter["base_model"] = origin.hub_id
+        matter["base_model_relation"] = "quantized" if quantized else None
+        matter["base_model_revision"] = origin.revision
+    matter |= _inherited(origin.card_data)
+    return {key: value for key, value in matter.items() if value}
+
+
+def _inherited(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The source's licence and language, where they have a form that the Hub takes."""
+    licences = [name.lower() for name in _matching(source.get("license"), _TAG)]
+    return {
+        "license": licences[0] if len(licences) == 1 else licences,
+        "license_name": next(iter(_matching(source.get("license_name"), _TAG)), None),
+        "license_link": next(iter(_matching(source.get("license_link"), _LINK)), None),
+        "language": _matching(source.get("language"), _TAG),
+    }
+
+
+def _matching(value: Any, pattern: re.Pattern[str]) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    if len(values) > 1:
+        values = ["no" if item is False else item for item in values]  # YAML's reading of Norwegian
+    return [item for item in values if isinstance(item, str) and pattern.fullmatch(item)]
+
+
+def _introduction(report: Report, origin: Origin) -> str:
+    source = _text(origin.name)
+    if origin.hub_id:
+        source = f"[{source}](https://huggingface.co/{origin.hub_id})"
+    if origin.revision:
+        source += f" at revision {_text(origin.revision[:12])}"
+    kind = _text(report.dtype) if report.bits is None else f"{report.bits}-bit"
+    done = "converted" if report.bits is None else "quantized"
+    return (
+        f"# {_text(origin.name.rpartition('/')[2])}, {kind} MLX\n\n"
+        f"This is {source}, {done} for [MLX](https://github.com/ml-explore/mlx) by mlxq. "
+        "The source's licence and limits apply."
+    )
+
+
+def _table(report: Report) -> str:
+    rows = {
+        "Size": f"{format_size(report.bytes_after)}, from {format_size(report.bytes_before)}",
+        "Parameters": f"{report.parameters:,}",
+        "Bits per weight": f"{report.bits_per_weight:.2f}",
+        "Method": _text(report.recipe),
+    }
+    widths = Counter(layer.bits for layer in report.layers)
+    if len(widths) > 1:
+        rows["Layers"] = ", ".join(
+            f"{count} at {bits} bits" if bits else f"{count} left float"
+            for bits, count in widths.most_common()
+        )
+    if calibration := report.calibration:
+        text = _text(Path(calibration.file).name) if calibration.file else "mlxq's own mixed text"
+        rows["Calibration"] = f"{calibration.tokens:,} tokens of {text}"
+    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {row} |" for name, row in rows.items())])
+
+
+def _quality(report: Report) -> str:
+    if report.bits is None:
+        return ""
+    layers = f"`{REPORT_FILE}` has the error of each layer."
+    if (quality := report.quality) is None:
+        return f"## Quality\n\nNot measured: `mlxq eval` scores it against its source. {layers}"
+    verdict = grade(quality.kl)
+    return (
+        f"## Quality\n\n**{verdict.name.capitalize()}.** {verdict.meaning}\n\n"
+        "| Against the source | |\n|---|---|\n"
+        f"| Mean KL divergence | {quality.kl:.4f} ± {quality.kl_standard_error:.4f} nats |\n"
+        f"| Top-1 agreement | {quality.top1:.1%} |\n\n"
+        f"Both compare the two models' predictions of each next token, over {quality.tokens:,} "
+        "tokens of mixed text that comes with mlxq and that calibration did not see. "
+        f"The ± is one standard error. {layers}"
+    )
+
+
+def _usage(model_file: str | None) -> str:
+    trust = " --trust-remote-code" if model_file else ""
+    why = f", which runs this repo's {_text(model_file)}" if model_file else ""
+    return (
+        "## Run it\n\nWith mlxq:\n\n"
+        f'```sh\nmlxq generate {REPO_PLACEHOLDER} --prompt "Hello"\n```\n\n'
+        f"With mlx-lm{why}:\n\n"
+        f'```sh\nmlx_lm.generate --model {REPO_PLACEHOLDER} --prompt "Hello"{trust}\n```'
+    )
+
+
+def _provenance(report: Report) -> str:
+    if not report.command:
+        return ""
+    command = _one_line(without_paths(report.command))
+    if re.search(r"[<`]", command):  # could end a fence, or be a tag to a careless renderer
+        block = f"<pre>{html.escape(command)}</pre>"
+    else:
+        block = f"```sh\n{command}\n```"
+    return f"## How it was made\n\nWith mlxq {_text(report.mlxq_version)}:\n\n{block}"
+
+
+def _text(name: str) -> str:
+    """`name` such that Markdown and HTML show it as it is."""
+    markup = r"[&<>\\`*\[\]|#~$!:@]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", _one_line(name))
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
