@@ -5,7 +5,7 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import numpy as np
 from mlxq.errors import MlxqError
 
 JOIN_SECONDS = 120
+_FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,21 @@ class Ranks:
         padded[: len(data)] = np.frombuffer(data, np.uint8)
         return [row[:n].tobytes() for row, n in zip(self._gather(padded), lengths, strict=True)]
 
-    def send(self, array: mx.array, neighbour: int) -> None:
+    def pass_on(self, array: mx.array) -> None:
+        """Send floats to the next rank of the ring, which must `take_over` them."""
         mx.eval(array)  # so that a fault in computing it is not blamed on the peer
-        self._finish(mx.distributed.send(array, neighbour, group=self.group, stream=mx.cpu))
+        following = (self.rank + 1) % self.size
+        for message in (mx.array([_FLOATS.index(array.dtype)], mx.int32), array):
+            self._finish(mx.distributed.send(message, following, group=self.group, stream=mx.cpu))
 
-    def receive(self, shape: tuple[int, ...], dtype: mx.Dtype, neighbour: int) -> mx.array:
+    def take_over(self, shape: Sequence[int]) -> mx.array:
+        """What the rank before this one passes on, in the type that it had there."""
+        return self._receive(shape, _FLOATS[int(self._receive((1,), mx.int32))])
+
+    def _receive(self, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+        previous = (self.rank - 1) % self.size
         return self._finish(
-            mx.distributed.recv(shape, dtype, neighbour, group=self.group, stream=mx.cpu)
+            mx.distributed.recv(shape, dtype, previous, group=self.group, stream=mx.cpu)
         )
 
     def _gather(self, row: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and stop tokens, loaded as stock mlx-lm would load them."""
 
+import functools
 import importlib
 import json
 import re
@@ -12,7 +13,7 @@ from typing import Any
 from mlxq.errors import MlxqError
 from mlxq.textfiles import decode_text, parse_json, read_bytes
 
-Message = Mapping[str, str]  # "role" and "content"
+Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
 
 _VOCABULARY = re.compile(
     r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/\\]*\.(model|tiktoken|spm|jsonl)"
@@ -44,17 +45,55 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.backend.chat_template or self._template_module)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The ids of a conversation, up to where the assistant's next answer starts."""
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """A conversation as the model's template writes it, BOS included."""
         try:
             render = self.backend.apply_chat_template
             if self._template_module:
                 module = importlib.import_module(f"mlx_lm.chat_templates.{self._template_module}")
                 render = module.apply_chat_template
-            text = render([dict(m) for m in messages], tokenize=False, add_generation_prompt=True)
+            extras = {"tools": list(tools)} if tools else {}
+            turns = [dict(message) for message in messages]
+            return str(
+                render(turns, tokenize=False, add_generation_prompt=add_generation_prompt, **extras)
+            )
         except Exception as error:  # a template may raise anything
             raise MlxqError(f"The chat template of {self.name} failed: {error}") from error
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The ids of a conversation, up to where the assistant's next answer starts."""
+        text = self.render_chat(messages, add_generation_prompt=True)
         return self.encode(text, special_tokens=False)  # the template writes the BOS itself
+
+    @functools.cached_property
+    def opening_ids(self) -> list[int]:
+        """What `encode` puts before a text: the BOS, or nothing."""
+        plain, whole = self.encode("a", special_tokens=False), self.encode("a")
+        starts = (at for at in range(len(whole)) if whole[at : at + len(plain)] == plain)
+        return whole[: next(starts, 0)]
+
+    @functools.cached_property
+    def turn_end_ids(self) -> frozenset[int]:
+        """The special token with which the template closes an answer. Configs often omit it."""
+        answer = "An answer."
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
+        try:
+            _, found, closing = self.render_chat(turns).rpartition(answer)
+        except MlxqError:
+            return frozenset()
+        ids = self.encode(closing.strip(), special_tokens=False) if found else []
+        first = next((token for token in ids if self.decode([token]).strip()), None)
+        return frozenset({first} & self.backend.added_tokens_decoder.keys())
+
+    def ordinary_pieces(self) -> dict[str, int]:
+        """The vocabulary without its added tokens."""
+        added = self.backend.added_tokens_decoder
+        return {piece: id_ for piece, id_ in self.backend.get_vocab().items() if id_ not in added}
 
     @property
     def _template_module(self) -> str | None:

@@ -1,0 +1,91 @@
+"""`mlxq chat`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from mlxq.cli import generation_flags as flags
+from mlxq.cli.console import ConsoleListener, say
+from mlxq.cli.streaming import stream_text
+
+if TYPE_CHECKING:
+    from mlxq.runtime.conversation import Conversation
+
+
+def command(
+    model: flags.Model = None,
+    system_prompt: flags.SystemPrompt = None,
+    max_tokens: flags.MaxTokens = 1024,
+    temp: flags.Temp = 0.0,
+    top_p: flags.TopP = 1.0,
+    top_k: flags.TopK = 0,
+    min_p: flags.MinP = 0.0,
+    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
+    lookup: flags.Lookup = None,
+    draft: flags.Draft = None,
+    kv_bits: flags.KvBits = None,
+    revision: flags.Revision = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    model_alias: flags.ModelAlias = None,
+) -> None:
+    """Talk with a model, one line at a time."""
+    from mlxq.runtime.conversation import Conversation
+    from mlxq.runtime.options import GenerationOptions
+    from mlxq.runtime.team import leading
+
+    name = flags.model_name(model, model_alias)
+    options = GenerationOptions(
+        max_tokens, temp, top_p, top_k, min_p, repetition_penalty, seed, stop or (), lookup
+    )
+    with (
+        ConsoleListener() as listener,
+        leading(name, revision, draft, kv_bits, trust_remote_code, listener) as loaded,
+    ):
+        if loaded is None:
+            return
+        conversation = Conversation(loaded, options, system_prompt, listener)
+        listener.note(f"Back end: {loaded.backend}. /reset starts over; /quit or Ctrl-D ends.")
+        for line in _lines():
+            if line == "/quit":
+                break
+            if line == "/reset":
+                conversation.reset()
+            elif line:
+                _answer(conversation, line)
+
+
+def _lines() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if at_terminal:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` arrow keys and a history
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input(">>> " if at_terminal else "").removeprefix("\ufeff").strip()
+    if at_terminal:
+        print()
+
+
+def _answer(conversation: "Conversation", question: str) -> None:
+    from mlxq.ranks import join_ranks
+    from mlxq.runtime.conversation import MessageTooLong
+
+    try:
+        answer = conversation.ask(question)
+        stream_text(answer)
+    except MessageTooLong as error:
+        if not sys.stdin.isatty():
+            raise
+        say(f"error: {error}")
+    except KeyboardInterrupt:
+        # At a terminal it ends only the answer. Other ranks would be left in the middle of a step.
+        if not sys.stdin.isatty() or join_ranks():
+            raise
+    else:
+        answer.warn_past_context()
+        if answer.finish_reason == "length":
+            say("The answer was stopped by --max-tokens.")

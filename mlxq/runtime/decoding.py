@@ -1,0 +1,93 @@
+"""The loop that turns a prompt's ids into the ids that follow."""
+
+import sys
+from collections.abc import Generator, Iterable, Iterator
+
+import mlx.core as mx
+
+from mlxq.runtime.context import Context
+from mlxq.runtime.context_limit import Overflow
+from mlxq.runtime.model import LoadedModel
+from mlxq.runtime.options import UNLIMITED, GenerationOptions
+from mlxq.runtime.sampling import DeviceSampler, HostSampler
+from mlxq.runtime.speculation import MOST_GUESSES, DraftModel, PromptLookup, Speculator
+
+_CLEAR_BUFFERS_EVERY = 256  # tokens: the cache grows by this step, leaving its old buffers behind
+
+
+class Decoder:
+    """Generates one text. It knows nothing of stop tokens: the caller stops asking."""
+
+    def __init__(self, model: LoadedModel, context: Context, options: GenerationOptions) -> None:
+        self.steps = 0  # of the model; fewer than the tokens when speculation pays
+        self._context = context
+        self._max_tokens = sys.maxsize if options.max_tokens == UNLIMITED else options.max_tokens
+        self._sampler = (DeviceSampler if model.samples_on_device else HostSampler)(options)
+        looks_up = mx.default_device() == mx.cpu if options.lookup is None else options.lookup
+        self._lookup = PromptLookup() if looks_up else None
+        self._draft = DraftModel(model.draft, model.vocabulary) if model.draft else None
+        limit = model.limit
+        bounded = limit is not None and limit.overflow is not Overflow.DEGRADES
+        self._positions = limit.length if limit and bounded else sys.maxsize
+        self._slides = limit is not None and limit.overflow is Overflow.SLIDES
+
+    def tokens(self, prompt: list[int]) -> Generator[int, None, None]:
+        history = list(prompt)
+        end = len(prompt) + self._max_tokens
+        cached_end = min(end, self._positions + 1)  # the last position predicts one token more
+        if len(history) < cached_end:
+            self._context.move_to(history[:-1])
+        while len(history) < (end if self._slides else cached_end):
+            fits = len(history) < cached_end
+            for token in self._advance(history, cached_end) if fits else self._slide(history):
+                history.append(token)
+                yield token
+                if len(history) % _CLEAR_BUFFERS_EVERY == 0:
+                    mx.clear_cache()
+
+    def _advance(self, history: list[int], end: int) -> Iterable[int]:
+        """One token or more. The caller appends each to `history` before it asks for the next."""
+        fresh = history[len(self._context.tokens) :]
+        most = min(MOST_GUESSES, end - len(history) - 1)
+        # A cache that had to go back to its mark catches up first, or its backlog could only grow.
+        if most and len(fresh) == 1:
+            for speculator in (self._lookup, self._draft):
+                if speculator and (guesses := speculator.guess(history, most)):
+                    return self._check(speculator, guesses, history)
+        self.steps += 1
+        logits = self._context.run(fresh)
+        if isinstance(self._sampler, DeviceSampler) and not self._draft:
+            return self._overlapped(self._sampler, logits, history, end)
+        return self._sampler.pick(logits, history)
+
+    def _check(self, speculator: Speculator, guesses: list[int], history: list[int]) -> list[int]:
+        self.steps += 1
+        self._context.mark(len(guesses) + 1)
+        picked = self._sampler.pick(self._context.run([history[-1], *guesses]), history, guesses)
+        speculator.learn(len(guesses), len(picked) - 1)
+        self._context.rewind(len(history) + len(picked) - 1)
+        return picked
+
+    def _overlapped(
+        self, sampler: DeviceSampler, logits: mx.array, history: list[int], end: int
+    ) -> Iterator[int]:
+        """Queue each step before reading the last one's token, so that the GPU never waits.
+
+        It ends when the text starts to repeat, because a lookup needs the newest token on the host.
+        """
+        pending = sampler.draw(logits[:, -1], history)
+        mx.async_eval(pending)
+        while len(history) + 1 < end and not (self._lookup and self._lookup.guess(history, 1)):
+            self.steps += 1
+            following = sampler.draw(self._context.run_ahead(pending)[:, -1], history, pending)
+            mx.async_eval(following)
+            token = int(pending)
+            self._context.confirm([token])
+            yield token
+            pending = following
+        yield int(pending)
+
+    def _slide(self, history: list[int]) -> list[int]:
+        self.steps += 1
+        self._context.rewind(0)
+        return self._sampler.pick(self._context.run(history[-self._positions :]), history)

@@ -1,0 +1,133 @@
+"""Generating text, in pieces as it comes or all at once."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Generator, Iterator
+from typing import Unpack
+
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.runtime.context import Context
+from mlxq.runtime.context_limit import Overflow
+from mlxq.runtime.decoding import Decoder
+from mlxq.runtime.model import LoadedModel
+from mlxq.runtime.options import GenerationOptions, OptionKeywords
+from mlxq.runtime.prompts import Prompt, encode_prompt
+from mlxq.runtime.text_stream import Detokenizer, StopFilter
+from mlxq.runtime.wired_memory import wired_memory
+
+
+def generate(
+    model: LoadedModel,
+    prompt: str,
+    *,
+    system_prompt: str | None = None,
+    raw: bool = False,
+    listener: Listener | None = None,
+    **options: Unpack[OptionKeywords],
+) -> str:
+    """The model's answer to `prompt`, or with `raw` or no chat template, its continuation.
+
+    The `options` are those of `mlxq generate`: max_tokens, temp, top_p, top_k, min_p,
+    repetition_penalty, seed, stop and lookup.
+    """
+    encoded = encode_prompt(model.tokenizer, prompt, system_prompt, raw)
+    generation = Generation(model, encoded, GenerationOptions(**options), listener or Listener())
+    text = "".join(generation.pieces())
+    generation.warn_past_context()
+    return text
+
+
+class Generation:
+    """One answer. Its attributes are filled in as `pieces()` is read."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        prompt: Prompt,
+        options: GenerationOptions,
+        listener: Listener,
+        context: Context | None = None,  # whatever it shares with the prompt is not run again
+    ) -> None:
+        _check_prompt(model, prompt.ids, listener)
+        self.text = ""
+        self.tokens: list[int] = []  # without the token that ended the text
+        self.finish_reason = "length"  # or "stop", or "context"
+        self.prompt_tokens = len(prompt.ids)
+        self.reused_tokens = 0
+        self.prompt_seconds = 0.0  # up to the first token
+        self.decode_seconds = 0.0  # from the first token to the last in `tokens`
+        self._model, self._prompt, self._options, self._listener = model, prompt, options, listener
+        self._context = context or model.new_context()
+
+    def pieces(self) -> Generator[str, None, None]:
+        for piece in filter(None, self._pieces()):
+            self.text += piece
+            yield piece
+
+    @property
+    def prefill_tps(self) -> float:
+        run = self.prompt_tokens - self.reused_tokens
+        return run / self.prompt_seconds if self.prompt_seconds else 0.0
+
+    @property
+    def decode_tps(self) -> float:
+        """0 until there are two tokens to time."""
+        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    def _pieces(self) -> Iterator[str]:
+        detokenizer = Detokenizer(self._model.tokenizer, self._prompt.lead_in)
+        stops = StopFilter(self._options.stop)
+        with wired_memory(self._listener), contextlib.closing(self._tokens()) as tokens:
+            for token in tokens:
+                yield stops.add(detokenizer.add(token))
+                if stops.stopped:
+                    break
+        if not stops.stopped:
+            yield stops.finish(detokenizer.finish())
+        if stops.stopped:
+            self.finish_reason = "stop"
+
+    def _tokens(self) -> Generator[int, None, None]:
+        started, ids, limit = time.perf_counter(), self._prompt.ids, self._model.limit
+        if not (limit and limit.overflow is Overflow.SLIDES and len(ids) > limit.length):
+            progress = functools.partial(self._listener.progress, "Reading the prompt")
+            self.reused_tokens = self._context.move_to(ids[:-1], progress)
+        for token in Decoder(self._model, self._context, self._options).tokens(ids):
+            elapsed = time.perf_counter() - started
+            self.prompt_seconds = self.prompt_seconds or elapsed
+            if token in self._prompt.stop_ids:
+                self.finish_reason = "stop"
+                return
+            self.decode_seconds = elapsed - self.prompt_seconds
+            self.tokens.append(token)
+            yield token
+        if len(self.tokens) != self._options.max_tokens:
+            self.finish_reason = "context"
+
+    def warn_past_context(self) -> None:
+        """Call it once the text has been shown, so that a warning does not land inside it."""
+        limit, seen = self._model.limit, self.prompt_tokens + len(self.tokens) - 1
+        if limit is None:
+            return
+        context = f"the {limit.length} positions of {self._model.name}"
+        if self.finish_reason == "context":
+            self._listener.warn(f"The text was cut off: it fills {context}.")
+        elif limit.overflow is Overflow.DEGRADES and self.prompt_tokens <= limit.length < seen:
+            self._listener.warn(f"The text ran past {context}, so its end may be poor.")
+
+
+def _check_prompt(model: LoadedModel, ids: list[int], listener: Listener) -> None:
+    if max(ids) >= model.vocabulary:
+        raise MlxqError(
+            f"The prompt holds the token {model.tokenizer.decode([max(ids)])!r} (id {max(ids)}), "
+            f"but {model.name} has only {model.vocabulary} ids. Is its tokenizer the right one?"
+        )
+    if model.limit is None or len(ids) <= model.limit.length:
+        return
+    fault = f"The prompt has {len(ids)} tokens, and {model.name} has {model.limit.length} positions"
+    if model.limit.overflow is Overflow.STOPS:
+        raise MlxqError(f"{fault}. Shorten it.")
+    slides = model.limit.overflow is Overflow.SLIDES
+    listener.warn(f"{fault}, so {'only its end is read' if slides else 'the text may be poor'}.")

@@ -1,0 +1,97 @@
+"""From a folder or a Hub id to a model that is ready to generate."""
+
+import dataclasses
+import functools
+import os
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.cpu import backend
+from mlxq.cpu.accelerate import accelerate
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.runtime.assembly import assemble
+from mlxq.runtime.context import KV_BITS, Context
+from mlxq.runtime.context_limit import POSITION_TABLE, context_limit
+from mlxq.runtime.folder import ModelFolder, find_folder
+from mlxq.runtime.model import LoadedModel
+from mlxq.runtime.speculation import check_draft
+from mlxq.tokenizer import load_folder_tokenizer
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    kv_bits: int | None = None,
+    trust_remote_code: bool = False,
+    listener: Listener | None = None,
+) -> LoadedModel:
+    """Load an MLX folder or Hub id for `generate`.
+
+    `draft` is a smaller model with the same tokenizer, whose guesses this one checks. `kv_bits`
+    quantizes the attention cache. Code in the folder is run only with `trust_remote_code`.
+    """
+    listener = listener or Listener()
+    check_kv_bits(kv_bits)
+    folder = find_folder(os.fspath(model), revision, trust_remote_code, listener)
+    loaded = prepare(folder, assemble(folder, trust_remote_code), kv_bits, trust_remote_code)
+    return with_draft(loaded, draft, trust_remote_code, listener)
+
+
+def check_kv_bits(kv_bits: int | None) -> None:
+    if kv_bits not in (None, *KV_BITS):
+        raise MlxqError(f"--kv-bits must be 4 or 8, not {kv_bits}.")
+
+
+def prepare(
+    folder: ModelFolder,
+    network: nn.Module,
+    kv_bits: int | None,
+    trust_remote_code: bool,
+    is_whole: bool = True,
+) -> LoadedModel:
+    """Read the tokenizer and the weights. A network that is not whole lacks some of its blocks."""
+    tokenizer = load_folder_tokenizer(folder.path, folder.config, trust_remote_code)
+    limit, vocabulary = context_limit(network, folder.config), _vocabulary(network)
+    if not backend.on_cpu():
+        mx.eval(
+            network.parameters()
+        )  # or the first Metal command waits for the disk, and times out
+    network = accelerate(network, folder.config, whole_step=is_whole and kv_bits is None)
+    return LoadedModel(
+        name=folder.name,
+        path=folder.path,
+        backend=backend.describe(),
+        network=network,
+        tokenizer=tokenizer,
+        vocabulary=vocabulary or len(tokenizer),
+        limit=limit,
+        new_context=functools.partial(Context, network, kv_bits),
+        samples_on_device=is_whole and not backend.on_cpu(),
+    )
+
+
+def with_draft(
+    model: LoadedModel,
+    name: str | os.PathLike[str] | None,
+    trust_remote_code: bool,
+    listener: Listener,
+) -> LoadedModel:
+    if name is None:
+        return model
+    draft = load(name, trust_remote_code=trust_remote_code, listener=listener)
+    check_draft(model, draft)
+    return dataclasses.replace(model, draft=draft)
+
+
+def _vocabulary(network: nn.Module) -> int | None:
+    """The rows of the token embedding, past which MLX would read other memory without a word."""
+    tables = [
+        (module.weight.shape[0], name)
+        for name, module in network.named_modules()
+        if isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
+    ]
+    return max((rows for rows, name in tables if not POSITION_TABLE.search(name)), default=None)

@@ -1,0 +1,24 @@
+"""A model that is ready to generate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlxq.runtime.context import Context
+from mlxq.runtime.context_limit import ContextLimit
+from mlxq.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    path: Path
+    backend: str  # in words
+    network: Any = field(repr=False)  # called as network(tokens, cache=cache)
+    tokenizer: Tokenizer = field(repr=False)
+    vocabulary: int  # the ids that the network takes
+    limit: ContextLimit | None
+    new_context: Callable[[], Context] = field(repr=False)
+    samples_on_device: bool  # the next step can be queued before this one's token is read
+    draft: "LoadedModel | None" = None

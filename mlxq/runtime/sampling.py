@@ -1,0 +1,142 @@
+"""Choosing the next token from logits: in NumPy on a CPU, and without leaving the device on a GPU.
+
+Both apply the repetition penalty, top-p, min-p, top-k and then the temperature, in mlx-lm's order.
+The random draw depends only on the seed and the position, so speculation does not change a text.
+"""
+
+import secrets
+from collections.abc import Iterable, Sequence
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, make_repetition_penalty
+
+from mlxq.errors import MlxqError
+from mlxq.runtime.options import GenerationOptions
+
+PENALTY_WINDOW = 20  # tokens, as in mlx-lm
+_COLDEST = 1e-4  # a lower temperature is greedy in effect, and dividing by it overflows
+
+
+class Sampler:
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options = options
+        self._greedy = options.temp < _COLDEST
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+
+    def pick(self, logits: mx.array, history: list[int], guesses: Sequence[int] = ()) -> list[int]:
+        """The tokens after `history`: those of `guesses` that the model picks too, and one more.
+
+        `logits` is [1, length, vocabulary], and its last len(guesses) + 1 rows are used. Each token
+        is drawn from the model's own distribution; a guess only decides whether the next row counts.
+        """
+        picked: list[int] = []
+        for token in self._draw_rows(logits, history, guesses):
+            picked.append(token)
+            if len(picked) > len(guesses) or token != guesses[len(picked) - 1]:
+                break
+        return picked
+
+    def _draw_rows(
+        self, logits: mx.array, history: list[int], guesses: Sequence[int]
+    ) -> Iterable[int]:
+        raise NotImplementedError
+
+
+class HostSampler(Sampler):
+    """MLX's CPU sort, softmax and argmax over a vocabulary each cost a good part of a step."""
+
+    def _draw_rows(
+        self, logits: mx.array, history: list[int], guesses: Sequence[int]
+    ) -> Iterable[int]:
+        rows = np.asarray(logits.astype(mx.float32))[0, -len(guesses) - 1 :]
+        recent = history[-PENALTY_WINDOW:]
+        for index, row in enumerate(rows):
+            yield self._draw(row, [*recent, *guesses[:index]], len(history) + index)
+
+    def _draw(self, logits: np.ndarray, recent: list[int], position: int) -> int:
+        if (penalty := self._options.repetition_penalty) != 1:
+            seen = recent[-PENALTY_WINDOW:]
+            logits = logits.copy()
+            logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
+        best = int(logits.argmax())  # or the first NaN
+        if not np.isfinite(logits[best]):
+            raise MlxqError(
+                "The model's output is not finite: its weights are damaged, or they overflow "
+                "float16. Convert it again, with --dtype bfloat16 if it was float16."
+            )
+        if self._greedy:
+            return best
+        ids, gaps = _candidates(logits - logits[best], self._options)
+        chance = np.random.default_rng([self._seed, position]).random()
+        index = _weighted_index(np.exp(gaps / np.float32(self._options.temp)), chance)
+        return index if ids is None else int(ids[index])
+
+
+class DeviceSampler(Sampler):
+    def draw(self, logits: mx.array, history: list[int], ahead: mx.array | None = None) -> mx.array:
+        """The unevaluated next token, [1], from logits [1, vocabulary].
+
+        `ahead` holds the tokens after `history` that the host has not read yet.
+        """
+        options = self._options
+        if options.repetition_penalty != 1:
+            recent = mx.array(history[-PENALTY_WINDOW:], mx.uint32)
+            recent = recent if ahead is None else mx.concatenate([recent, ahead])
+            penalize = make_repetition_penalty(options.repetition_penalty, PENALTY_WINDOW)
+            logits = penalize(recent, logits)
+        if self._greedy:
+            return mx.argmax(logits, axis=-1)
+        scores = logits - mx.logsumexp(logits, keepdims=True)
+        if 0 < options.top_p < 1:
+            scores = apply_top_p(scores, options.top_p)
+        if options.min_p:
+            scores = apply_min_p(scores, options.min_p)
+        if 0 < options.top_k < scores.shape[-1]:
+            scores = apply_top_k(scores, options.top_k)
+        position = len(history) + (0 if ahead is None else ahead.size)
+        key = mx.random.key(((self._seed << 32) + (self._seed >> 32) + position) % 2**64)
+        return mx.random.categorical(scores * (1 / options.temp), key=key)
+
+    def _draw_rows(
+        self, logits: mx.array, history: list[int], guesses: Sequence[int]
+    ) -> Iterable[int]:
+        count = len(guesses) + 1
+        tokens = [
+            self.draw(logits[:, row - count], history, mx.array(list(guesses[:row]), mx.uint32))
+            for row in range(count)
+        ]
+        return map(int, np.asarray(mx.concatenate(tokens)))
+
+
+def _candidates(
+    gaps: np.ndarray, options: GenerationOptions
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """The ids that pass the filters (None for all) and their `gaps`, the logits less the best."""
+    floor = np.log(options.min_p) if options.min_p else -np.inf
+    if 0 < options.top_p < 1:
+        floor = max(floor, _nucleus_floor(gaps, options.top_p))
+    if 0 < options.top_k < len(gaps):
+        floor = max(floor, np.partition(gaps, -options.top_k)[-options.top_k])
+    if floor == -np.inf:
+        return None, gaps
+    ids = np.flatnonzero(gaps >= floor)
+    if 0 < options.top_k < len(ids):  # ties at the last place
+        ids = ids[np.argsort(-gaps[ids], kind="stable")[: options.top_k]]
+    return ids, gaps[ids]
+
+
+def _nucleus_floor(gaps: np.ndarray, top_p: float) -> float:
+    """The lowest gap among the fewest tokens that together hold `top_p` of the probability."""
+    total = float(np.exp(gaps).sum())
+    # Tokens below this hold less than 1 - top_p all together, so they need no sorting.
+    negligible = min(0.0, float(np.log((1 - top_p) * total / len(gaps))))
+    ranked = np.sort(gaps[gaps >= negligible])[::-1]
+    last = np.searchsorted(np.cumsum(np.exp(ranked), dtype=np.float64), top_p * total)
+    return float(ranked[min(int(last), len(ranked) - 1)])
+
+
+def _weighted_index(weights: np.ndarray, chance: float) -> int:
+    """The index at which the running sum of `weights` passes `chance` (0 to 1) of their total."""
+    running = np.cumsum(weights, dtype=np.float64)
+    return int(np.searchsorted(running, chance * running[-1], side="right"))
