@@ -5,13 +5,88 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlxq.cpu import backend
+from mlxq.cpu.decoder import Decoder, can_decode
+from mlxq.cpu.decoder_cache import DecoderCache
+from mlxq.cpu.layers import TiledEmbedding, TiledLayer, swap_layers
+from mlxq.cpu.swap import fast_ops
+
+_HEAD_NAMES = ("lm_head", "embed_out", "output_head")
 
 
-def accelerate(model: nn.Module, config: Mapping[str, Any]) -> nn.Module:
-    return model
+def accelerate(model: nn.Module, config: Mapping[str, Any], whole_step: bool = True) -> Any:
+    """`model` on the CPU kernels; on a GPU, `model` as it is.
+
+    Its weights are moved, one at a time, so lazy ones are never in memory twice. Without
+    `whole_step` the caches are always mlx-lm's own.
+    """
+    if not backend.on_cpu():
+        return model
+    if backend.is_native():
+        swap_layers(model)
+    _widen_vectors(model)
+    return CpuModel(model, Decoder(model) if whole_step and can_decode(model) else None)
 
 
-def feed(model: nn.Module, tokens: mx.array, cache: list[Any]) -> None:
-    """Run tokens [1, count] only to fill the cache, without the output layer, on any device."""
-    model(tokens, cache=cache)
-    mx.eval([layer.state for layer in cache])
+class CpuModel:
+    """Called like the model that it wraps, whose other attributes it passes on."""
+
+    def __init__(self, model: nn.Module, decoder: Decoder | None) -> None:
+        self._model, self._decoder = model, decoder
+        self._heads = [
+            module
+            for name, module in model.named_modules()
+            if isinstance(module, TiledEmbedding)
+            or (isinstance(module, TiledLayer) and name.rpartition(".")[2] in _HEAD_NAMES)
+        ]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def make_cache(self) -> list[Any]:
+        return [self._decoder.make_cache()] if self._decoder else make_prompt_cache(self._model)
+
+    def __call__(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
+        """Float32 logits [batch, n, vocabulary] for tokens [batch, n]."""
+        if self._decoder and (own := _decoder_cache(tokens, cache)):
+            return self._decoder.logits(tokens, own)
+        with fast_ops():
+            logits: mx.array = self._model(tokens, cache=cache).astype(mx.float32)
+            mx.eval(logits)
+        return logits
+
+    def prefill(self, tokens: mx.array, cache: list[Any]) -> None:
+        """Add `tokens` to the cache without computing their logits."""
+        if self._decoder and (own := _decoder_cache(tokens, cache)):
+            self._decoder.prefill(tokens, own)
+            return
+        try:
+            self._skip_head(True)
+            with fast_ops():
+                self._model(tokens, cache=cache)
+        finally:
+            self._skip_head(False)
+
+    def _skip_head(self, skipped: bool) -> None:
+        for head in self._heads:
+            head.skipped = skipped
+
+
+def _decoder_cache(tokens: mx.array, cache: list[Any] | None) -> DecoderCache | None:
+    if not cache or not isinstance(cache[0], DecoderCache):
+        return None
+    if tokens.ndim != 2 or tokens.shape[0] != 1:
+        raise ValueError(f"this cache holds one text, but the tokens have shape {tokens.shape}")
+    return cache[0]
+
+
+def _widen_vectors(model: nn.Module) -> None:
+    """Activations are float32 here, so norms' gains and the like would be widened at every step."""
+    for module in model.modules():
+        for name, value in module.items():
+            is_vector = isinstance(value, mx.array) and value.ndim == 1
+            if is_vector and value.dtype in (mx.float16, mx.bfloat16):
+                module[name] = value.astype(mx.float32)
+    mx.eval(model.parameters())

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
+FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)  # in the order of `enum float_type` in C
+
 # Up to this many elements, a copy takes less time than waking MLX's worker thread.
 _COPY_LIMIT = 2**16
 

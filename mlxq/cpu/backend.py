@@ -1,18 +1,38 @@
 """Which code does the arithmetic on this machine."""
 
+from typing import TYPE_CHECKING
+
 import mlx.core as mx
 
 from mlxq.cpu import twins
+from mlxq.cpu.threads import thread_count
 
-kernels = twins
+if TYPE_CHECKING:
+    from mlxq.cpu import _kernels as kernels
+else:
+    try:
+        from mlxq.cpu import _kernels as kernels
+
+        kernels.configure(0, thread_count())
+    except ImportError:
+        kernels = twins
+
+__all__ = ["describe", "is_native", "kernels", "on_cpu"]
 
 
 def on_cpu() -> bool:
     return bool(mx.default_device() == mx.cpu)
 
 
+def is_native() -> bool:
+    return kernels is not twins
+
+
 def describe() -> str:
     """The back end in a few words, for people to read."""
     if not on_cpu():
         return "Metal" if mx.metal.is_available() else "CUDA"
-    return "CPU, NumPy (slow: the C kernels are not built; install a C compiler and reinstall)"
+    if not is_native():
+        return "CPU, NumPy (slow: the C kernels are not built; install a C compiler and reinstall)"
+    instructions, threads = kernels.settings()
+    return f"CPU, native {instructions} kernels, {threads} thread{'s' * (threads > 1)}"

@@ -1,22 +1,23 @@
-"""Float matrix products through NumPy's BLAS, which MLX's Linux wheel lacks."""
+"""Matrix products through NumPy's BLAS, which MLX's Linux wheel lacks."""
 
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.cpu.arrays import floats, output, rows, view
-from mlxq.cpu.backend import on_cpu
-
-FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
+from mlxq.cpu import backend
+from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
+from mlxq.cpu.tiles import is_affine
 
 # Below this many multiplications, staying inside MLX's lazy graph is quicker.
 _SMALL_PRODUCT = 2**15
+_UNPACKED_AT_ONCE = 2**20  # weights
+_WORTH_UNPACKING_IN_NUMPY = 4  # rows of input
 
 
 def linear(x: mx.array, weight: mx.array) -> mx.array:
     """x [..., in] @ weight [out, in].T, on whichever device is in use."""
-    result = matmul(x, weight.T) if on_cpu() else None
+    result = matmul(x, weight.T) if backend.on_cpu() else None
     return x @ weight.T if result is None else result
 
 
@@ -66,6 +67,51 @@ def gather_mm(
         with np.errstate(all="ignore"):
             out[chosen] = inputs[sources[chosen]] @ floats(b[expert])
     return result.astype(mx.result_type(a, b))
+
+
+def quantized_matmul(
+    x: mx.array,
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    **unknown: Any,
+) -> mx.array | None:
+    """`mx.quantized_matmul` for what is not in tiles, such as a quantized cache."""
+    bits, group_size = bits or 4, group_size or 64
+    if unknown or mode != "affine" or biases is None:
+        return None
+    if not is_affine(w, scales, biases, bits, group_size):
+        return None
+    sides = (w.shape[-2], w.shape[-1] * 32 // bits)
+    width, depth = sides if transpose else sides[::-1]
+    if x.ndim < 2 or x.size == 0 or x.dtype not in FLOAT_TYPES or x.shape[-1] != depth:
+        return None
+    if not backend.is_native() and x.shape[-2] < _WORTH_UNPACKING_IN_NUMPY:
+        return None
+    mx.eval(x, w, scales, biases)
+    inputs, stored = floats(x), (view(w), floats(scales), floats(biases))
+    result, out = output((*mx.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], width))
+    step = max(1, _UNPACKED_AT_ONCE * sides[0] // (scales.size * group_size))
+    out[:] = 0
+    with np.errstate(all="ignore"):
+        for part in (slice(start, start + step) for start in range(0, sides[0], step)):
+            dense = _unpacked([array[..., part, :] for array in stored], bits, group_size)
+            if transpose:
+                out[..., part] = inputs @ dense.swapaxes(-1, -2)
+            else:
+                out += inputs[..., part] @ dense
+    return result.astype(mx.result_type(x, scales))
+
+
+def _unpacked(stored: list[Any], bits: int, group_size: int) -> Floats:
+    words, scales, biases = map(np.ascontiguousarray, stored)
+    dense = np.empty((*words.shape[:-1], scales.shape[-1] * group_size), np.float32)
+    backend.kernels.dequantize(words, scales, biases, bits, group_size, dense)
+    return dense
 
 
 def route(x: mx.array, indices: mx.array) -> tuple[tuple[int, ...], Any, Any]:

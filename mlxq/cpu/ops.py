@@ -10,8 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import Floats, floats, output, rows, view
-from mlxq.cpu.matmul import FLOAT_TYPES
+from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
 from mlxq.cpu.twins import SILU
 
 
@@ -57,8 +56,8 @@ def rope(
         return None
     if freqs is not None and freqs.shape != (dims // 2,):
         return None
-    speeds = base_speeds(base, dims) if freqs is None else 1 / floats(freqs)
-    turns = rope_turns(offsets[:, None] + np.arange(a.shape[-2]), speeds, scale)
+    speeds = _base_speeds(base, dims) if freqs is None else 1 / floats(freqs)
+    turns = _turns(offsets[:, None, None] + np.arange(a.shape[-2]), speeds, scale)
     result, out = output(a.shape)
     x = _unit_stride(a)
     if a.ndim == 3:
@@ -68,18 +67,15 @@ def rope(
 
 
 @lru_cache(maxsize=16)
-def base_speeds(base: float, dims: int) -> Floats:
+def _base_speeds(base: float, dims: int) -> Floats:
     """Radians per position for each pair."""
     return np.asarray(base ** (-np.arange(0, dims, 2) / dims), np.float32)
 
 
-def rope_turns(positions: Any, speeds: Floats, scale: float) -> Floats:
-    """Positions [...] and speeds [pairs] as [..., (cos, sin), pairs]."""
+def _turns(positions: Any, speeds: Floats, scale: float) -> Floats:
+    """Positions [...] and speeds [pairs] as [..., cosines then sines]."""
     angles = (positions.astype(np.float32) * np.float32(scale))[..., None] * speeds
-    turns = np.empty((*positions.shape, 2, len(speeds)), np.float32)
-    np.cos(angles, out=turns[..., 0, :])
-    np.sin(angles, out=turns[..., 1, :])
-    return turns
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
 
 
 def attention(

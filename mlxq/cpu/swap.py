@@ -88,6 +88,7 @@ def _patches(modules_loaded: int) -> list[_Patch]:
         (mx.array, "__matmul__", matmul.matmul),
         (mx, "addmm", matmul.addmm),
         (mx, "gather_mm", matmul.gather_mm),
+        (mx, "quantized_matmul", matmul.quantized_matmul),
         (nn.SiLU, "__call__", lambda _, x: silu(x)),
     ]
     for name, kind in (("silu", SILU), ("gelu", GELU), ("gelu_approx", GELU_TANH)):

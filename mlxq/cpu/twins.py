@@ -6,6 +6,7 @@ Each function has the signature of its namesake in `_kernels` and writes into `o
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxq.cpu.arrays import Floats
 
@@ -27,9 +28,9 @@ def norm(
 
 
 def rope(x: Floats, turns: Floats, traditional: bool, out: Floats) -> None:
-    """Rotate x [batch, heads, tokens, width] by turns [batch, tokens, (cos, sin), pairs]."""
-    cos, sin = turns[:, None, :, 0], turns[:, None, :, 1]
-    pairs = turns.shape[-1]
+    """Rotate x [batch, heads, tokens, width] by turns [batch, 1, tokens, cosines then sines]."""
+    pairs = turns.shape[-1] // 2
+    cos, sin = turns[..., :pairs], turns[..., pairs:]
     if traditional:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
@@ -79,3 +80,19 @@ def attention(
         np.exp(scores - peak, out=scores)
         total = scores.sum(axis=1, keepdims=True) + np.exp(sink - peak)
         out[index, head] = scores @ values[index, head // shared_by] / total
+
+
+def dequantize(
+    words: NDArray[np.uint32], scales: Floats, biases: Floats, bits: int, group: int, out: Floats
+) -> None:
+    """code x scale + bias, where every `bits` bytes of `words` hold eight codes."""
+    stream, codes = words.view(np.uint8).reshape(-1, bits), out.reshape(-1, 8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        code = stream[:, byte] >> shift
+        if shift + bits > 8:
+            code |= stream[:, byte + 1] << (8 - shift)
+        codes[:, index] = code & (2**bits - 1)
+    groups = out.reshape(-1, group)
+    groups *= scales.reshape(-1, 1)
+    groups += biases.reshape(-1, 1)

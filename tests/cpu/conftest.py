@@ -1,7 +1,8 @@
 import mlx.core as mx
 import pytest
 
-from mlxq.cpu import backend, twins
+from mlxq.cpu import _kernels, backend, twins
+from mlxq.cpu.threads import thread_count
 
 
 @pytest.fixture(autouse=True)
@@ -12,8 +13,22 @@ def on_the_cpu():
     yield
     mx.enable_compile()
     mx.set_default_device(device)
+    _kernels.configure(0, thread_count())
 
 
-@pytest.fixture(params=["numpy"])
+def use(name, monkeypatch):
+    if name == "NumPy":
+        monkeypatch.setattr(backend, "kernels", twins)
+    else:
+        _kernels.configure(_kernels.instruction_sets().index(name), 3)
+
+
+@pytest.fixture(params=_kernels.instruction_sets())
+def native(request, monkeypatch):
+    """Each instruction set that this machine runs, on three threads."""
+    use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*_kernels.instruction_sets(), "NumPy"])
 def kernels(request, monkeypatch):
-    monkeypatch.setattr(backend, "kernels", twins)
+    use(request.param, monkeypatch)

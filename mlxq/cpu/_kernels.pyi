@@ -1,0 +1,38 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from mlxq.cpu.arrays import Floats
+from mlxq.cpu.tiles import Matrix
+from mlxq.cpu.twins import activate as activate
+from mlxq.cpu.twins import attention as attention
+from mlxq.cpu.twins import dequantize as dequantize
+from mlxq.cpu.twins import norm as norm
+from mlxq.cpu.twins import rope as rope
+
+Stored = tuple[NDArray[Any], ...]  # weight, and for a packed matrix its scales and biases
+
+def instruction_sets() -> list[str]: ...
+def configure(rank: int, threads: int, /) -> None: ...
+def settings() -> tuple[str, int]: ...
+def tile(matrix: Matrix, stored: Stored, /) -> None: ...
+def untile(matrix: Matrix, rows: NDArray[Any], stored: Stored, /) -> None: ...
+def multiply(matrix: Matrix, x: Floats, out: Floats, /) -> None: ...
+def block(
+    matrices: tuple[Matrix, ...],  # query, key, value, output, gate, up, down
+    norms: tuple[Floats | None, ...],  # attention, MLP, query, key
+    head_width: int,
+    window: int,
+    eps: float,
+    scale: float,
+    traditional: bool,
+    /,
+) -> object: ...
+def run_blocks(
+    layers: tuple[tuple[object, NDArray[Any], NDArray[Any]], ...],  # block, keys, values
+    x: Floats,
+    turns: Floats,
+    offset: int,
+    cache_only: bool,
+    /,
+) -> None: ...

@@ -1,0 +1,81 @@
+#include "arguments.h"
+#include "multiply.h"
+#include "tiling.h"
+
+static struct stored take_stored(struct views *views, const struct matrix *matrix, long rows,
+                                 PyObject *arrays, int access) {
+    struct stored stored = {0};
+    PyObject *weight, *scales, *biases;
+    const long size = float_bytes(matrix->type), count = rows * matrix->columns;
+    if (PyErr_Occurred() || !PyArg_ParseTuple(arrays, matrix->bits ? "OOO" : "O", &weight, &scales, &biases))
+        return stored;
+    long weight_bytes = matrix->bits ? count * matrix->bits / 8 : count * size;
+    stored.weight = take_array(views, weight, "", weight_bytes, access);
+    if (matrix->bits) {
+        stored.scales = take_array(views, scales, "", count / matrix->group * size, access);
+        stored.biases = take_array(views, biases, "", count / matrix->group * size, access);
+    }
+    return stored;
+}
+
+static PyObject *bind_tile(PyObject *module, PyObject *arguments) {
+    PyObject *tuple, *arrays;
+    if (!PyArg_ParseTuple(arguments, "OO!", &tuple, &PyTuple_Type, &arrays)) return NULL;
+    struct views views = {0};
+    struct matrix matrix = take_matrix(&views, tuple, WRITE);
+    struct stored stored = take_stored(&views, &matrix, matrix.rows, arrays, READ);
+    COMPUTE(tile_matrix(&matrix, stored))
+    return finish(&views, true);
+}
+
+static PyObject *bind_untile(PyObject *module, PyObject *arguments) {
+    PyObject *tuple, *indices, *arrays;
+    if (!PyArg_ParseTuple(arguments, "OOO!", &tuple, &indices, &PyTuple_Type, &arrays)) return NULL;
+    struct views views = {0};
+    struct matrix matrix = take_matrix(&views, tuple, READ);
+    const int64_t *rows = take_array(&views, indices, "lq", ANY, READ);
+    const long count = last_count(&views);
+    for (long i = 0; rows && i < count; i++)
+        require(rows[i] >= 0 && rows[i] < matrix.rows, "a row is out of range");
+    struct stored stored = take_stored(&views, &matrix, count, arrays, WRITE);
+    COMPUTE(untile_rows(&matrix, rows, count, stored))
+    return finish(&views, true);
+}
+
+static PyObject *bind_dequantize(PyObject *module, PyObject *arguments) {
+    PyObject *weight, *scales, *biases, *out;
+    int bits, group;
+    if (!PyArg_ParseTuple(arguments, "OOOiiO", &weight, &scales, &biases, &bits, &group, &out) ||
+        !require_packing(bits, group))
+        return NULL;
+    struct views views = {0};
+    const float *scale = take_array(&views, scales, "f", ANY, READ);
+    const long groups = last_count(&views);
+    const float *bias = take_array(&views, biases, "f", groups, READ);
+    const uint8_t *codes = take_array(&views, weight, "", groups * group * bits / 8, READ);
+    float *values = take_array(&views, out, "f", groups * group, WRITE);
+    COMPUTE(dequantize(codes, scale, bias, bits, group, groups, values))
+    return finish(&views, true);
+}
+
+static PyObject *bind_multiply(PyObject *module, PyObject *arguments) {
+    PyObject *tuple, *x, *out;
+    if (!PyArg_ParseTuple(arguments, "OOO", &tuple, &x, &out)) return NULL;
+    struct views views = {0};
+    struct matrix matrix = take_matrix(&views, tuple, READ);
+    const float *inputs = take_array(&views, x, "f", ANY, READ);
+    const long tokens = last_count(&views) / last_width(&views);
+    require(last_width(&views) == matrix.columns, "the input is not as wide as the matrix");
+    struct product product = {&matrix, take_array(&views, out, "f", tokens * matrix.rows, WRITE), false};
+    bool had_memory = true;
+    COMPUTE(had_memory = multiply(inputs, tokens, &product, 1))
+    return finish(&views, had_memory);
+}
+
+PyMethodDef matrix_methods[] = {
+    {"tile", bind_tile, METH_VARARGS, NULL},
+    {"untile", bind_untile, METH_VARARGS, NULL},
+    {"dequantize", bind_dequantize, METH_VARARGS, NULL},
+    {"multiply", bind_multiply, METH_VARARGS, NULL},
+    {0},
+};

@@ -1,0 +1,103 @@
+// The inner loops, which are compiled once for each instruction set, and the types they share.
+//
+// Every result for a token is computed in the same order however many tokens are in the call and
+// however many threads run it, so speculation cannot change the text.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum {
+    TILE = 16,  // rows of a matrix, or positions of a cache, that are interleaved in memory
+    BLOCK = 32,  // columns that fill a whole number of words at any bit width
+    PANEL = 8,  // tokens that go through packed weights together
+    FLOAT_PANEL = 6,  // and through float ones
+};
+
+enum float_type { FLOAT32, FLOAT16, BFLOAT16 };
+enum activation { SILU, GELU, GELU_TANH };
+
+INLINE long smaller(long a, long b) { return a < b ? a : b; }
+INLINE long larger(long a, long b) { return a > b ? a : b; }
+INLINE long pieces(long count, long size) { return (count + size - 1) / size; }
+INLINE long float_bytes(enum float_type type) { return type == FLOAT32 ? 4 : 2; }
+
+// A weight matrix in tiles of TILE rows; tiling.c describes the layout.
+struct matrix {
+    char *data;
+    long rows, columns;
+    int bits, group;  // both 0 for floats
+    enum float_type type;  // of the scales and biases, or of the floats
+    const float *bias;  // [rows], or NULL
+};
+
+// Up to PANEL tokens, rounded to 16 bits with a scale for each group of columns.
+struct panel {
+    int tokens;
+    int16_t *values;  // [blocks][tokens][BLOCK]; the order in a block is the instruction set's
+    struct rounding {
+        float scale, sum;
+    } *groups;  // [groups][tokens]
+};
+
+// The keys and values of one head.
+struct head_tiles {
+    char *keys;  // [capacity / TILE][key_width][TILE]
+    char *values;  // [value_width / TILE, rounded up][capacity][TILE]
+    long capacity, key_width, value_width;
+    enum float_type type;
+};
+
+struct query {
+    const float *vector;  // [key_width]
+    long first, end;  // the positions that it sees
+    const float *mask;  // [end], added to the scores, or NULL
+    float sink;  // one more score, with no value; -INFINITY for none
+    float *out;  // [value_width]
+};
+
+struct isa {
+    const char *name;
+    bool (*supported)(void);
+    int stream_bytes;  // see tiling.c
+
+    void (*norm)(const float *x, const float *weight, const float *bias, float eps, bool center,
+                 long width, float *out);
+    // `turns` is [cos, sin][pairs]. `out` may be `x`.
+    void (*rope)(const float *x, const float *turns, long pairs, bool traditional, float *out);
+    void (*activate)(enum activation kind, const float *x, const float *times, long width,
+                     float *out);
+
+    void (*round_panel)(const float *x, long columns, int group, const struct panel *panel);
+    // Both write out[tokens][TILE].
+    void (*packed_tile)(const struct matrix *matrix, const char *tile, const struct panel *panel,
+                        float *out);
+    void (*float_tile)(const char *tile, enum float_type type, long depth, const float *x,
+                       long x_stride, int tokens, float *out);
+
+    // Up to FLOAT_PANEL queries, with attend_scratch_bytes of scratch.
+    void (*attend)(const struct head_tiles *head, const struct query *queries, int count,
+                   float scale, float *scratch);
+};
+
+INLINE size_t attend_scratch_bytes(long key_width, long positions) {
+    return FLOAT_PANEL * (key_width + pieces(positions, TILE) * TILE) * sizeof(float);
+}
+
+#if defined(__x86_64__)
+#define HAVE_AVX2
+#elif defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__))
+#define HAVE_NEON
+#endif
+
+extern const struct isa isa_avx2, isa_neon, isa_portable;
+
+// The one in use. Matrices must be tiled again after it changes.
+extern const struct isa *isa;
+
+// The instruction sets that this machine runs, best first, and then NULL.
+const struct isa *supported_isa(int rank);

@@ -1,0 +1,14 @@
+// Products of float inputs with tiled matrices.
+#pragma once
+
+#include "isa.h"
+
+struct product {
+    const struct matrix *matrix;
+    float *out;  // [tokens][rows]
+    bool add;  // to what `out` holds
+};
+
+// x[tokens][columns] @ matrix.T + bias, for several matrices that share the input.
+// False means that memory ran out.
+bool multiply(const float *x, long tokens, const struct product *products, int count);

@@ -1,0 +1,10 @@
+// Every kernel, built on the primitives of the file that includes this one. The order matters.
+#include "simd_math.h"
+#include "simd_rows.h"
+#include "simd_packed_tile.h"
+#include "simd_float_tile.h"
+#include "simd_attend.h"
+
+#define KERNELS(name)                                                                             \
+    {name, supported, sizeof(stream), norm, rope, activate, round_panel, packed_tile, float_tile, \
+     attend}

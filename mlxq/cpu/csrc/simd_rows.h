@@ -1,0 +1,63 @@
+// Norms, rope and activations on one row.
+
+static void norm(const float *x, const float *weight, const float *bias, float eps, bool center,
+                 long width, float *out) {
+    floats sum = {0}, squares = {0};
+    if (center) {
+        for (long i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);
+        float mean = total(sum) / width;
+        for (long i = 0; i < width; i += LANES)
+            store_some(out + i, width - i, load_some(x + i, width - i) - mean);
+        x = out;
+    }
+    for (long i = 0; i < width; i += LANES) {
+        floats value = load_some(x + i, width - i);
+        squares = multiply_add(value, value, squares);
+    }
+    float factor = 1 / sqrtf(total(squares) / width + eps);
+    for (long i = 0; i < width; i += LANES) {
+        floats value = load_some(x + i, width - i) * factor;
+        if (weight) value *= load_some(weight + i, width - i);
+        if (bias) value += load_some(bias + i, width - i);
+        store_some(out + i, width - i, value);
+    }
+}
+
+static void rope(const float *x, const float *turns, long pairs, bool traditional, float *out) {
+    const float *cosines = turns, *sines = turns + pairs;
+    if (traditional) {
+        for (long i = 0; i < pairs; i++) {
+            float first = x[2 * i], second = x[2 * i + 1];
+            out[2 * i] = first * cosines[i] - second * sines[i];
+            out[2 * i + 1] = first * sines[i] + second * cosines[i];
+        }
+        return;
+    }
+    for (long i = 0, left = pairs; left > 0; i += LANES, left -= LANES) {
+        floats first = load_some(x + i, left), second = load_some(x + pairs + i, left);
+        floats cosine = load_some(cosines + i, left), sine = load_some(sines + i, left);
+        store_some(out + i, left, first * cosine - second * sine);
+        store_some(out + pairs + i, left, first * sine + second * cosine);
+    }
+}
+
+// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE floats normal_cdf(floats x) {
+    floats t = 1 / (1 + 0.3275911f * 0.70710678f * magnitude(x));
+    floats series = t * (0.254829592f +
+                         t * (-0.284496736f + t * (1.421413741f +
+                                                   t * (-1.453152027f + t * 1.061405429f))));
+    floats tail = 0.5f * series * exponential(-0.5f * x * x);
+    return choose(x < 0.f, tail, 1 - tail);
+}
+
+static void activate(enum activation kind, const float *x, const float *times, long width,
+                     float *out) {
+    for (long i = 0; i < width; i += LANES) {
+        floats value = load_some(x + i, width - i), logit = value;
+        if (kind == GELU_TANH) logit *= 1.59576912f * (1 + 0.044715f * value * value);
+        value = kind == GELU ? value * normal_cdf(value) : value / (1 + exponential(-logit));
+        if (times) value *= load_some(times + i, width - i);
+        store_some(out + i, width - i, value);
+    }
+}

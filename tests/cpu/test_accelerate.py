@@ -1,0 +1,225 @@
+"""Accelerated models against the same models run by stock mlx-lm in float32."""
+
+import copy
+import itertools
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.utils import tree_map_with_path
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+
+from mlxq.cpu import _kernels, backend, twins
+from mlxq.cpu.accelerate import accelerate
+from mlxq.cpu.decoder_cache import DecoderCache
+from mlxq.mlx_lm_bridge import build_model
+
+VOCABULARY = 101
+BASE = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500.0,
+    "max_position_embeddings": 32,
+    "tie_word_embeddings": False,
+}
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 8}
+
+
+def llama(**settings):
+    return {"model_type": "llama", **settings}
+
+
+WHOLE_STEP = {
+    "llama": llama(),
+    "tied": llama(tie_word_embeddings=True),
+    "biases": llama(attention_bias=True, mlp_bias=True),
+    "odd widths": llama(intermediate_size=75, head_dim=10, num_key_value_heads=4),
+    "one key head": llama(num_attention_heads=8, num_key_value_heads=1, head_dim=24),
+    "traditional rope": llama(rope_traditional=True),
+    "linear rope": llama(rope_scaling={"type": "linear", **STRETCH}),
+    "llama3 rope": llama(rope_scaling={"type": "llama3", **STRETCH}),
+    "yarn rope": llama(rope_scaling={"type": "yarn", **STRETCH}, rope_traditional=True),
+    "long rope": llama(
+        rope_scaling={"type": "longrope", "short_factor": 1.0, "long_factor": 3.0, **STRETCH}
+    ),
+    "partial rope": llama(rope_scaling={"type": "proportional", "partial_rotary_factor": 0.5}),
+    "mistral": {
+        "model_type": "mistral",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 7,
+    },
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+SWAPPED = {
+    "dynamic rope": llama(rope_scaling={"type": "dynamic", "factor": 4.0}),
+    "gpt2": {
+        "model_type": "gpt2",
+        **{"n_ctx": 64, "n_positions": 64, "n_embd": 64, "n_head": 4, "n_layer": 2},
+        **{"num_key_value_heads": 4, "layer_norm_epsilon": 1e-5},
+    },
+    "gemma2": {"model_type": "gemma2", "head_dim": 16},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        **{"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2},
+    },
+    "phi3": {"model_type": "phi3"},
+    "mixtral": {"model_type": "mixtral", **EXPERTS},
+    "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 7, **EXPERTS},
+    "mamba": {
+        "model_type": "mamba",
+        **{"state_size": 8, "conv_kernel": 4, "time_step_rank": 8},
+        **{"use_bias": True, "use_conv_bias": True},
+    },
+    "latent attention": {
+        "model_type": "deepseek_v3",
+        **{"kv_lora_rank": 32, "q_lora_rank": 32, "num_key_value_heads": 4},
+        **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    },
+}
+PRECISIONS = [(4, 64), (4, 64), (3, 32), None, (8, 64), (6, 32), (2, 32), (5, 64), (4, 32)]
+
+
+def random_model(settings, dtype=mx.bfloat16, precisions=PRECISIONS):
+    """Every layer has the next of `precisions`, and no gain or bias is left at 1 or 0."""
+    mx.random.seed(0)
+    model = build_model(BASE | settings)
+
+    def shaken(path, value):
+        noise = mx.random.normal(value.shape) * (0.2 if value.ndim == 1 else 0.05)
+        return (value + noise).astype(dtype)
+
+    def precision(path, module):
+        chosen = next(upcoming)
+        if not hasattr(module, "to_quantized") or not chosen or module.weight.shape[-1] % chosen[1]:
+            return False
+        return {"bits": chosen[0], "group_size": chosen[1]}
+
+    model.update(tree_map_with_path(shaken, model.parameters()))
+    upcoming = itertools.cycle(precisions)
+    nn.quantize(model, class_predicate=precision)
+    return model
+
+
+def stock_and_fast(settings, whole_step=True, **options):
+    model = random_model(settings, **options)
+    stock = copy.deepcopy(model)
+    stock.set_dtype(mx.float32)
+    return stock, accelerate(model, settings, whole_step)
+
+
+def text(length, seed=0):
+    return mx.array(np.random.default_rng(seed).integers(VOCABULARY, size=(1, length)))
+
+
+def logits_in_steps(model, tokens, steps, cache=None):
+    cache = cache or make_prompt_cache(model)
+    bounds = itertools.pairwise([0, *itertools.accumulate(steps)])
+    return np.concatenate([np.array(model(tokens[:, a:b], cache=cache))[0] for a, b in bounds])
+
+
+def assert_agree(ours, theirs, tolerance=2e-3):
+    assert ours.shape == theirs.shape
+    errors = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
+    assert errors.max() < tolerance
+
+
+@pytest.mark.parametrize("name", [*WHOLE_STEP, *SWAPPED])
+def test_a_model_computes_what_stock_mlx_lm_does(kernels, name):
+    stock, fast = stock_and_fast((WHOLE_STEP | SWAPPED)[name])
+    is_whole_step = isinstance(make_prompt_cache(fast)[0], DecoderCache)
+    assert is_whole_step == (name in WHOLE_STEP and backend.is_native())
+    tokens, steps = text(45), [35, 1, 1, 8]
+    tolerance = 2e-3 if backend.is_native() else 3e-2  # there, MLX looks up rows in bfloat16
+    ours, theirs = (logits_in_steps(model, tokens, steps) for model in (fast, stock))
+    assert_agree(ours, theirs, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.float32])
+@pytest.mark.parametrize("precisions", [[None], PRECISIONS])
+def test_other_float_types(native, dtype, precisions):
+    stock, fast = stock_and_fast(llama(), dtype=dtype, precisions=precisions)
+    assert_agree(*(logits_in_steps(model, text(12), [11, 1]) for model in (fast, stock)))
+
+
+def test_a_long_text_outgrows_the_cache_and_the_table_of_angles():
+    stock, fast = stock_and_fast(llama(num_hidden_layers=1))
+    tokens = text(600)
+    assert_agree(logits_in_steps(fast, tokens, [3, 250, 7, 1, 339]), np.array(stock(tokens))[0])
+
+
+@pytest.mark.parametrize("settings", [WHOLE_STEP["mistral"], SWAPPED["gpt2"]])
+def test_logits_do_not_depend_on_the_size_of_a_step_or_on_the_threads(native, settings):
+    fast, tokens = accelerate(random_model(settings), settings), text(45)
+    in_steps = logits_in_steps(fast, tokens, [2, 3, 4, 5, 6, 7, 8, 10])
+    _kernels.configure(_kernels.instruction_sets().index(_kernels.settings()[0]), 1)
+    np.testing.assert_array_equal(in_steps, logits_in_steps(fast, tokens, [1] * 45))
+
+
+@pytest.mark.parametrize("settings", [llama(), SWAPPED["gpt2"], SWAPPED["mixtral"]])
+def test_prefill_and_trim_leave_the_cache_as_plain_steps_do(settings):
+    fast, tokens = accelerate(random_model(settings), settings), text(30)
+    cache = make_prompt_cache(fast)
+    fast.prefill(mx.concatenate([tokens[:, :20], text(9, seed=1)], axis=1), cache=cache)
+    assert {(layer.trim(9), layer.offset) for layer in cache} == {(9, 20)}
+    resumed = logits_in_steps(fast, tokens[:, 20:], [10], cache)
+    assert_agree(resumed, logits_in_steps(fast, tokens, [30])[20:], 1e-6)
+
+
+def test_a_batch_without_a_cache_runs_on_the_swapped_layers():
+    stock, fast = stock_and_fast(llama())
+    batch = text(18).reshape(2, 9)
+    assert_agree(np.array(fast(batch)), np.array(stock(batch)))
+    with pytest.raises(ValueError, match="one text"):
+        fast(batch, cache=make_prompt_cache(fast))
+
+
+def test_without_whole_step_the_cache_can_be_quantized():
+    stock, fast = stock_and_fast(WHOLE_STEP["qwen3"], whole_step=False)
+    assert {type(layer) for layer in make_prompt_cache(fast)} == {KVCache}
+
+    def run(model):
+        cache = [layer.to_quantized(group_size=32, bits=8) for layer in make_prompt_cache(model)]
+        return logits_in_steps(model, text(20), [18, 1, 1], cache)
+
+    assert_agree(run(fast), run(stock), 1e-2)
+
+
+def test_a_model_with_a_block_of_its_own_is_not_given_to_the_decoder():
+    class Skipped(nn.Module):
+        use_sliding = False
+
+        def __call__(self, x, mask=None, cache=None):
+            return x
+
+    model = random_model(llama(), dtype=mx.float32)
+    model.layers[1] = Skipped()
+    expected = logits_in_steps(model, text(5), [5])
+    assert_agree(logits_in_steps(accelerate(model, {}), text(5), [5]), expected)
+
+
+def test_an_architecture_that_reads_a_weight_itself_still_gets_it():
+    settings = {"model_type": "minicpm", "dim_model_base": 32, "scale_depth": 1.4, "scale_emb": 2}
+    stock, fast = stock_and_fast(settings | {"tie_word_embeddings": True}, precisions=[None])
+    assert_agree(*(logits_in_steps(model, text(6), [5, 1]) for model in (fast, stock)), 2e-2)
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+def test_a_token_outside_the_vocabulary_is_refused(token):
+    fast = accelerate(random_model(llama()), {})
+    with pytest.raises(ValueError, match="out of range"):
+        fast(mx.array([[token]]), cache=make_prompt_cache(fast))
+
+
+def test_the_back_end_names_itself(monkeypatch):
+    _kernels.configure(0, 2)
+    assert backend.describe() == f"CPU, native {_kernels.instruction_sets()[0]} kernels, 2 threads"
+    monkeypatch.setattr(backend, "kernels", twins)
+    assert "the C kernels are not built" in backend.describe()
