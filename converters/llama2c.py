@@ -12,8 +12,8 @@ from mlxq import limits
 from mlxq.converters import byte_ranges, llama2c_layout, meta_layout
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields, refuse_other_settings
-from mlxq.converters.llama2c_layout import EPS, ROTARY_TABLES, THETA, Layout, Section, Version
 from mlxq.converters.lazy_ops import is_same
+from mlxq.converters.llama2c_layout import EPS, ROTARY_TABLES, THETA, Layout, Section, Version
 from mlxq.converters.meta_layout import EMBEDDING, OUTPUT, LlamaSizes
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of

@@ -11,8 +11,8 @@ from mlxq import limits
 from mlxq.converters import meta_layout
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields, refuse_other_settings
-from mlxq.converters.meta_chat import chat_template
 from mlxq.converters.lazy_ops import concatenated, is_same
+from mlxq.converters.meta_chat import chat_template
 from mlxq.converters.meta_layout import EMBEDDING, OUTPUT, LlamaSizes
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded

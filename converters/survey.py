@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlxq import limits
 from mlxq.converters.checkpoint import LazyTensor
 
 _LAYER_NUMBER = re.compile(r"(?:(?<=\.)|(?<=^layer))\d{1,6}(?=\.)")
@@ -29,6 +30,7 @@ class Survey:
     missing: tuple[str, ...] = ()
     stored_bytes: int | None = None
     problems: tuple[str, ...] = ()  # other things that would stop a conversion
+    guessed: bool = False  # whether `config` is only what the tensors' names suggest
 
 
 def entries_of(tensors: Mapping[str, LazyTensor], quantized: str | None = None) -> dict[str, Entry]:
@@ -54,6 +56,17 @@ def split_layer(name: str) -> tuple[str, int | None]:
 def layer_count(names: Iterable[str]) -> int:
     layers = (split_layer(name)[1] for name in names)
     return 1 + max((layer for layer in layers if layer is not None), default=-1)
+
+
+def missing_layers(names: Iterable[str]) -> tuple[str, ...]:
+    """The layers that have no tensor at all, though a later one has."""
+    stacks = defaultdict(set)
+    for name in names:
+        if match := _LAYER_NUMBER.search(name):
+            stacks[name[: match.start()]].add(int(match[0]))
+    stack, present = max(stacks.items(), key=lambda item: len(item[1]), default=("", {0}))
+    last = min(max(present), limits.LAYER_COUNT)
+    return tuple(f"{stack}{layer}.*" for layer in range(last) if layer not in present)
 
 
 def folded(names: Iterable[str]) -> list[str]:

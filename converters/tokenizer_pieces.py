@@ -54,7 +54,7 @@ def from_tokenizer_bin(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
 
 def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and its special tokens by role."""
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     damaged = MlxqError(f"{path} is a damaged or cut-short SentencePiece model. Download it again.")
@@ -81,7 +81,10 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
     )
     steps: list[Any] = []
     if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+        try:
+            steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+        except Exception as error:  # the library raises no narrower type
+            raise damaged from error
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     return _assemble(

@@ -71,7 +71,8 @@ def survey_manifest(value: Any, path: Path) -> Survey:
     except MlxqError as error:
         problems.append(str(error))
     size = sum(s.place.length for s in folder.stored.values())
-    return Survey(FAMILY, entries, folder.config, folder.missing, size, tuple(problems))
+    guessed = "vocab_size" not in folder.config
+    return Survey(FAMILY, entries, folder.config, folder.missing, size, tuple(problems), guessed)
 
 
 def read(source: Source) -> Checkpoint:

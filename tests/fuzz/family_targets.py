@@ -1,0 +1,87 @@
+"""The formats that are not Hugging Face's, and the tokenizer files."""
+
+from contextlib import suppress
+from functools import partial
+
+import mlx.core as mx
+import tiny_families as tiny
+from fuzzing import Target
+from tiny_checkpoints import llama, write_tokenizer
+
+from mlxq.cli.inspect import planned_bytes
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.converters.source import find_source, open_checkpoint
+from mlxq.converters.tokenizer_conversion import convert_tokenizer, load_tokenizer_json, special_ids
+from mlxq.errors import MlxqError
+from mlxq.network.build import build_network
+from mlxq.report.inspection import inspect_source
+from mlxq.report.inspection_survey import Quiet
+from mlxq.report.inspection_text import as_fields, as_lines
+
+
+def inspect(path):
+    found = inspect_source(find_source(str(path), SourceOptions(), Quiet()), planned_bytes, True)
+    return as_fields(found), list(as_lines(found))
+
+
+def read_model(path):
+    """As far as a conversion goes before it quantizes: every weight, and one forward pass."""
+    if path.stat().st_size % 4 == 1:
+        with suppress(MlxqError):
+            inspect(path.parent)
+    network = build_network(open_checkpoint(str(path.parent), SourceOptions(), Quiet()), Quiet())
+    network.model.load_weights([(name, t.load()) for name, t in network.weights.items()])
+    mx.eval(network.model(mx.array([[0]])))
+
+
+def read_tokenizer(path):
+    files = convert_tokenizer(path)
+    tokenizer = load_tokenizer_json(files)
+    return special_ids(files), tokenizer.decode(tokenizer.encode("the  cat sat, é 你好\n12").ids)
+
+
+def _llama2c(version, **options):
+    write = partial(tiny.write_llama2c, version=version, **options)
+    return Target(write, read_model, ("model.bin",))
+
+
+def _tokenizer(name, make):
+    return Target(lambda folder: (folder / name).write_bytes(make()), read_tokenizer)
+
+
+def _write_pasted(folder):
+    tiny.write_plain_gpt(folder)
+    lines = (folder / "model.safetensors.index.json").read_text().splitlines()
+    (folder / "pasted.txt").write_text("A title\n" + "".join(f"| {x} | |\n" for x in lines))
+
+
+def _write_weight_manifest(folder):
+    tiny.write_weight_manifest(folder, llama(hidden=32, inner=32), "<f2", checksums=False)
+
+
+_unigram = partial(
+    tiny.sentencepiece_model, model_type="unigram", normalization_rule_name="nmt_nfkc"
+)
+TARGETS = {
+    "llama2c-v0": _llama2c("v0"),
+    "llama2c-v1": _llama2c("v1", tied=False),
+    "llama2c-v2": _llama2c("v2"),
+    "llama2c-u8": _llama2c("u8", tied=False, table_type="<f2"),
+    "manifest-int8": Target(tiny.write_int8_manifest, read_model, ("manifest.json",)),
+    "manifest-weights": Target(
+        _write_weight_manifest, read_model, ("weight_manifest.json", "index.json")
+    ),
+    "manifest-pasted": Target(_write_pasted, inspect, ("pasted.txt", "*.index.json")),
+    "tokenizer-bin": _tokenizer("tokenizer.bin", tiny.tokenizer_bin),
+    "tokenizer-bpe": _tokenizer("tokenizer.model", tiny.sentencepiece_model),
+    "tokenizer-unigram": _tokenizer("tokenizer.model", _unigram),
+    "tokenizer-tiktoken": _tokenizer("tokenizer.model", tiny.tiktoken_model),
+    "tokenizer-json": Target(write_tokenizer, read_tokenizer, ("tokenizer.json",)),
+    "config-meta": Target(partial(tiny.write_meta, shards=2), read_model, ("params.json",)),
+    "config-olmo": Target(tiny.write_olmo, read_model, ("*config.json",)),
+    "config-plain-gpt": Target(
+        partial(tiny.write_plain_gpt, n_head=4, activation="relu", eps=1e-5, norm_first=True),
+        read_model,
+        ("config.json",),
+    ),
+}
