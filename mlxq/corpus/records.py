@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,14 +49,8 @@ def render(record: Record, tokenizer: Tokenizer) -> str:
     if isinstance(record, str):
         return record
     if tokenizer.has_chat_template:
-        try:
-            return str(
-                tokenizer.backend.apply_chat_template(
-                    [dict(message) for message in record.messages], record.tools, tokenize=False
-                )
-            )
-        except Exception:  # many templates refuse a system or tool turn
-            pass
+        with suppress(MlxqError):  # many templates refuse a system or tool turn
+            return tokenizer.render_chat(record.messages, record.tools)
     return "\n".join(_plain_turn(message) for message in record.messages)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.corpus.records import Record, render
-from mlxq.corpus.shipped import CALIBRATION, HELD_OUT, shipped_records
+from mlxq.corpus.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
 from mlxq.corpus.user_file import read_user_file
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -15,7 +15,6 @@ from mlxq.tokenizer import Tokenizer
 
 Windows = NDArray[np.int32]  # (windows, length)
 
-_FEWEST_RECORDS = 16  # a small budget takes the starts of this many, so that every kind is in it
 _WHOLE_CHARACTERS = 2**24  # a plain file is tokenized whole, for scoring, up to this size
 _CHARACTERS_PER_TOKEN = 8  # more than prose and code have
 _SEPARATOR = "\n\n"
@@ -81,19 +80,11 @@ def _read(file: Path, count: int, length: int) -> str | list[Record]:
 def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -> Windows:
     opening = _opening(tokenizer)[: length - 1]
     wanted = count * (length - len(opening))
-    records = shipped_records(name)
-    encoded: list[list[int]] = []
-    longest = max(wanted // _FEWEST_RECORDS, 16)
-    taken = 0
-    for record in records:
-        text = _joined([record], tokenizer, opening)
-        encoded.append(_encode(tokenizer, _SEPARATOR + text if encoded else text))
-        taken += min(len(encoded[-1]), longest)
-        if taken >= wanted:
-            encoded = [ids[:longest] for ids in encoded]
-            break
-    stream = [token for ids in encoded for token in ids][:wanted]
-    return _cut(stream, opening, count, length, "The shipped text")
+    kinds = [
+        [_encode(tokenizer, _joined([record], tokenizer, opening) + _SEPARATOR) for record in kind]
+        for kind in shipped_records(name).values()
+    ]
+    return _cut(even_mix(kinds, wanted), opening, count, length, "The shipped text")
 
 
 def _file_windows(
