@@ -13,6 +13,18 @@ def read(source: Source) -> Checkpoint:
     config = dict(source.config)
     if not config:
         raise MlxqError(f"{source.config_file} is missing. Give a config with --config FILE.")
+    if "quantization" in config:
+        from mlx.utils import tree_flatten
+
+        from mlxq.converters.mlx_quantized import expand_mlx
+        from mlxq.mlx_lm_bridge import build_model
+
+        quantization = config.pop("quantization")
+        config.pop("quantization_config", None)
+        widths = {k: v.shape[-1] for k, v in tree_flatten(build_model(config).parameters()) if v.ndim}
+        tensors, quantized = expand_mlx(source.tensors, quantization, widths)
+        origin = source.origin(source.weights.files)
+        return Checkpoint("MLX", config, tensors, source.tokenizer_files(), origin, quantized)
     config.setdefault("tie_word_embeddings", config.get("model_type") == "gpt2")
     config |= config.get("rope_parameters") or {}
     if config.get("model_type") == "gpt2":
