@@ -19,7 +19,7 @@ def extension(name: str, folder: str, *flags: str) -> Extension:
 
 setup(
     ext_modules=[
-        extension("mlxq.cpu._kernels", "mlxq/cpu/csrc"),
+        extension("mlxq.cpu._kernels", "mlxq/cpu/csrc", "-fvisibility=hidden", "-g0"),
         extension("mlxq.quantize._search", "mlxq/quantize/csrc", "-fno-trapping-math"),
     ]
 )

@@ -4,7 +4,7 @@
 static bool supported(void) { return true; }
 
 #define LANES 4
-#define ROLLED_LOOPS  // unrolling gains little here, and takes long to compile
+#define ROLLED_LOOPS 1  // unrolling gains little here, and takes long to compile
 typedef uint16_t stream;
 enum { SIGNED_CODES = false };
 #include "simd_types.h"
