@@ -64,8 +64,7 @@ def read(source: Source) -> Checkpoint:
         )
     tensors = meta_layout.to_hugging_face(model.tensors, model.sizes, model.file)
     config = _config(source, model)
-    extra = config["intermediate_size"] - model.sizes.hidden
-    tensors = {name: _padded(name, tensor, extra) for name, tensor in tensors.items()}
+    tensors = {n: resized_mlp(n, t, config["intermediate_size"]) for n, t in tensors.items()}
     tokenizer = find_tokenizer(source, model.sizes.vocabulary)
     config |= special_ids(tokenizer)
     if config.get("bos_token_id") == 1:  # its texts end where the next begins
@@ -77,6 +76,18 @@ def read(source: Source) -> Checkpoint:
         )
     family = f"llama2.c {model.kind}"
     return Checkpoint(family, config, tensors, tokenizer, source.origin([model.file]))
+
+
+def resized_mlp(name: str, tensor: LazyTensor, units: int) -> LazyTensor:
+    """An MLP's matrix cut or padded to `units`. Added units are zero, so they change nothing."""
+    if ".mlp." not in name or len(tensor.shape) != 2:
+        return tensor
+    had_rows, had_columns = tensor.shape
+    rows, columns = (had_rows, units) if "down_proj" in name else (units, had_columns)
+    if (rows, columns) == tensor.shape:
+        return tensor
+    padding = [(0, max(rows - had_rows, 0)), (0, max(columns - had_columns, 0))]
+    return tensor.then(lambda weight: mx.pad(weight, padding)[:rows, :columns], (rows, columns))
 
 
 def _weight_files(source: Source) -> list[Path]:
@@ -147,15 +158,6 @@ def _config(source: Source, model: _Model) -> dict[str, Any]:
     if hidden % min(GROUP_SIZES):
         config |= {"intermediate_size": hidden + -hidden % _PAD_TO, UNPADDED_WIDTH: hidden}
     return config
-
-
-def _padded(name: str, tensor: LazyTensor, extra: int) -> LazyTensor:
-    """An MLP's matrix with `extra` more units. They are zero, so the model computes the same."""
-    if not extra or ".mlp." not in name:
-        return tensor
-    below, right = (0, extra) if "down_proj" in name else (extra, 0)
-    shape = (tensor.shape[0] + below, tensor.shape[1] + right)
-    return tensor.then(lambda weight: mx.pad(weight, [(0, below), (0, right)]), shape)
 
 
 def _tensor(file: Path, layout: Layout, section: Section) -> LazyTensor:

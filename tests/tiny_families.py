@@ -2,6 +2,7 @@
 
 Each writer fills a folder and returns the float32 weights that a reader should find there.
 """
+# ruff: noqa: C408
 
 import base64
 import functools

@@ -1,0 +1,41 @@
+"""mlxq export"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mlxq.cli import source_flags
+from mlxq.cli.console import ConsoleListener, printable
+from mlxq.sizes import format_size
+
+
+def command(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An MLX folder, or any source that convert takes.")
+    ],
+    output: Annotated[
+        Path, Option("-o", "--output", help="The folder to write; for llama2.c, or a .bin file.")
+    ],
+    format_: Annotated[
+        str,
+        Option(
+            "--format",
+            help="hf (safetensors); llama2c (float32), llama2c-q8 (v2) or llama2c-u8 (data.bin).",
+        ),
+    ] = "hf",
+    tokenizer: source_flags.Tokenizer = None,
+    config: source_flags.Config = None,
+    setting: source_flags.Settings = None,
+    revision: source_flags.Revision = None,
+    force: Annotated[bool, Option("--force", help="Replace a model at the output.")] = False,
+) -> None:
+    """Write a model for transformers or llama2.c."""
+    from mlxq.converters.checkpoint import SourceOptions
+    from mlxq.export.export import export
+
+    options = SourceOptions(revision, config, tokenizer, source_flags.parse_settings(setting))
+    with ConsoleListener() as listener:
+        written = export(model, output, format_.lower(), options, force, listener)
+    for path in written:
+        print(printable(f"Wrote {path} ({format_size(path.stat().st_size)})"))

@@ -1,0 +1,94 @@
+"""An export from start to finish: any model that mlxq reads, into another program's format."""
+
+import filecmp
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.converters.checkpoint import Checkpoint, SourceOptions
+from mlxq.converters.llama2c import UNPADDED_WIDTH, resized_mlp
+from mlxq.converters.llama2c_layout import Version, has_header
+from mlxq.converters.source import open_checkpoint
+from mlxq.errors import MlxqError
+from mlxq.export import huggingface, llama2c
+from mlxq.listener import Listener
+from mlxq.network.build import Network, build_network
+from mlxq.staging import check_free_space, holds_model, staged_folder
+
+_VERSIONS = {"llama2c": Version.V0, "llama2c-q8": Version.V2, "llama2c-u8": Version.U8}
+FORMATS = ("hf", *_VERSIONS)
+
+
+def export(
+    model: str, output: Path, format_: str, options: SourceOptions, force: bool, listener: Listener
+) -> list[Path]:
+    """Returns the files written. A llama2.c `output` is a folder, or a file if it ends in .bin."""
+    if format_ not in FORMATS:
+        raise MlxqError(f"--format must be one of {', '.join(FORMATS)}, not {format_!r}.")
+    checkpoint = open_checkpoint(model, options, listener)
+    network = _unpadded(build_network(checkpoint, listener))
+    writer: huggingface.Writer | llama2c.Writer
+    if format_ == "hf":
+        writer = huggingface.Writer(checkpoint, network, listener)
+    else:
+        writer = llama2c.Writer(checkpoint, network, _VERSIONS[format_], listener)
+
+    def fill(target: Path, replaceable: Callable[[Path], bool], force: bool) -> list[str]:
+        sources = _sources(checkpoint, options)
+        with staged_folder(target, force=force, sources=sources, replaceable=replaceable) as folder:
+            check_free_space(folder, writer.size, output)
+            writer.write(folder)
+            return sorted(path.name for path in folder.iterdir())
+
+    if isinstance(writer, huggingface.Writer):
+        return [output / name for name in fill(output, holds_model, force)]
+    if output.suffix.lower() != ".bin" or output.is_dir():
+        return [output / name for name in fill(output, llama2c.holds_export, force)]
+    _check_file(output, force, _sources(checkpoint, options))
+    draft = output.with_name(f".{output.name}.export")
+    fill(draft, llama2c.holds_export, force=True)
+    try:
+        return _move_out(draft / writer.file_name, output)
+    finally:
+        shutil.rmtree(draft)
+
+
+def _unpadded(network: Network) -> Network:
+    """Without the MLP units that were added so that a group would divide its width."""
+    config = dict(network.config)
+    width, padded = config.pop(UNPADDED_WIDTH, None), config.get("intermediate_size")
+    if width is None:
+        return network
+    if type(width) is not int or type(padded) is not int or not 0 < width <= padded:
+        raise MlxqError(f"config.json: {UNPADDED_WIDTH} must be at most intermediate_size.")
+    weights = {name: resized_mlp(name, t, width) for name, t in network.weights.items()}
+    return replace(network, weights=weights, config=config | {"intermediate_size": width})
+
+
+def _sources(checkpoint: Checkpoint, options: SourceOptions) -> list[Path]:
+    named = (options.config, options.adapter, options.tokenizer and Path(options.tokenizer))
+    return [*checkpoint.origin.weight_files, *(path for path in named if path and path.exists())]
+
+
+def _check_file(output: Path, force: bool, sources: list[Path]) -> None:
+    if not output.exists():
+        return
+    if any(map(output.samefile, sources)):
+        raise MlxqError(f"{output} is the source. Choose another output with -o.")
+    if not has_header(output):
+        raise MlxqError(f"{output} exists and is not a llama2.c model. Choose another with -o.")
+    if not force:
+        raise MlxqError(f"{output} already holds a model. Add --force to replace it.")
+
+
+def _move_out(model: Path, output: Path) -> list[Path]:
+    """Other models may use the tokenizer.bin beside `output`, so one that differs stays."""
+    written, tokenizer = [output], model.with_name(llama2c.TOKENIZER)
+    if tokenizer.exists():
+        place = output.with_name(llama2c.TOKENIZER)
+        if place == output or (place.exists() and not filecmp.cmp(place, tokenizer, shallow=False)):
+            place = output.with_name(f"tokenizer-{output.name}")
+        written.append(tokenizer.replace(place))
+    model.replace(output)
+    return written
