@@ -10,11 +10,7 @@ from mlxq.sizes import format_size
 
 
 def print_summary(report: Report, folder: Path | str) -> None:
-    facts = headline_facts(report)
-    facts += [
-        ("" if place else "Worst", f"{name}  ({loss})")
-        for place, (name, loss) in enumerate(worst_layers(report, 3))
-    ]
+    facts = headline_facts(report) + worst_facts(report)
     model = shlex.quote(str(folder))
     facts += [("Next", f'mlxq generate {model} --prompt "Hello"'), ("", f"mlxq report {model}")]
     print_facts(f"Wrote {folder}", facts)
@@ -43,3 +39,11 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
     elif report.bits is not None:
         facts.append(("Quality", "not measured; `mlxq eval` scores it against its source"))
     return facts
+
+
+def worst_facts(report: Report) -> list[tuple[str, str]]:
+    return listed_facts("Worst", [f"{name}  ({loss})" for name, loss in worst_layers(report, 3)])
+
+
+def listed_facts(label: str, texts: list[str]) -> list[tuple[str, str]]:
+    return [("" if place else label, text) for place, text in enumerate(texts)]

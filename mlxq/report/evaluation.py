@@ -1,12 +1,10 @@
 """Models scored against their source, with none of them held in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from mlxq.corpus.windows import Windows
-from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network
 from mlxq.network.layers import Call
@@ -52,7 +50,6 @@ def final_states(
     reached: set[tuple[int, str]] = set()
 
     def run(call: Call) -> mx.array:
-        check_rows(call)
         reached.add((len(states), call.layer.name))
         listener.progress(task, len(reached), total)
         return call.apply(call.weight())
@@ -63,22 +60,9 @@ def final_states(
     return mx.concatenate(states)
 
 
-def logits_of(
-    streamed: StreamedNetwork, states: mx.array, read: Callable[[str], mx.array] | None = None
-) -> Logits:
-    """Logits from `final_states`, a few rows at a time. `read` gives another weight for the head."""
+def logits_of(streamed: StreamedNetwork, states: mx.array) -> Logits:
+    """Logits from `final_states`, a few rows at a time."""
     if streamed.head is None:
         return lambda rows: states[rows]
-    weight = (read or streamed.weight)(streamed.head)
+    weight = streamed.weight(streamed.head)
     return lambda rows: streamed.logits(states[rows], weight)
-
-
-def check_rows(call: Call) -> None:
-    """MLX does not check an index: past the end of a table it would read other memory."""
-    if call.role == "embedding" and call.inputs.size:
-        rows, last = call.layer.shape[0], int(np.asarray(call.inputs).max())
-        if last >= rows:
-            raise MlxqError(
-                f"{call.layer.name} has {rows:,} rows, and the text needs row {last:,}: "
-                "the windows are longer than the model's context, or the tokenizer is not its own."
-            )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mlxq.report.record import LayerRecord, Report
 
 DAMAGED_KL = 0.3  # perplexity rises by about a third
+_DEGRADED_KL = 0.15
 _MAIN_CULPRIT_SHARE = 0.15
 
 
@@ -18,7 +19,9 @@ class Grade:
 
 GRADES = (
     Grade("nearly lossless", 0.02, "It is hard to tell from its source."),
-    Grade("good", 0.15, "It words things differently at times, but stays close to its source."),
+    Grade(
+        "good", _DEGRADED_KL, "It words things differently at times, but stays close to its source."
+    ),
     Grade("degraded", DAMAGED_KL, "It is usable, but noticeably worse than its source."),
     Grade("damaged", float("inf"), "It is much worse than its source."),
 )
@@ -68,13 +71,15 @@ def worst_layers(report: Report, count: int) -> list[tuple[str, str]]:
 
 
 def remedies(report: Report) -> list[str]:
-    """Flags for `mlxq convert` that would lower the loss, the likeliest to help first."""
+    """Flags for `mlxq convert` that would lower a high loss, the likeliest to help first."""
+    if report.quality is None or report.quality.kl < _DEGRADED_KL or report.bits is None:
+        return []
     flags = []
     if culprits := _culprits(report):
         flags.append(" ".join(f"--layer {_quoted(f'{layer.name}=8')}" for layer in culprits))
     if report.method != "gptq":
         flags.append("--method gptq" if report.method == "imatrix" else "--method imatrix")
-    if report.bits is not None and report.bits < 8:
+    if report.bits < 8:
         flags.append(f"--bits {8 if report.bits >= 6 else report.bits + 1}")
         flags.append(f"--bpw {report.bits_per_weight + 0.5:.1f}")
     return flags

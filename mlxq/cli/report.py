@@ -1,0 +1,130 @@
+"""`mlxq report`."""
+
+from itertools import groupby, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from mlxq.cli import source_flags
+from mlxq.cli.console import ConsoleListener, printable
+from mlxq.errors import MlxqError
+
+if TYPE_CHECKING:
+    from mlxq.report.record import Report
+
+
+def command(
+    model: Annotated[str, Argument(metavar="MODEL", help="An MLX folder or a Hub id.")],
+    source: Annotated[
+        str | None,
+        Option(
+            "--source",
+            metavar="SOURCE",
+            help="What it was made from. Measures any MLX folder, and adds each layer's KL.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV, a row for each layer.")] = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a page with charts, which opens offline.")
+    ] = None,
+    revision: source_flags.Revision = None,
+    config: source_flags.Config = None,
+    tokenizer: source_flags.Tokenizer = None,
+    settings: source_flags.Settings = None,
+    adapter: source_flags.Adapter = None,
+    base: source_flags.Base = None,
+    trust_remote_code: source_flags.TrustRemoteCode = False,
+) -> None:
+    """Show what each layer lost."""
+    if as_json + as_csv + (html is not None) > 1:
+        raise typer.BadParameter("choose one of --json, --csv and --html.")
+    if source is None and any((revision, config, tokenizer, settings, adapter, base)):
+        raise typer.BadParameter("the flags that describe a source need --source.")
+    if html is not None:
+        _check_page(html)
+
+    with ConsoleListener() as listener:
+        if source is None:
+            from mlxq.report.stored import stored_report
+
+            report = stored_report(model, listener)
+        else:
+            from mlxq.converters.checkpoint import SourceOptions
+            from mlxq.report.measuring import measured_report
+
+            changes = source_flags.parse_settings(settings)
+            options = SourceOptions(
+                revision, config, tokenizer, changes, adapter, base, trust_remote_code
+            )
+            report = measured_report(model, source, options, listener)
+
+    if html is not None:
+        from mlxq.report.page import report_page
+        from mlxq.staging import write_atomically
+
+        write_atomically(html, report_page(report).encode(errors="replace"))
+        print(printable(f"Wrote {html}"))
+    elif as_json:
+        from mlxq.report.record import report_json
+
+        print(report_json(report), end="")
+    elif as_csv:
+        from mlxq.report.spreadsheet import report_csv
+
+        print(printable(report_csv(report)), end="")
+    else:
+        _print_report(model, report)
+
+
+def _check_page(path: Path) -> None:
+    """Before minutes of measuring, and so that a slip cannot replace a model's file."""
+    if path.is_dir() or not path.parent.is_dir():
+        cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise MlxqError(f"{path} cannot be written: {cause}.")
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise MlxqError(f"{path} exists and is not a page. Name a file that ends in .html.")
+
+
+def _print_report(model: str, report: "Report") -> None:
+    from mlxq.cli.summary import headline_facts, listed_facts, print_facts, worst_facts
+    from mlxq.report.columns import columns_of
+    from mlxq.report.verdict import remedies
+
+    facts = headline_facts(report) + worst_facts(report) + listed_facts("Try", remedies(report))
+    print_facts(model, facts)
+    for line in _layer_lines(report):
+        print(printable(line))
+    print()
+    for column in columns_of(report):
+        if column.meaning:
+            print(f"{column.title:<15}{column.meaning}")
+
+
+def _layer_lines(report: "Report") -> list[str]:
+    """A table for each kind of tensor and shape, all with their columns in the same places."""
+    from mlxq.cli.tables import aligned
+    from mlxq.report.columns import columns_of, shape_text
+    from mlxq.report.kinds import block_of, kinds_of
+
+    columns = columns_of(report)
+    titles = [["block"], *(column.title.split() for column in columns)]
+    header = [list(words) for words in zip_longest(*(t[::-1] for t in titles), fillvalue="")][::-1]
+    tables = {}
+    for kind in kinds_of(report):
+        shapes = [layer.shape for layer in kind.layers]
+        by_shape = sorted(kind.layers, key=lambda layer: shapes.index(layer.shape))
+        for shape, layers in groupby(by_shape, shape_text):
+            tables[f"{kind.pattern}  {shape}"] = [
+                ["-" if (block := block_of(layer)) is None else str(block)]
+                + [column.text(layer) for column in columns]
+                for layer in layers
+            ]
+    rows = [row for table in tables.values() for row in (*header, *table)]
+    set_out = iter(aligned(rows))
+    lines = []
+    for title, table in tables.items():
+        lines += ["", title, *(next(set_out) for _ in (*header, *table))]
+    return lines

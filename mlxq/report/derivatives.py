@@ -1,0 +1,114 @@
+"""Layers and attention with derivatives that keep no weight and, on a CPU, run on BLAS."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from mlxq.cpu import matmul
+from mlxq.cpu.backend import on_cpu
+from mlxq.network.layers import Call
+
+# Shown a call of a layer, with the layer's weight and the gradient at its output.
+Visit = Callable[[Call, mx.array, mx.array], None]
+
+
+def product(call: Call, weight: mx.array) -> mx.array:
+    """The layer's output less its bias, had it `weight`."""
+    if call.role == "linear":
+        return matmul.linear(call.inputs, weight)
+    if call.experts is not None:
+        return _by_expert(call.inputs, weight.swapaxes(-1, -2), call.experts)
+    output = call.apply(weight)
+    return output - call.zeros() if "bias" in call.layer.module else output
+
+
+def with_derivative(call: Call, anchor: mx.array, visit: Visit) -> mx.array:
+    """The layer's output. On the way back it reads its weight again, and calls `visit`.
+
+    An embedding's inputs have no gradient, so it hangs on `anchor`, which has.
+    """
+    module = call.layer.module
+
+    def forward(_: mx.array) -> mx.array:
+        if call.experts is None:
+            return call.apply(call.weight())
+        output = product(call, call.weight())
+        return output + module["bias"][call.experts][..., None, :] if "bias" in module else output
+
+    def backward(x: mx.array, gradient: mx.array, _: mx.array) -> mx.array:
+        weight = call.weight()
+        visit(call, weight, gradient)
+        if call.role == "embedding":
+            return mx.zeros_like(x)
+        if call.role == "linear":
+            return matmul.linear(gradient, weight.T)
+        if call.experts is not None:
+            return _by_expert(gradient, weight, call.experts)
+        return mx.vjp(lambda x: replace(call, inputs=x).apply(weight), [x], [gradient])[1][0]
+
+    return _custom(forward, backward)(anchor if call.role == "embedding" else call.inputs)
+
+
+@contextmanager
+def differentiable_ops() -> Iterator[None]:
+    """What `fast_ops` is to a forward pass. Its own stand-ins have no derivatives."""
+    if not on_cpu():
+        yield
+        return
+    original = mx.fast.scaled_dot_product_attention
+
+    def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+        if options.get("sinks") is not None or not q.ndim == k.ndim == v.ndim == 4:
+            return original(q, k, v, **options)
+        return _attention(q * options["scale"], k, v, options.get("mask"))
+
+    mx.disable_compile()  # on a CPU it runs a C++ compiler
+    try:
+        with mock.patch.object(mx.fast, "scaled_dot_product_attention", attention):
+            yield
+    finally:
+        if "MLX_DISABLE_COMPILE" not in os.environ:
+            mx.enable_compile()
+
+
+def _attention(q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None) -> mx.array:
+    """q is [batch, heads, length, width]; k and v may have fewer heads."""
+    batch, heads, length, _ = q.shape
+    shared, keys = k.shape[1:3]
+    times = _custom(_times, _times_backward)
+    scores = times(q.reshape(batch, shared, -1, q.shape[3]), k.swapaxes(2, 3))
+    scores = scores.reshape(batch, heads, length, keys)
+    if isinstance(mask, str):
+        mask = mx.arange(keys - length, keys)[:, None] >= mx.arange(keys)
+    if mask is not None:
+        scores += mx.where(mask, 0.0, -1e30) if mask.dtype == mx.bool_ else mask
+    shares = mx.softmax(scores, axis=-1).reshape(batch, shared, -1, keys)
+    return times(shares, v).reshape(batch, heads, length, -1)
+
+
+def _times(a: mx.array, b: mx.array) -> mx.array:
+    fast = matmul.matmul(a, b)
+    return a @ b if fast is None else fast
+
+
+def _times_backward(
+    factors: tuple[mx.array, mx.array], gradient: mx.array, _: mx.array
+) -> tuple[mx.array, mx.array]:
+    a, b = factors
+    return _times(gradient, b.swapaxes(-1, -2)), _times(a.swapaxes(-1, -2), gradient)
+
+
+def _by_expert(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
+    fast = matmul.gather_mm(x, matrices, rhs_indices=experts) if on_cpu() else None
+    return mx.gather_mm(x, matrices, rhs_indices=experts) if fast is None else fast
+
+
+def _custom(forward: Callable[..., mx.array], backward: Any) -> Callable[..., mx.array]:
+    function = mx.custom_function(forward)
+    function.vjp(backward)
+    return function

@@ -1,0 +1,27 @@
+"""A report's layers as CSV."""
+
+import csv
+import io
+from dataclasses import fields
+
+from mlxq.report.columns import shape_text
+from mlxq.report.record import LayerRecord, Report
+
+_FIELDS = [field.name for field in fields(LayerRecord) if field.name != "histogram"]
+
+
+def report_csv(report: Report) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*_FIELDS, "outliers"])
+    for layer in report.layers:
+        row = {name: getattr(layer, name) for name in _FIELDS} | {"shape": shape_text(layer)}
+        writer.writerow([*map(_inert, row.values()), layer.histogram.outliers])
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell

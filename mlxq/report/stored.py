@@ -1,0 +1,20 @@
+"""The report that a model was published with."""
+
+from mlxq.errors import MlxqError
+from mlxq.hub.download import locate
+from mlxq.listener import Listener
+from mlxq.report.record import REPORT_FILE, Report, read_report
+
+
+def stored_report(model: str, listener: Listener) -> Report:
+    """Of a folder or a Hub id. No weights are fetched."""
+
+    def only_the_report(files: list[str]) -> list[str]:
+        return [name for name in files if name in (REPORT_FILE, "config.json")]
+
+    path = locate(model, None, listener, only_the_report).path
+    if path.name == REPORT_FILE:
+        path = path.parent
+    if not path.is_dir():
+        raise MlxqError(f"{path} is a file. Name the model's folder.")
+    return read_report(path)
