@@ -6,13 +6,13 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TypeVar
 
 import httpx2
-from huggingface_hub import constants, get_token
+from huggingface_hub import HfApi, RepoFile, constants, get_token
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -28,17 +28,31 @@ _STATUS_IN_TEXT = re.compile(r"HTTP status \w+ error \((\d{3})")  # hf_xet gives
 
 
 @contextmanager
-def quiet_client(bars: bool = False) -> Iterator[None]:
-    """Silence the client, whose log holds signed URLs. Its progress bars may show on a terminal."""
-    logger = logging.getLogger("huggingface_hub")
+def explained(advice: Callable[[Exception], str]) -> Iterator[None]:
+    """Turn the client's failures into `advice`, and silence its log, which holds signed URLs."""
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if not (bars and sys.stderr.isatty()) and not are_progress_bars_disabled():
-            stack.enter_context(disable_progress_bars())
-        for handler in logger.handlers:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="huggingface_hub")
+        for handler in logging.getLogger("huggingface_hub").handlers:
             handler.addFilter(_never)
             stack.callback(handler.removeFilter, _never)
-        yield
+        stack.enter_context(progress_bars(True))
+        try:
+            yield
+        except MlxqError:
+            raise
+        except Exception as error:  # the client and hf_xet raise many types, down to RuntimeError
+            raise MlxqError(advice(error)) from None  # its error holds the request, and the token
+
+
+def progress_bars(wanted: bool) -> AbstractContextManager[object]:
+    """The client draws its own, which belong only on a terminal."""
+    return nullcontext() if wanted and sys.stderr.isatty() else disable_progress_bars()
+
+
+def files_in(repo: str, commit: str | None) -> dict[str, RepoFile]:
+    entries = HfApi().list_repo_tree(repo, recursive=True, revision=commit)
+    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
 
 def saved_token() -> str | None:

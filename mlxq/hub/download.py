@@ -1,12 +1,16 @@
 """Finding a model: a local path as it is, or the needed files of a Hub repo."""
 
-import glob
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".json", ".model", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -20,16 +24,29 @@ def locate(
     name: str, revision: str | None, listener: Listener, choose: Callable[[list[str]], list[str]]
 ) -> Located:
     """`name` on this machine. For a Hub id, `choose` picks the files to fetch from the repo's."""
-    path = Path(name).expanduser()
-    if path.exists():
+    if path := _existing(name):
+        if revision is not None:
+            raise MlxqError(f"--revision is for a Hub id, and {name} is on this machine.")
         return Located(path)
-    from huggingface_hub import HfApi, snapshot_download
+    if url := _HUB_URL.match(name):
+        raise MlxqError(f"{name} is a web address. Give the model's id: {url[1]}")
+    if not _HUB_ID.fullmatch(name) or name.lower().endswith(_FILE_SUFFIXES):
+        raise MlxqError(f"{name} does not exist.")
+    from mlxq.hub.snapshot import fetch_snapshot  # a local model need not wait for the client
 
+    hub_id, folder = fetch_snapshot(name, revision, listener, choose)
+    return Located(folder, hub_id, folder.name)
+
+
+def _existing(name: str) -> Path | None:
+    if not name:
+        raise MlxqError("The model's name is empty. Give a folder, a file or a Hub id.")
     try:
-        info = HfApi().model_info(name, revision=revision)
-        wanted = choose([file.rfilename for file in info.siblings or []])
-        patterns = [glob.escape(file) for file in wanted]
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        raise MlxqError(f"{name} is not a file, a folder or a model on the Hub.") from error
-    return Located(folder, name, folder.name)
+        path = Path(name) if Path(name).exists() else Path(name).expanduser()
+        if path.is_symlink() and not path.exists():
+            raise MlxqError(f"{name} is a link to {path.readlink()}, which does not exist.")
+        return path if path.exists() else None
+    except RuntimeError:  # ~nobody
+        return None
+    except OSError as error:
+        raise MlxqError(f"{name} cannot be read: {error.strerror}.") from error

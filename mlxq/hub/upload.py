@@ -1,12 +1,12 @@
 """Publishing a model folder on the Hub, in one commit that holds only what has changed."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, RepoFile
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
 
 from mlxq.converters.side_files import CARD
 from mlxq.converters.wording import listed
@@ -43,7 +43,7 @@ class _Changes:
 def check_destination(repo: str, private: bool, listener: Listener | None = None) -> None:
     """Refuse a repo that the upload would refuse. It is quick, and makes nothing."""
     check_repo_id(repo)
-    with _explained(repo), client.quiet_client():
+    with client.explained(partial(_advice, repo)):
         find_destination(repo, private, listener or Listener())
 
 
@@ -52,7 +52,7 @@ def upload_folder(
 ) -> Upload:
     """Make `repo` hold the model in `folder`. The folder is only read."""
     check_repo_id(repo)
-    with _explained(repo), client.quiet_client(bars=True):
+    with client.explained(partial(_advice, repo)):
         model = read_model_folder(folder, listener)
         destination = _checked(model, folder, repo, private, dry_run, listener)
         if dry_run:
@@ -128,7 +128,7 @@ def _publish(
 
     destination = client.retrying(attempt, listener)
     changes = attempts[0]
-    held = client.retrying(lambda: _files_in(repo, None), listener)
+    held = client.retrying(lambda: client.files_in(repo, None), listener)
     sizes = {name: file.size for name, file in held.items()}
     if lost := [
         name for name, content in changes.send.items() if sizes.get(name) != _size(content)
@@ -138,7 +138,7 @@ def _publish(
 
 
 def _changes(model: ModelFolder, destination: Destination, listener: Listener) -> _Changes:
-    held = _files_in(destination.repo, destination.commit) if destination.commit else {}
+    held = client.files_in(destination.repo, destination.commit) if destination.commit else {}
     files = model.files | {CARD: card_stamp.for_repo(model.card, destination.repo).encode()}
     same = {name for name in files if name in held and is_same_file(files[name], held[name])}
     replaces_card = CARD in held and CARD not in same
@@ -164,11 +164,6 @@ def _has_edited_card(destination: Destination) -> bool:
     return card_stamp.has_stamp(card) and not card_stamp.is_as_written(card)
 
 
-def _files_in(repo: str, commit: str | None) -> dict[str, RepoFile]:
-    entries = HfApi().list_repo_tree(repo, recursive=True, revision=commit)
-    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
-
-
 def _commit(changes: _Changes, destination: Destination) -> None:
     removals = [CommitOperationDelete(name) for name in changes.remove]
     additions = [CommitOperationAdd(name, content) for name, content in changes.send.items()]
@@ -185,16 +180,9 @@ def _size(content: Path | bytes) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except MlxqError:
-        raise
-    except Exception as error:  # the client and hf_xet raise many types, down to RuntimeError
-        remedy = {
-            401: f"Your token is wrong or has expired. {client.LOG_IN}",
-            403: f"Your token needs write access to {repo}, and its owner enough storage.",
-        }.get(client.status_of(error) or 0, "Run `mlxq upload` again: it sends what is missing.")
-        # Not chained: the client's error holds the request, with the token.
-        raise MlxqError(f"Cannot upload to {repo}. {client.why(error)} {remedy}") from None
+def _advice(repo: str, error: Exception) -> str:
+    remedy = {
+        401: f"Your token is wrong or has expired. {client.LOG_IN}",
+        403: f"Your token needs write access to {repo}, and its owner enough storage.",
+    }.get(client.status_of(error) or 0, "Try again: only what is missing will be sent.")
+    return f"Cannot upload to {repo}. {client.why(error)} {remedy}"
