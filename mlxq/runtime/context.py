@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
+from mlxq.cpu.backend import on_cpu
 from mlxq.cpu.swap import fast_ops
 from mlxq.errors import MlxqError
 
@@ -24,13 +25,13 @@ class Context:
 
     def run(self, tokens: Sequence[int]) -> mx.array:
         """Append `tokens`, and return their logits [1, len(tokens), vocabulary]."""
-        logits = self.run_ahead(mx.array(list(tokens), mx.uint32))
+        logits: mx.array = self._forward(self._network, _as_batch(tokens))
         self.confirm(tokens)
         return logits
 
     def run_ahead(self, tokens: mx.array) -> mx.array:
         """`run` for tokens that the device may still be computing. `confirm` them afterwards."""
-        logits: mx.array = self._forward(self._network, tokens)
+        logits: mx.array = self._forward(self._network, tokens[None])
         return logits
 
     def confirm(self, tokens: Sequence[int]) -> None:
@@ -39,7 +40,7 @@ class Context:
     def prefill(self, tokens: Sequence[int]) -> None:
         """Append `tokens` without computing their logits."""
         fill = getattr(self._network, "prefill", self._network)
-        self._forward(fill, mx.array(list(tokens), mx.uint32))
+        self._forward(fill, _as_batch(tokens))
         with _reporting_faults(self._kv_bits):
             mx.eval([layer.state for layer in self._cache])
         self.confirm(tokens)
@@ -50,7 +51,7 @@ class Context:
         """Hold exactly `tokens`, and return how many of them did not have to be run again."""
         self.keep_start_of(tokens)
         reused = len(self.tokens)
-        step = _PREFILL_STEP_ON_GPU if mx.default_device() == mx.gpu else _PREFILL_STEP_ON_CPU
+        step = _PREFILL_STEP_ON_CPU if on_cpu() else _PREFILL_STEP_ON_GPU
         is_long = len(tokens) - reused > step
         for start in range(reused, len(tokens), step):
             self.prefill(tokens[start : start + step])
@@ -113,10 +114,15 @@ class Context:
         is_first = self._fed == 0
         self._fed += tokens.size
         with _reporting_faults(self._kv_bits), fast_ops():
-            output = call(tokens.reshape(1, -1), cache=self._cache)
+            output = call(tokens, cache=self._cache)
         if is_first and self._kv_bits:
             self._cache = _quantized(self._cache, self._kv_bits)
         return output
+
+
+def _as_batch(tokens: Sequence[int]) -> mx.array:
+    """Built in its final shape: on a CPU, evaluating even a reshape costs a thread's wake-up."""
+    return mx.array([list(tokens)], mx.uint32)
 
 
 @contextlib.contextmanager

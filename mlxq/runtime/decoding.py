@@ -5,11 +5,12 @@ from collections.abc import Generator, Iterable, Iterator
 
 import mlx.core as mx
 
+from mlxq.cpu.backend import on_cpu
 from mlxq.runtime.context import Context
 from mlxq.runtime.context_limit import Overflow
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import UNLIMITED, GenerationOptions
-from mlxq.runtime.sampling import DeviceSampler, HostSampler
+from mlxq.runtime.sampling import DeviceSampler, HostSampler, check_finite
 from mlxq.runtime.speculation import MOST_GUESSES, DraftModel, PromptLookup, Speculator
 
 _CLEAR_BUFFERS_EVERY = 256  # tokens: the cache grows by this step, leaving its old buffers behind
@@ -23,7 +24,7 @@ class Decoder:
         self._context = context
         self._max_tokens = sys.maxsize if options.max_tokens == UNLIMITED else options.max_tokens
         self._sampler = (DeviceSampler if model.samples_on_device else HostSampler)(options)
-        looks_up = mx.default_device() == mx.cpu if options.lookup is None else options.lookup
+        looks_up = on_cpu() if options.lookup is None else options.lookup
         self._lookup = PromptLookup() if looks_up else None
         self._draft = DraftModel(model.draft, model.vocabulary) if model.draft else None
         limit = model.limit
@@ -56,6 +57,8 @@ class Decoder:
                     return self._check(speculator, guesses, history)
         self.steps += 1
         logits = self._context.run(fresh)
+        if isinstance(self._sampler, DeviceSampler) and self.steps == 1:
+            check_finite(float(logits[:, -1].max()))  # once, as it makes the host wait
         if isinstance(self._sampler, DeviceSampler) and not self._draft:
             return self._overlapped(self._sampler, logits, history, end)
         return self._sampler.pick(logits, history)

@@ -1,7 +1,7 @@
 """One rank's share of a network: a run of its blocks, with stand-ins for all the others.
 
-Every rank calls the model's own forward. The hidden state goes round the ring of ranks, from rank 0,
-which also has the embedding and the head, and back to it.
+Every rank calls the model's own forward. The hidden state goes round the ring of ranks, from rank
+0, which also has the embedding and the head, and back to it.
 """
 
 import itertools

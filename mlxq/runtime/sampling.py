@@ -4,6 +4,7 @@ Both apply the repetition penalty, top-p, min-p, top-k and then the temperature,
 The random draw depends only on the seed and the position, so speculation does not change a text.
 """
 
+import math
 import secrets
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,7 @@ from mlxq.errors import MlxqError
 from mlxq.runtime.options import GenerationOptions
 
 PENALTY_WINDOW = 20  # tokens, as in mlx-lm
+_BLOCK = 256
 _COLDEST = 1e-4  # a lower temperature is greedy in effect, and dividing by it overflows
 
 
@@ -28,7 +30,7 @@ class Sampler:
         """The tokens after `history`: those of `guesses` that the model picks too, and one more.
 
         `logits` is [1, length, vocabulary], and its last len(guesses) + 1 rows are used. Each token
-        is drawn from the model's own distribution; a guess only decides whether the next row counts.
+        is drawn from the model's own distribution; a guess decides only if the next row counts.
         """
         picked: list[int] = []
         for token in self._draw_rows(logits, history, guesses):
@@ -60,11 +62,7 @@ class HostSampler(Sampler):
             logits = logits.copy()
             logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
         best = int(logits.argmax())  # or the first NaN
-        if not np.isfinite(logits[best]):
-            raise MlxqError(
-                "The model's output is not finite: its weights are damaged, or they overflow "
-                "float16. Convert it again, with --dtype bfloat16 if it was float16."
-            )
+        check_finite(float(logits[best]))
         if self._greedy:
             return best
         ids, gaps = _candidates(logits - logits[best], self._options)
@@ -87,7 +85,7 @@ class DeviceSampler(Sampler):
             logits = penalize(recent, logits)
         if self._greedy:
             return mx.argmax(logits, axis=-1)
-        scores = logits - mx.logsumexp(logits, keepdims=True)
+        scores = logits - logits.max(keepdims=True)  # so the best stays finite at any temperature
         if 0 < options.top_p < 1:
             scores = apply_top_p(scores, options.top_p)
         if options.min_p:
@@ -107,6 +105,14 @@ class DeviceSampler(Sampler):
             for row in range(count)
         ]
         return map(int, np.asarray(mx.concatenate(tokens)))
+
+
+def check_finite(best_logit: float) -> None:
+    if not math.isfinite(best_logit):
+        raise MlxqError(
+            "The model's output is not finite: its weights are damaged, or they overflow "
+            "float16. Convert it again, with --dtype bfloat16 if it was float16."
+        )
 
 
 def _candidates(
@@ -138,5 +144,16 @@ def _nucleus_floor(gaps: np.ndarray, top_p: float) -> float:
 
 def _weighted_index(weights: np.ndarray, chance: float) -> int:
     """The index at which the running sum of `weights` passes `chance` (0 to 1) of their total."""
+    # Block by block, as a running sum over a whole vocabulary takes a tenth of a small step.
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    block, chance = _place(sums, chance)
+    return block * _BLOCK + _place(weights[block * _BLOCK : (block + 1) * _BLOCK], chance)[0]
+
+
+def _place(weights: np.ndarray, chance: float) -> tuple[int, float]:
+    """The weight that `chance` falls in, and how far into it, from 0 to just under 1."""
     running = np.cumsum(weights, dtype=np.float64)
-    return int(np.searchsorted(running, chance * running[-1], side="right"))
+    target = chance * running[-1]
+    index = int(np.searchsorted(running, target, side="right"))
+    inside = 1 - (running[index] - target) / float(weights[index])
+    return index, min(max(float(inside), 0.0), 1 - 1e-9)

@@ -12,7 +12,7 @@ from mlxq.sizes import format_size
 
 @contextlib.contextmanager
 def wired_memory(listener: Listener) -> Iterator[None]:
-    """Without this, macOS pages a large model's buffers between steps. Elsewhere it does nothing."""
+    """Without this, macOS pages a large model's buffers between steps. Elsewhere: nothing."""
     recommended: Any = mx.device_info().get("max_recommended_working_set_size")
     if recommended is None:
         yield
