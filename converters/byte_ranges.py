@@ -4,7 +4,7 @@ import math
 import os
 import stat
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,41 @@ FLOAT8 = {name: ForeignType(name, 1, mx.bfloat16, float8.decoder(name)) for name
 ElementType = mx.Dtype | ForeignType
 
 
+@dataclass(frozen=True)
+class _Range:
+    """Calling it reads the tensor. `steps` is None for a row-major one."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: ElementType
+    steps: tuple[int, ...] | None
+
+    def tensor(self) -> LazyTensor:
+        if isinstance(self.dtype, ForeignType):
+            return LazyTensor(self.shape, self.dtype.dtype, self, self.file, self.dtype.name)
+        return LazyTensor(self.shape, self.dtype, self, self.file)
+
+    def __call__(self) -> mx.array:
+        if isinstance(self.dtype, ForeignType):
+            return self.dtype.decode(self._patterns())
+        if 0 in self.shape:
+            return mx.zeros(self.shape, self.dtype)
+        if self.steps is not None:
+            return mx.array(self._patterns()).view(self.dtype)
+        array = mx.empty(self.shape, _UNSIGNED[self.dtype.size])
+        _read_into(np.asarray(array), self.file, self.offset)
+        return array.view(self.dtype)
+
+    def _patterns(self) -> NDArray[Any]:
+        size, steps = self.dtype.size, self.steps
+        count = math.prod(self.shape) if steps is None else span(self.shape, steps)
+        flat = read_numbers(self.file, self.offset, count, f"<u{size}")
+        if steps is None:
+            return flat.reshape(self.shape)
+        return np.lib.stride_tricks.as_strided(flat, self.shape, [s * size for s in steps]).copy()
+
+
 def tensor_at(
     file: Path,
     offset: int,
@@ -61,27 +96,16 @@ def tensor_at(
     if type(offset) is not int or offset < 0:
         raise MlxqError(f"{file} is damaged: {name} has no valid offset.")
     require_bytes(file, offset + count * dtype.size)
+    return _Range(file, offset, shape, dtype, steps).tensor()
 
-    def patterns() -> NDArray[Any]:
-        flat = read_numbers(file, offset, count, f"<u{dtype.size}")
-        if steps is None:
-            return flat.reshape(shape)
-        view = np.lib.stride_tricks.as_strided(flat, shape, [s * dtype.size for s in steps])
-        return view.copy()
 
-    if isinstance(dtype, ForeignType):
-        return LazyTensor(shape, dtype.dtype, lambda: dtype.decode(patterns()), file, dtype.name)
-
-    def load() -> mx.array:
-        if count == 0:
-            return mx.zeros(shape, dtype)
-        if steps is not None:
-            return mx.array(patterns()).view(dtype)
-        array = mx.empty(shape, _UNSIGNED[dtype.size])
-        _read_into(np.asarray(array), file, offset)
-        return array.view(dtype)
-
-    return LazyTensor(shape, dtype, load, file)
+def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
+    """`tensor[index]`, read without the rest where it lies in one piece on disk."""
+    stored, shape = tensor.load, tensor.shape[1:]
+    if isinstance(stored, _Range) and stored.steps is None:
+        offset = stored.offset + index * math.prod(shape) * stored.dtype.size
+        return replace(stored, offset=offset, shape=shape).tensor()
+    return tensor.then(lambda array: array[mx.array(index)], shape)  # a copy, not a view
 
 
 def read_numbers(file: Path, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:

@@ -1,8 +1,22 @@
 """A model as transformers or mlx-lm saves it: config.json, weights and tokenizer."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from mlxq import models
+from mlxq.converters import side_files
 from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.config_translation import translated
+from mlxq.converters.heads import says_tied, settle_head
+from mlxq.converters.mlx_quantized import expand_mlx
+from mlxq.converters.quantized_sources import expand_quantized
 from mlxq.converters.source_files import Source
+from mlxq.converters.stop_tokens import with_stop_tokens
+from mlxq.converters.tensor_names import Fitting, fitted_names
 from mlxq.errors import MlxqError
+
+# They describe the source's files, not the model.
+_DROPPED_KEYS = ("quantization", "quantization_config", "compression_config", "_name_or_path")
 
 
 def recognises(source: Source) -> bool:
@@ -10,27 +24,39 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    config = dict(source.config)
-    if not config:
-        raise MlxqError(f"{source.config_file} is missing. Give a config with --config FILE.")
-    if "quantization" in config:
-        from mlx.utils import tree_flatten
+    if not source.config:
+        problem = "is empty" if source.config_file.exists() else "is missing"
+        raise MlxqError(f"{source.config_file} {problem}. Give a config with --config FILE.")
+    config, files = _with_code(source, _without_dropped_keys(source.config))
+    files |= source.tokenizer_files()
+    config = with_stop_tokens(config, files, source.config_file)
+    code, origin = files.get(str(config.get("model_file"))), source.origin(source.weights.files)
+    if source.config.get("quantization") is not None:
+        # What stock mlx-lm makes of this config is the model, so it is not translated.
+        widths = {
+            name: shape[-1] for name, shape in Fitting(config, code).shapes().items() if shape
+        }
+        tensors, quantized = expand_mlx(source.tensors, source.config["quantization"], widths)
+        return Checkpoint("MLX", config, tensors, files, origin, quantized)
+    tensors = expand_quantized(source)
+    config = translated(config, source.config_file, source.listener, source.options.settings)
+    fitting = Fitting(config, code)
+    listener = source.listener if says_tied(source.config) else None
+    settled, tensors = settle_head(fitting, fitted_names(fitting, tensors), listener)
+    return Checkpoint("Hugging Face", settled, tensors, files, origin)
 
-        from mlxq.converters.mlx_quantized import expand_mlx
-        from mlxq.mlx_lm_bridge import build_model
 
-        quantization = config.pop("quantization")
-        config.pop("quantization_config", None)
-        widths = {k: v.shape[-1] for k, v in tree_flatten(build_model(config).parameters()) if v.ndim}
-        tensors, quantized = expand_mlx(source.tensors, quantization, widths)
-        origin = source.origin(source.weights.files)
-        return Checkpoint("MLX", config, tensors, source.tokenizer_files(), origin, quantized)
-    config.setdefault("tie_word_embeddings", config.get("model_type") == "gpt2")
-    config |= config.get("rope_parameters") or {}
-    if config.get("model_type") == "gpt2":
-        config.setdefault("n_ctx", config["n_positions"])
-    tensors = source.tensors
-    if config.get("model_type") == "gpt2":
-        tensors = {name.removeprefix("transformer."): t for name, t in tensors.items()}
-    files = source.tokenizer_files()
-    return Checkpoint("Hugging Face", config, tensors, files, source.origin(source.weights.files))
+def _without_dropped_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _DROPPED_KEYS}
+    if isinstance(kept.get("text_config"), dict):
+        kept["text_config"] = _without_dropped_keys(kept["text_config"])
+    return kept
+
+
+def _with_code(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The config, and the Python files that the converted folder needs: ours, or trusted ones."""
+    if own := models.model_file(config):
+        return config | {"model_file": own[0]}, dict([own])
+    if not source.options.trust_remote_code:
+        return config, {}
+    return config, side_files.code_files(source.folder, config, source.config_file)

@@ -29,20 +29,11 @@ def sanitized(
         return dict(tensors), {name: [name] for name in tensors}
     stand_ins = {name: _stand_in(tensor) for name, tensor in tensors.items()}
 
-    def run(real: Mapping[str, mx.array]) -> dict[str, mx.array]:
-        # Copies, because some sanitizers add to an array in place.
-        given = {name: copy.copy(real.get(name, array)) for name, array in stand_ins.items()}
-        try:
-            return dict(model.sanitize(given))
-        except Exception as error:
-            file = next(iter(tensors.values())).file
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise MlxqError(f"{file} does not fit the model of its config: {cause}.") from error
-
     def load(name: str, inputs: list[str]) -> mx.array:
-        return run({source: tensors[source].load() for source in inputs})[name]
+        real = {source: tensors[source].load() for source in inputs}
+        return _run(model, stand_ins | real, tensors)[name]
 
-    results = run({})
+    results = _run(model, stand_ins, tensors)
     weights, made_from = {}, {}
     for name, (inputs, untouched) in _trace(stand_ins, results).items():
         first = tensors[inputs[0]] if inputs else next(iter(tensors.values()))
@@ -50,6 +41,24 @@ def sanitized(
         computed = LazyTensor(shape, dtype, partial(load, name, inputs), first.file)
         weights[name], made_from[name] = first if untouched else computed, inputs
     return weights, made_from
+
+
+def sanitized_names(model: nn.Module, tensors: Mapping[str, LazyTensor]) -> set[str]:
+    if not hasattr(model, "sanitize"):
+        return set(tensors)
+    return set(_run(model, {name: _stand_in(t) for name, t in tensors.items()}, tensors))
+
+
+def _run(
+    model: nn.Module, arrays: Mapping[str, mx.array], tensors: Mapping[str, LazyTensor]
+) -> dict[str, mx.array]:
+    try:
+        # Copies, because some sanitizers add to an array in place.
+        return dict(model.sanitize({name: copy.copy(array) for name, array in arrays.items()}))
+    except Exception as error:
+        file = next((tensor.file for tensor in tensors.values()), "The checkpoint")
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise MlxqError(f"{file} does not fit the model of its config: {cause}.") from error
 
 
 def _stand_in(tensor: LazyTensor) -> mx.array:

@@ -1,6 +1,8 @@
 """The small files that travel with a model: tokenizer, chat template, generation config, licence."""
 
+import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,22 @@ def tokenizer_files(folder: Path) -> dict[str, bytes]:
 def licence_files(folder: Path) -> dict[str, bytes]:
     paths = sorted(folder.iterdir())
     return {p.name: read_bytes(p) for p in paths if is_licence_file(p.name) and p.is_file()}
+
+
+def code_files(folder: Path, config: Mapping[str, Any], named_by: Path) -> dict[str, bytes]:
+    """The Python files that a config's `model_file` or `auto_map` names, and those they import."""
+    named = re.findall(r'"(\w+)\.\w+"', json.dumps(config.get("auto_map")))
+    waiting = [f"{module}.py" for module in named]
+    if (model_file := config.get("model_file")) is not None:
+        if not (isinstance(model_file, str) and re.fullmatch(r"[\w-]+\.py", model_file)):
+            raise MlxqError(f"{named_by}: model_file must name a Python file in the same folder.")
+        waiting.append(model_file)
+    files: dict[str, bytes] = {}
+    for name in waiting:
+        if name not in files and (name == model_file or (folder / name).is_file()):
+            files[name] = read_bytes(folder / name)
+            waiting += [f"{m.decode()}.py" for m in re.findall(rb"from \.(\w+) ", files[name])]
+    return files
 
 
 def readable(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """A source on disk, as each format is shown it."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -63,6 +64,9 @@ class Source:
         """The tokenizer of --tokenizer, else the folder's; and the folder's generation config."""
         place = self.tokenizer or self.folder
         files = side_files.tokenizer_files(place) if place.is_dir() else convert_tokenizer(place)
+        if self.options.trust_remote_code and place.is_dir():
+            settings = json.loads(files.get("tokenizer_config.json", "{}"))
+            files |= side_files.code_files(place, settings, place / "tokenizer_config.json")
         if (path := self.folder / side_files.GENERATION_CONFIG).exists():
             files[path.name] = side_files.readable(path)
         return files

@@ -13,4 +13,5 @@ PICKLE_STEPS = 4_000_000  # opcodes read, and values in the result; a tensor tak
 PICKLE_DEPTH = 64
 
 LAYER_COUNT = 1024
+EXPERT_COUNT = 4096  # in one layer
 CONFIG_NUMBER = 2**31 - 1

@@ -14,6 +14,7 @@ from mlx_lm import utils
 from mlx_lm.models import switch_layers
 
 from mlxq import models
+from mlxq.config_values import check_values
 from mlxq.errors import MlxqError
 
 ModelClasses = tuple[type[nn.Module], Any]  # Model and ModelArgs
@@ -40,6 +41,8 @@ def model_classes(config: Mapping[str, Any], code: bytes | None = None) -> Model
     if not re.fullmatch(r"[A-Za-z0-9][\w-]*", model_type):
         raise unknown
     try:
+        if model_type == "olmo":  # mlx-lm's file prints a line and exits
+            raise ValueError(model_type)
         classes: ModelClasses = utils._get_classes(dict(config))
     except (ValueError, AttributeError, TypeError, SystemExit) as error:
         raise unknown from error
@@ -61,6 +64,7 @@ def encode_floats(config: Mapping[str, Any]) -> dict[str, Any]:
 def build_model(config: Mapping[str, Any], code: bytes | None = None) -> nn.Module:
     """The network of `config` in eval mode. Its random weights are never computed."""
     model_class, arguments_class = model_classes(config, code)
+    check_values(config, "The config")
     try:
         model = model_class(arguments_class.from_dict(decode_floats(config)))
     except MlxqError:

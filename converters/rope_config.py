@@ -1,0 +1,103 @@
+"""Rotary position settings, from transformers 5's `rope_parameters` to the keys that mlx-lm reads."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+
+ROPE_KEYS = frozenset({"rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"})
+_OTHER_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_UNSCALED = ("default", "mrope")  # mrope differs only for images
+
+
+def with_one_rope(section: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`section` with --set, and a `rope_scaling` added by its user, put into `rope_parameters`.
+
+    transformers would pass over a rope_theta given beside it, and lose its own to a rope_scaling.
+    """
+    rope, scaling = section.get("rope_parameters"), section.get("rope_scaling")
+    if not isinstance(rope, dict) or _is_by_layer(rope):
+        return dict(section)
+    added: dict[str, Any] = {}
+    if isinstance(scaling, dict) and scaling:
+        kept = {key: value for key, value in rope.items() if key in _OTHER_NAMES}
+        rope = kept | scaling
+    for key in _OTHER_NAMES:
+        added |= {key: v for name, v in settings.items() if name in (key, f"text_config.{key}")}
+    others = {key: value for key, value in section.items() if key != "rope_scaling"}
+    return others | {"rope_parameters": rope | added}
+
+
+def rope_for_mlx(rope: Any, declared: set[str]) -> dict[str, Any]:
+    """The keys that say what `rope` does, for a class that takes the keys `declared`."""
+    if not isinstance(rope, dict) or not rope:
+        return {}
+    keys: dict[str, Any] = {"rope_parameters": rope} if "rope_parameters" in declared else {}
+    if _is_by_layer(rope):
+        if "rope_local_base_freq" in declared and rope.get("sliding_attention"):
+            keys["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
+        if keys.get("rope_parameters") or not (rope := rope.get("full_attention")):
+            return keys
+    for key, other in _OTHER_NAMES.items():
+        if rope.get(key) is not None:
+            keys |= {name: rope[key] for name in (key, other) if name in declared}
+    kind = _kind(rope)
+    scaling = {key: value for key, value in rope.items() if key not in _OTHER_NAMES}
+    if kind != "default":
+        # Some classes look under one name and some under the other.
+        keys["rope_scaling"] = scaling | {"rope_type": kind, "type": rope.get("type", kind)}
+        if "original_max_position_embeddings" in declared & set(rope):
+            keys["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+    elif "rope_scaling" in declared:
+        keys["rope_scaling"] = None
+    return keys
+
+
+def check_scaling(rope: Any, model: nn.Module, where: str, listener: Listener) -> None:
+    """Refuse a scaling that `model` was built without, and warn of one that it approximates."""
+    if not isinstance(rope, dict):
+        return
+    rotations = [m for m in model.modules() if "rope" in type(m).__name__.lower()]
+    for each in rope.values() if _is_by_layer(rope) else [rope]:
+        if not each or (kind := _kind(each)) in _UNSCALED:
+            continue
+        plain = [m for m in rotations if type(m) is nn.RoPE and m.scale == 1]
+        if rotations and len(plain) == len(rotations) and each.get("factor") != 1:
+            raise MlxqError(
+                f"{where} asks for {kind} RoPE scaling, which mlx-lm's class for this model "
+                "ignores. It would compute something else."
+            )
+        if not _is_usual_attention_factor(each, rotations):
+            raise MlxqError(
+                f"{where} gives its {kind} RoPE an attention_factor or mscale that mlx-lm does "
+                "not apply as transformers does. It would compute something else."
+            )
+        if kind == "yarn" and each.get("truncate") is False:
+            listener.warn(f"{where}: mlx-lm ignores YaRN's truncate=false, a small difference.")
+        if kind == "longrope" and each.get("short_factor") != each.get("long_factor"):
+            listener.warn(
+                f"{where}: mlx-lm uses RoPE's long_factor at every length, where transformers "
+                "uses short_factor for short texts. Their results differ somewhat."
+            )
+
+
+def _is_usual_attention_factor(rope: Mapping[str, Any], rotations: list[nn.Module]) -> bool:
+    wanted = rope.get("attention_factor")
+    if wanted is None and _kind(rope) == "yarn" and (factor := rope.get("factor") or 1) > 1:
+        both = rope.get("mscale") and rope.get("mscale_all_dim")
+        over, under = (rope["mscale"], rope["mscale_all_dim"]) if both else (1, 0)
+        wanted = (0.1 * over * math.log(factor) + 1) / (0.1 * under * math.log(factor) + 1)
+    built = [vars(m)[key] for m in rotations for key in ("mscale", "_scale") if key in vars(m)]
+    return wanted is None or not built or any(math.isclose(wanted, b, rel_tol=1e-3) for b in built)
+
+
+def _kind(rope: Mapping[str, Any]) -> Any:
+    return rope.get("rope_type") or rope.get("type") or "default"
+
+
+def _is_by_layer(rope: Mapping[str, Any]) -> bool:
+    return all(value is None or isinstance(value, dict) for value in rope.values())
