@@ -1,1 +1,26 @@
 """Shrink a language model to MLX group-quantized weights, run it, and see what was lost."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.version import __version__
+
+__all__ = ["Listener", "MlxqError", "__version__", "convert", "generate", "load"]
+
+if TYPE_CHECKING:
+    from mlxq.api import convert
+    from mlxq.runtime.generation import generate
+    from mlxq.runtime.loading import load
+else:
+    # Imported at first use: they bring in MLX and transformers, which take seconds.
+    _HOMES = {"convert": "api", "generate": "runtime.generation", "load": "runtime.loading"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mlxq' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"mlxq.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -15,3 +15,16 @@ class Listener:
 
     def progress(self, task: str, done: int, total: int) -> None:
         """`done` of `total` units of `task` are finished; the task ends when they are equal."""
+
+
+class Quiet(Listener):
+    """Passes on progress alone, for work whose warnings have been given once already."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def warn(self, message: str) -> None:
+        pass
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        self._listener.progress(task, done, total)

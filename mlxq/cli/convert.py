@@ -1,15 +1,19 @@
 """mlxq convert"""
 
-import json
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from mlxq.cli import source_flags as flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.errors import MlxqError
 from mlxq.sizes import parse_size
+
+if TYPE_CHECKING:
+    from mlxq.conversion.request import Request
 
 
 def command(
@@ -24,8 +28,8 @@ def command(
         int | None, Option("--bits", "--q-bits", help="2, 3, 4, 5, 6 or 8. [default: 4]")
     ] = None,
     group_size: Annotated[
-        int, Option("--group-size", "--q-group-size", help="Weights to a scale: 32, 64 or 128.")
-    ] = 64,
+        int | None, Option("--group-size", "--q-group-size", help="32, 64 or 128. [default: 64]")
+    ] = None,
     method: Annotated[
         str, Option(help="imatrix; gptq, slower and better; or rtn, mlx-lm's plain rounding.")
     ] = "imatrix",
@@ -49,25 +53,13 @@ def command(
     calibration_tokens: Annotated[
         int | None, Option(help="How much text to fit on. [default: 2048; for gptq, 16384]")
     ] = None,
-    adapter: Annotated[
-        Path | None, Option(metavar="DIR", help="A PEFT or mlx-lm LoRA to merge.")
-    ] = None,
-    base: Annotated[
-        str | None, Option(metavar="SOURCE", help="Where to find tensors that a manifest lacks.")
-    ] = None,
-    tokenizer: Annotated[
-        str | None, Option(metavar="PATH", help="A tokenizer's file, folder or Hub id.")
-    ] = None,
-    config: Annotated[
-        Path | None, Option(metavar="FILE", help="A config, for a source that lacks one.")
-    ] = None,
-    setting: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeats.")
-    ] = None,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let the source's own Python files run.")
-    ] = False,
+    adapter: flags.Adapter = None,
+    base: flags.Base = None,
+    tokenizer: flags.Tokenizer = None,
+    config: flags.Config = None,
+    setting: flags.Settings = None,
+    revision: flags.Revision = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show the plan, size and memory; write nothing.")
     ] = False,
@@ -76,7 +68,7 @@ def command(
         str | None, Option(metavar="REPO", help="Then upload to this Hub repo.")
     ] = None,
     private: Annotated[bool, Option("--private", help="Make that repo private.")] = False,
-    hf_path: Annotated[str | None, Option("--hf-path", "--model", help="SOURCE.")] = None,
+    hf_path: Annotated[str | None, Option("--hf-path", "--model", help="As SOURCE.")] = None,
     quantize: Annotated[bool, Option("-q", "--quantize", help="The default.")] = False,
 ) -> None:
     """Convert a checkpoint to a quantized MLX folder."""
@@ -84,50 +76,63 @@ def command(
         raise typer.BadParameter("name one source: a Hub id, a folder or a file.")
     if no_quantize and (quantize or bits is not None):
         raise MlxqError("--no-quantize cannot go with -q or --bits.")
-    if bits is not None and (bpw is not None or max_size is not None):
-        raise MlxqError("--bpw and --max-size choose the bits themselves. Leave out --bits.")
     if private and upload_repo is None:
         raise MlxqError("--private needs --upload-repo.")
 
-    from mlxq.cli.summary import print_summary
     from mlxq.conversion.recipe import Recipe
-
-    recipe = Recipe(
-        quantize=not no_quantize,
-        bits=Recipe.bits if bits is None else bits,
-        group_size=group_size,
-        method=method.lower(),
-        bpw=bpw,
-        max_size=None if max_size is None else parse_size(max_size),
-        layers={glob: _bits(glob, value) for glob, value in _pairs("--layer", layer)},
-        dtype=dtype and dtype.lower(),
-        calibration=calibration,
-        calibration_tokens=calibration_tokens,
-    )
-    settings = {key: _value(text) for key, text in _pairs("--set", setting)}
-
-    from mlxq.conversion.convert import convert
     from mlxq.conversion.request import Request
     from mlxq.converters.checkpoint import SourceOptions
 
+    pairs = flags.parse_pairs("--layer", "'*.down_proj=8'", layer)
+    recipe = Recipe(
+        quantize=not no_quantize,
+        bits=Recipe.bits if bits is None else bits,
+        group_size=Recipe.group_size if group_size is None else group_size,
+        method=method.lower(),
+        bpw=bpw,
+        max_size=None if max_size is None else parse_size(max_size),
+        layers={glob: _bits(glob, value) for glob, value in pairs},
+        dtype=dtype and dtype.lower(),
+        calibration=calibration and calibration.expanduser(),
+        calibration_tokens=calibration_tokens,
+    )
+    settings = flags.parse_settings(setting)
     options = SourceOptions(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
+    output = output and output.expanduser()
     request = Request(source or hf_path or "", output, recipe, options, force)
     with ConsoleListener() as listener:
-        if (result := convert(request, listener)) is None:
-            return
-        folder, report = result
-        print_summary(report, folder)
+        if recipe.has_budget and (bits or group_size):
+            listener.warn("A budget chooses bits and groups itself. --layer sets a layer's bits.")
+        _run(request, dry_run, upload_repo, private, listener)
 
 
-def _pairs(flag: str, arguments: list[str] | None) -> list[tuple[str, str]]:
-    pairs = []
-    for argument in arguments or ():
-        key, equals, value = argument.partition("=")
-        if not (key.strip() and equals):
-            example = "'*.down_proj=8'" if flag == "--layer" else "n_head=12"
-            raise MlxqError(f"{flag} takes a pair such as {example}, not {argument!r}.")
-        pairs.append((key.strip(), value.strip()))
-    return pairs
+def _run(
+    request: "Request", dry_run: bool, repo: str | None, private: bool, listener: ConsoleListener
+) -> None:
+    from mlxq.cli.plan import print_plan
+    from mlxq.cli.summary import print_summary
+    from mlxq.cli.upload import print_upload
+    from mlxq.conversion.convert import run_conversion
+    from mlxq.conversion.job import prepare
+    from mlxq.hub.upload import check_destination, upload_folder
+    from mlxq.ranks import join_ranks
+
+    ranks = join_ranks()
+    if repo is not None and (ranks is None or ranks.rank == 0):
+        check_destination(repo, private, listener)
+    if dry_run:
+        print_plan(prepare(request, listener, writes=False))
+        return
+    folder, report = run_conversion(request, listener)
+    if report is None:
+        return
+    print_summary(report, folder)
+    if repo is not None:
+        try:
+            print_upload(upload_folder(folder, repo, private, False, listener))
+        except MlxqError as error:
+            again = shlex.join(["mlxq", "upload", str(folder), repo, *["--private"] * private])
+            raise MlxqError(f"{error} The model is converted; `{again}` tries again.") from error
 
 
 def _bits(glob: str, text: str) -> int | None:
@@ -136,12 +141,3 @@ def _bits(glob: str, text: str) -> int | None:
     if not text.isdecimal():
         raise MlxqError(f"--layer {glob!r} takes a number of bits or 'float', not {text!r}.")
     return int(text)
-
-
-def _value(text: str) -> Any:
-    """JSON where it is JSON, as `12`, `1e6` and `true` are; else the text itself."""
-    words = {"true": True, "false": False, "null": None, "none": None}
-    try:
-        return words[text.lower()] if text.lower() in words else json.loads(text)
-    except (ValueError, RecursionError):
-        return text

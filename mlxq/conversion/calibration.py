@@ -84,7 +84,7 @@ class CalibrationPass:
         output: mx.array | None = None,
     ) -> Inputs:
         clean, actual = self._halves(rows(x))
-        routes, drift, magnitudes = None, None, clean
+        routes, target, magnitudes = None, None, clean
         if experts is not None:
             clean_routes, routes = self._halves(view(experts).reshape(-1))
             if self._feedback:  # a token sent elsewhere has no clean twin at this expert
@@ -92,12 +92,16 @@ class CalibrationPass:
         if stream is not None and output is not None:
             clean_stream, actual_stream = self._halves(rows(stream))
             magnitudes = clean_stream + rows(output)
-            drift = clean_stream - actual_stream if self._feedback else None
+            if self._feedback:  # the layer also makes up for how far the stream has strayed
+                target = magnitudes - actual_stream
+                if "bias" in (module := self._streamed.layers[name].module):
+                    target -= floats(module["bias"])
         weights = token_weights(magnitudes)
         if not np.isfinite(weights).all():
             raise MlxqError(f"The model's values overflow at {name}: its weights are damaged.")
         fitted = len(clean) * self._fitted_share[0] // self._fitted_share[1]
-        return Inputs(clean, actual, weights, drift, routes, fitted)
+        looked_up = self._streamed.layers[name].kind == "embedding"
+        return Inputs(clean, actual, weights, target, routes, fitted, looked_up)
 
     def _halves(self, array: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         half = len(array) // 2
@@ -112,7 +116,7 @@ class CalibrationPass:
 
         def moments(seen: Inputs) -> tuple[Moments, Moments]:
             """Layers that read the same array, as q, k and v do, share its sums."""
-            if x is None or seen is not inputs or seen.drift is not None:
+            if x is None or seen is not inputs or seen.target is not None:
                 self._shared = None
                 return seen.moments()
             if self._shared is None or self._shared[0] is not x:
@@ -121,7 +125,10 @@ class CalibrationPass:
 
         solved = self._solver.solve(weight, precision, inputs, moments if self._feedback else None)
         error = _output_error(weight, inputs) if inputs else None
-        self._files.add_quantized(name, weight, solved.packed, solved.method, error)
+        # Every row of a table is read alike, so there the unweighted search is no fallback.
+        is_table = inputs is None and self._streamed.layers[name].kind == "embedding"
+        method = "imatrix" if is_table else solved.method
+        self._files.add_quantized(name, weight, solved.packed, method, error)
         self._advance()
 
 

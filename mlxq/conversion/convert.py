@@ -8,26 +8,32 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxq.conversion.job import Job, prepare
+from mlxq.conversion.memory import bounded_cache
 from mlxq.conversion.request import Request
 from mlxq.conversion.weight_files import started_as
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.checkpoint import SourceOptions
+from mlxq.converters.side_files import CARD
 from mlxq.converters.source import open_checkpoint
 from mlxq.corpus.windows import held_out_windows
 from mlxq.errors import MlxqError
-from mlxq.listener import Listener
+from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.ranks import Ranks, join_ranks
+from mlxq.report.card import edited_card, model_card
 from mlxq.report.evaluation import evaluate
-from mlxq.report.record import Calibration, LayerRecord, Quality, Report, Source, write_report
-from mlxq.report.verdict import damage_warning
+from mlxq.report.layer_losses import with_layer_losses
+from mlxq.report.record import Calibration, LayerRecord, Report, Source, write_report
+from mlxq.report.verdict import DAMAGED_KL, damage_warning
 from mlxq.staging import check_free_space, staged_folder
 
 _HELD_OUT_TOKENS = 1024
+_BLAME_TOKENS = 512
 
 
-def convert(request: Request, listener: Listener) -> tuple[Path, Report] | None:
-    """The new folder and its report; None on a rank that only helped."""
+@bounded_cache()
+def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report | None]:
+    """The new folder and its report. A rank that only helped has no report."""
     ranks = join_ranks()
     writes = ranks is None or ranks.rank == 0
     job = prepare(request, listener, writes)
@@ -35,7 +41,7 @@ def convert(request: Request, listener: Listener) -> tuple[Path, Report] | None:
         raise MlxqError("The ranks differ in their source, flags, text or version of mlxq.")
     if ranks and not writes:
         _assist(job, ranks, listener)
-        return None
+        return job.output, None
 
     sources = request.inputs(job.checkpoint.origin)
     journal = _journal_key(job, sources) if request.recipe.method == "gptq" and not ranks else None
@@ -49,8 +55,9 @@ def convert(request: Request, listener: Listener) -> tuple[Path, Report] | None:
         layers = write_weights(job, folder, journal, ranks, listener)
         report = _complete(job, folder, layers)
         if job.windows is not None:
-            report = replace(report, quality=_quality(job, folder, listener))
+            report = _measured(report, job, folder, listener)
         write_report(report, folder)
+        _write_card(report, job, folder, listener)
         _meet(ranks)
     with suppress(MlxqError):  # the folder is whole, whatever becomes of the others now
         _meet(ranks)
@@ -108,15 +115,25 @@ def _complete(job: Job, folder: Path, layers: tuple[LayerRecord, ...]) -> Report
     )
 
 
-class _Silent(Listener):
-    def warn(self, message: str) -> None:
-        """What there is to say of this model was said when its source was read."""
-
-
-def _quality(job: Job, folder: Path, listener: Listener) -> Quality:
+def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Report:
     """Scored from the files as written, so a fault in writing them would show too."""
     options = SourceOptions(trust_remote_code=job.request.options.trust_remote_code)
-    written = build_network(open_checkpoint(str(folder), options, _Silent()), _Silent())
+    quiet = Quiet(listener)
+    written = build_network(open_checkpoint(str(folder), options, quiet), quiet)
     count = -(-_HELD_OUT_TOKENS // job.window_length)
     windows = held_out_windows(job.tokenizer, count, job.window_length)
-    return evaluate(job.streamed, [written], windows, listener)[0].quality()
+    quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
+    if quality.kl >= DAMAGED_KL:
+        report = with_layer_losses(
+            report, job.streamed, written, job.tokenizer, listener, _BLAME_TOKENS
+        )
+    return replace(report, quality=quality)
+
+
+def _write_card(report: Report, job: Job, folder: Path, listener: Listener) -> None:
+    if (card := edited_card(job.output)) is not None:
+        listener.warn(f"Kept your edited {job.output / CARD}. Any figures in it are the old ones.")
+    else:
+        model_file = job.checkpoint.config.get("model_file")
+        card = model_card(report, job.checkpoint.origin, model_file).encode()
+    (folder / CARD).write_bytes(card)

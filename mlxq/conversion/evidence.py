@@ -1,6 +1,6 @@
 """What the calibration text shows of one layer, summed from its inputs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ _CHUNK = 2048  # rows at a time, to keep temporaries small
 _POOLED_ROWS = 16  # how many rows' worth of all experts' statistics each expert starts with
 import os
 
+ISO = float(os.environ.get("ISO", ".4"))
 TOKENW = os.environ.get("TOKENW", "after")
 POW = float(os.environ.get("POW", "1"))
 
@@ -23,9 +24,10 @@ class Inputs:
     clean: Floats  # [n, columns], in the original model
     actual: Floats  # the same tokens in the quantized model
     weights: Floats  # [n]: how much an error on each row matters
-    drift: Floats | None = None  # [n, outputs]: the clean residual stream less the actual one
+    target: Floats | None = None  # [n, outputs]: what to aim at, if not the clean output
     experts: NDArray[np.integer] | None = None  # [n]
     fitted: int = 0  # rows from here on are kept from the trial fits
+    looked_up: bool = False  # the weight is also an embedding
 
     def of_expert(self, expert: int) -> "Inputs":
         rows = np.flatnonzero(self.experts == expert)
@@ -47,18 +49,18 @@ class Inputs:
 
     def _moments(self, start: int, stop: int) -> Moments:
         columns = self.clean.shape[1]
-        inputs, shift = np.zeros((2, columns, columns), np.float32)
-        drift = None if self.drift is None else np.zeros((columns, self.drift.shape[1]), np.float32)
+        width = columns if self.target is None else self.target.shape[1]
+        inputs, cross = (np.zeros((columns, count), np.float32) for count in (columns, width))
         for first in range(start, stop, _CHUNK):
             rows = slice(first, min(first + _CHUNK, stop))
             root = np.sqrt(self.weights[rows, None])
             actual = self.actual[rows] * root
             inputs += actual.T @ actual
-            actual *= root
-            shift += actual.T @ (self.clean[rows] - self.actual[rows])
-            if drift is not None and self.drift is not None:
-                drift += actual.T @ self.drift[rows]
-        return Moments(inputs, shift, drift)
+            aim = self.clean[rows] - self.actual[rows] if self.target is None else self.target[rows]
+            cross += actual.T @ (aim * root)
+        if self.looked_up:
+            np.fill_diagonal(inputs, inputs.diagonal() + ISO * np.median(inputs.diagonal()))
+        return Moments(inputs, cross) if self.target is None else Moments(inputs, target=cross)
 
 
 def token_weights(magnitudes: Floats) -> Floats:

@@ -2,17 +2,20 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from mlxq.conversion.budget import fit_budget
 from mlxq.conversion.float_type import choose_storage
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.source import open_checkpoint
 from mlxq.corpus.windows import Windows, calibration_windows
-from mlxq.listener import Listener
+from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.report import probe
 from mlxq.runtime.context_limit import context_limit
 from mlxq.staging import check_output
 from mlxq.tokenizer import Tokenizer, load_tokenizer
@@ -20,6 +23,7 @@ from mlxq.version import __version__
 
 _WINDOW_TOKENS = 256
 _RANGE_TOKENS = 512  # enough to see how large a model's values get
+_PROBE_TOKENS = 1024  # on which a budget weighs the layers
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     if writes:
         output = request.output_for(origin)
         check_output(output, force=request.force, sources=request.inputs(origin))
+    if checkpoint.quantized:
+        listener.warn(
+            f"{request.source} is already quantized, so its loss is kept and is not in the report. "
+            "Convert the original if you can."
+        )
     network = build_network(checkpoint, listener)
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
@@ -65,9 +74,19 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
 
     def sample() -> Windows:
         if windows is None:
-            return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, listener)
+            return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
         return windows[:: max(1, windows.size // _RANGE_TOKENS)]
 
     plan = plan_layers(network, streamed.layers, recipe, listener)
     plan = replace(plan, storage=choose_storage(streamed, recipe.dtype, sample, listener))
+    if recipe.has_budget:
+        probed = partial(
+            calibration_windows,
+            tokenizer,
+            recipe.calibration,
+            min(recipe.tokens, _PROBE_TOKENS),
+            min(length, probe.WINDOW_TOKENS),
+            Quiet(listener),
+        )
+        plan = fit_budget(plan, recipe, checkpoint.files, streamed, probed, listener)
     return Job(request, checkpoint, streamed, tokenizer, windows, length, plan)

@@ -14,8 +14,6 @@ from mlxq.quantize.packing import Floats, Precision, Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage, stored
 
-_SWEEPS = 2
-
 
 @dataclass(frozen=True)
 class Hessian:
@@ -42,18 +40,16 @@ class Hessian:
         solution[self.order] = cho_solve((self.factor, True), right[self.order], check_finite=False)
         return solution
 
-    def loss(self, error: Floats) -> Floats:
-        """[rows], for errors of [rows, columns]."""
-        loss: Floats = np.einsum("rc,rc->r", error @ self.matrix, error)
-        return loss
-
 
 def quantize_with_feedback(
-    weight: Floats, hessian: Hessian, precision: Precision, storage: Storage
+    weight: Floats, hessian: Hessian, precision: Precision, storage: Storage, sweeps: int
 ) -> Quantized:
-    """The groups' grids are fixed first, so columns can go in any order with no index table."""
+    """The groups' grids are fixed first, so columns can go in any order with no index table.
+
+    Each of `sweeps` then tunes every scale, bias and code once more.
+    """
     rows = len(weight)
-    padded = np.pad(weight, ((0, -rows % native.LANES), (0, 0)))
+    padded = np.pad(weight, ((0, -rows % native.ROWS), (0, 0)))
     left_after_feedback = np.empty(weight.shape[1], np.float32)
     left_after_feedback[hessian.order] = hessian.factor.diagonal() ** 2
     grids = search(padded, left_after_feedback, precision, storage)
@@ -62,7 +58,7 @@ def quantize_with_feedback(
         np.ascontiguousarray(a.T) for a in (padded, grids.scales, grids.biases)
     )
     codes, errors = _round_in_order(values, scales, biases, hessian, precision)
-    for _ in range(_SWEEPS):
+    for _ in range(sweeps):
         _improve_groups(values, codes, scales, biases, errors, hessian.matrix, precision, storage)
     return Quantized(
         np.ascontiguousarray(codes.astype(np.uint8).T[:rows]),

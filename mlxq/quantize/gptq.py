@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlxq.quantize import native
 from mlxq.quantize.feedback import Hessian, quantize_with_feedback
 from mlxq.quantize.packing import Floats, Precision, Quantized
 from mlxq.quantize.search import search
@@ -16,33 +17,44 @@ from mlxq.quantize.storage import Storage
 # Each adds that fraction of the Hessian's diagonal to it: trust in the text, from much to little.
 DAMPINGS = (0.01, 0.05, 0.25, 1.5)
 _FLOOR = 0.01  # of the median diagonal entry, for channels that the text never woke
-_TRIAL_ROWS = 96
+_SWEEPS = 2
 
 RowSolver = Callable[[slice], Quantized]
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Sums over tokens."""
+    """Sums over tokens. Layers that read the same inputs can share those that have no `target`."""
 
     inputs: Floats  # Z'Z, [columns, columns]
-    shift: Floats  # Z'(X - Z), [columns, columns]
-    drift: Floats | None = None  # Z'(how far the residual stream has strayed), [columns, rows]
+    shift: Floats | None = None  # Z'(X - Z), to aim at X W'
+    target: Floats | None = None  # or Z'Y, [columns, rows], to aim at any Y
 
     def __add__(self, other: "Moments") -> "Moments":
-        drift = None if self.drift is None or other.drift is None else self.drift + other.drift
-        return Moments(self.inputs + other.inputs, self.shift + other.shift, drift)
+        pairs = ((self.shift, other.shift), (self.target, other.target))
+        sums = (None if a is None or b is None else a + b for a, b in pairs)
+        return Moments(self.inputs + other.inputs, *sums)
 
     def pull(self, weight: Floats, rows: slice) -> Floats:
         """Z'(wanted output - Z W') for these rows of the weight, [columns, rows]."""
-        pull = self.shift @ weight[rows].T
-        return pull if self.drift is None else pull + self.drift[:, rows]
+        if self.target is not None:
+            return self.target[:, rows] - self.inputs @ weight[rows].T
+        assert self.shift is not None
+        return self.shift @ weight[rows].T
 
-    def loss(self, weight: Floats, rows: slice, quantized: Quantized) -> float:
-        """The squared output error of these rows, less that of the unquantized ones."""
-        change = quantized.dense() - weight[rows]
-        slope = change @ self.inputs - 2 * self.pull(weight, rows).T
-        return float(np.einsum("rc,rc->r", slope, change).sum(dtype=np.float64))
+    @property
+    def unit(self) -> np.float32:
+        diagonal = self.inputs.diagonal()
+        return np.float32(np.median(diagonal[diagonal > 0]) if (diagonal > 0).any() else 1)
+
+    def hessian(self, damping: float) -> Hessian | None:
+        """In `unit`s. None if it is not finite, or not positive definite within float32."""
+        damped = self.inputs / self.unit
+        np.fill_diagonal(damped, damped.diagonal() * (1 + damping) + _FLOOR)
+        try:
+            return Hessian.of(damped)
+        except ValueError:
+            return None
 
 
 def gptq_solver(
@@ -58,37 +70,33 @@ def gptq_solver(
     Some rows are fitted to `fit` at each damping and scored on `check`, which that fit has not
     seen. The best damping is then used with all the text. `importance` is imatrix's.
     """
-    sample = slice(0, None, max(1, len(weight) // _TRIAL_ROWS))
+    sample = slice(0, None, -(-len(weight) // native.ROWS))
+    fit_pull, check_pull = fit.pull(weight, sample) / fit.unit, check.pull(weight, sample)
+
+    def loss(quantized: Quantized) -> float:
+        """The squared output error, less that of the unquantized rows."""
+        change = quantized.dense() - weight[sample]
+        slope = change @ check.inputs - 2 * check_pull.T
+        return float(np.einsum("rc,rc->r", slope, change).sum(dtype=np.float64))
+
     losses: dict[float, float] = {}
     for damping in DAMPINGS:
-        if solver := _solver(weight, fit, damping, precision, storage):
-            loss = check.loss(weight, sample, solver(sample))
-            if losses and loss > min(losses.values()):
+        if trial := fit.hessian(damping):
+            aim = weight[sample] + trial.solve(fit_pull).T
+            found = loss(quantize_with_feedback(aim, trial, precision, storage, sweeps=0))
+            if losses and found > min(losses.values()):
                 break
-            if np.isfinite(loss):
-                losses[damping] = loss
-    plain = check.loss(weight, sample, search(weight[sample], importance, precision, storage))
+            if np.isfinite(found):
+                losses[damping] = found
+    plain = loss(search(weight[sample], importance, precision, storage))
     if not losses or not min(losses.values()) < plain:
         return None
-    return _solver(weight, fit + check, min(losses, key=losses.__getitem__), precision, storage)
-
-
-def _solver(
-    weight: Floats, moments: Moments, damping: float, precision: Precision, storage: Storage
-) -> RowSolver | None:
-    diagonal = moments.inputs.diagonal()
-    if not (diagonal > 0).any():
-        return None
-    unit = np.median(diagonal[diagonal > 0])
-    damped = moments.inputs / unit
-    np.fill_diagonal(damped, damped.diagonal() * (1 + damping) + _FLOOR)
-    try:
-        hessian = Hessian.of(damped)
-    except ValueError:  # not finite, or not positive definite within float32
+    whole = fit + check
+    if (hessian := whole.hessian(min(losses, key=losses.__getitem__))) is None:
         return None
 
     def solve(rows: slice) -> Quantized:
-        aim = weight[rows] + hessian.solve(moments.pull(weight, rows) / unit).T
-        return quantize_with_feedback(aim, hessian, precision, storage)
+        aim = weight[rows] + hessian.solve(whole.pull(weight, rows) / whole.unit).T
+        return quantize_with_feedback(aim, hessian, precision, storage, _SWEEPS)
 
     return solve

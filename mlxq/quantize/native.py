@@ -8,5 +8,5 @@ except ImportError:
     loops = twin  # type: ignore[misc]
 
 IS_NATIVE = loops is not twin
-LANES = 16  # the feedback loops take rows in multiples of this
+ROWS = 64  # the feedback loops take rows in multiples of this
 MAX_BLOCK = 128  # and up to this many columns

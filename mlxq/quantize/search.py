@@ -25,10 +25,10 @@ def _trims(bits: int) -> Floats:
 
 def _usable(importance: Floats) -> Floats:
     """Positive and at most 1, whatever the calibration gave."""
-    importance = np.nan_to_num(importance.astype(np.float32), posinf=1e30)
+    importance = np.nan_to_num(importance, posinf=1e30)
     if not (importance > 0).any():
-        return np.ones_like(importance)
-    importance = importance / importance.max()
+        return np.ones(len(importance), np.float32)
+    importance = (importance / importance.max()).astype(np.float32)
     floor = max(_IMPORTANCE_FLOOR * float(np.median(importance[importance > 0])), 1e-20)
     return np.maximum(importance, np.float32(floor))
 
@@ -46,7 +46,7 @@ def search(
     usable = np.ones(columns, np.float32) if importance is None else _usable(importance)
     codes = np.empty((rows, columns), np.uint8)
     scales, biases = np.empty((2, rows, columns // group), np.float32)
-    step, trims = max(1, _PIECE // columns // native.LANES) * native.LANES, _trims(bits)
+    step, trims = max(1, _PIECE // columns // native.ROWS) * native.ROWS, _trims(bits)
 
     def search_piece(start: int) -> None:
         part = slice(start, start + step)

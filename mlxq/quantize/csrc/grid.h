@@ -9,6 +9,7 @@
 /* Rows never interact, so the loops run LANES rows side by side and the compiler vectorizes
    across them. No sum crosses lanes: the result does not depend on the vector width. */
 enum { LANES = 16, MAX_GROUP = 128 };
+enum { ROWS = 64 }; /* the same for error feedback, whose chains of sums need more to overlap */
 #define EACH_LANE for (int l = 0; l < LANES; l++)
 #define INLINE static inline __attribute__((always_inline))
 

@@ -54,7 +54,7 @@ static PyObject *py_round_with_feedback(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*nni", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5],
                           &count, &rows, &bits))
         return NULL;
-    int valid = valid_bits(bits) && count <= MAX_GROUP && rows % LANES == 0 &&
+    int valid = valid_bits(bits) && count <= MAX_GROUP && rows % ROWS == 0 &&
                 holds(&b[VALUES], count, rows, 4) && holds(&b[SCALES], count, rows, 4) &&
                 holds(&b[BIASES], count, rows, 4) && holds(&b[SPREAD], count, count, 4) &&
                 holds(&b[AIMS], count, rows, 4) && holds(&b[CODES], count, rows, 4);
@@ -71,7 +71,7 @@ static PyObject *py_descend_codes(PyObject *self, PyObject *args) {
     int bits;
     if (!PyArg_ParseTuple(args, "y*y*y*w*nni", &b[0], &b[1], &b[2], &b[3], &count, &rows, &bits))
         return NULL;
-    int valid = valid_bits(bits) && count <= MAX_GROUP && rows % LANES == 0 &&
+    int valid = valid_bits(bits) && count <= MAX_GROUP && rows % ROWS == 0 &&
                 holds(&b[GRADIENT], count, rows, 4) && holds(&b[SCALES], 1, rows, 4) &&
                 holds(&b[HESSIAN], count, count, 4) && holds(&b[CODES], count, rows, 4);
     if (valid)

@@ -1,0 +1,73 @@
+"""`mlxq.convert`: the convert command, for Python."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlxq.conversion.convert import run_conversion
+from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.request import Request
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.listener import Listener
+from mlxq.sizes import parse_size
+
+PathName = str | os.PathLike[str]
+
+
+def convert(
+    source: PathName,
+    output: PathName | None = None,
+    *,
+    bits: int = Recipe.bits,
+    group_size: int = Recipe.group_size,
+    method: str = Recipe.method,
+    bpw: float | None = None,
+    max_size: int | str | None = None,
+    layers: Mapping[str, int | None] | None = None,
+    quantize: bool = True,
+    dtype: str | None = None,
+    calibration: PathName | None = None,
+    calibration_tokens: int | None = None,
+    adapter: PathName | None = None,
+    base: PathName | None = None,
+    tokenizer: PathName | None = None,
+    config: PathName | None = None,
+    settings: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    force: bool = False,
+    listener: Listener | None = None,
+) -> Path:
+    """Convert a Hub id, folder or file, and return the new MLX folder.
+
+    The keywords are the flags of `mlxq convert`. `layers` maps a glob to its bits, or to None for
+    float, and `settings` holds what `--set` would. A refusal raises `MlxqError`.
+    """
+    recipe = Recipe(
+        quantize=quantize,
+        bits=bits,
+        group_size=group_size,
+        method=method,
+        bpw=bpw,
+        max_size=parse_size(max_size) if isinstance(max_size, str) else max_size,
+        layers=layers or {},
+        dtype=dtype,
+        calibration=_path(calibration),
+        calibration_tokens=calibration_tokens,
+    )
+    options = SourceOptions(
+        revision=revision,
+        config=_path(config),
+        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+        settings=settings or {},
+        adapter=_path(adapter),
+        base=None if base is None else os.fspath(base),
+        trust_remote_code=trust_remote_code,
+    )
+    request = Request(os.fspath(source), _path(output), recipe, options, force)
+    return run_conversion(request, listener or Listener())[0]
+
+
+def _path(name: PathName | None) -> Path | None:
+    return None if name is None else Path(name).expanduser()

@@ -1,0 +1,36 @@
+"""What `mlxq convert --dry-run` prints."""
+
+import re
+from collections import Counter
+
+from mlxq.cli.console import printable
+from mlxq.cli.summary import print_facts
+from mlxq.conversion.job import Job
+from mlxq.conversion.memory import peak_bytes
+from mlxq.sizes import format_size
+
+
+def print_plan(job: Job) -> None:
+    plan, recipe = job.plan, job.request.recipe
+    method = recipe.method if recipe.quantize else "not quantized"
+    if job.windows is not None:
+        method += f" on {job.windows.size:,} tokens"
+    size = f"{format_size(plan.size)} ({plan.size:,} bytes)"
+    facts = [
+        ("Source", f"{job.checkpoint.family}, {plan.parameters:,} parameters"),
+        ("Method", f"{method}, {plan.storage}"),
+        ("Size", f"{size}, {8 * plan.size / plan.parameters:.2f} bits per weight"),
+        ("Memory", f"about {format_size(peak_bytes(job))}"),
+    ]
+    print_facts(f"Would write {job.output}", facts)
+    kinds: dict[str, Counter[tuple[int, int]]] = {}
+    for name, precision in plan.precisions.items():
+        counts = kinds.setdefault(re.sub(r"\.\d+\.", ".*.", name), Counter())
+        counts[(precision.bits, precision.group_size) if precision else (0, 0)] += 1
+    print("Layers, as bits/group")
+    for kind, counts in kinds.items():
+        shares = ", ".join(
+            f"{count} at {bits}/{group}" if bits else f"{count} float"
+            for (bits, group), count in sorted(counts.items())
+        )
+        print(printable(f"  {kind:<{max(map(len, kinds))}}  {shares}"))

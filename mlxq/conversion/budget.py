@@ -1,0 +1,121 @@
+"""--bpw and --max-size: each layer's bits and group, by its effect on the model's output."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mlxq.conversion.plan import Plan
+from mlxq.conversion.recipe import Recipe
+from mlxq.corpus.windows import Windows
+from mlxq.cpu.arrays import view, widen
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.allocation import Choice, allocate
+from mlxq.quantize.packing import BITS, GROUP_SIZES, Precision, stored_bytes
+from mlxq.quantize.search import search
+from mlxq.report.sensitivity import Sensitivity, measure_sensitivities
+
+_FEWEST_ROWS = 32
+_ROW_SHARE = 64  # of a tall layer, one row in this many is tried
+
+# Room for the config, index, report and card, which are written after the plan is made.
+_TEXT_BYTES = 20_000
+_TEXT_BYTES_PER_LAYER = 2_000
+
+
+def fit_budget(
+    plan: Plan,
+    recipe: Recipe,
+    files: Mapping[str, bytes],
+    streamed: StreamedNetwork,
+    windows: Callable[[], Windows],
+    listener: Listener,
+) -> Plan:
+    """`plan` with the layers that are not fixed given the precisions that lose least."""
+    sizes = {name: _sizes(plan, name) for name in plan.precisions if name not in plan.fixed}
+    smallest = {name: min(some, key=some.__getitem__) for name, some in sizes.items()}
+    floor = replace(plan, precisions={**plan.precisions, **smallest})
+    limit = _weight_limit(floor, recipe, files)
+    choices = _choices(plan, sizes, _sensitivities(streamed, windows(), listener), listener)
+    room = limit - floor.size + sum(sizes[name][smallest[name]] for name in sizes)
+    while True:
+        chosen = {name: choice.precision for name, choice in allocate(choices, room).items()}
+        plan = replace(plan, precisions={**plan.precisions, **chosen})
+        if (excess := plan.size - limit) <= 0:
+            return plan
+        room -= excess  # the headers grow a little with the tensors
+
+
+def _sizes(plan: Plan, name: str) -> dict[Precision, int]:
+    shape = plan.network.weights[f"{name}.weight"].shape
+    return {
+        Precision(bits, group): stored_bytes(shape, bits, group, plan.dtype.size)
+        for bits in BITS
+        for group in GROUP_SIZES
+        if shape[-1] % group == 0
+    }
+
+
+def _weight_limit(floor: Plan, recipe: Recipe, files: Mapping[str, bytes]) -> int:
+    """The bytes that the safetensors files may take. --max-size is for the whole folder."""
+    if recipe.bpw is not None:
+        limit = math.floor(recipe.bpw * floor.parameters / 8)
+        least = f"--bpw {math.floor(800 * floor.size / floor.parameters + 1) / 100}"
+    else:
+        others = sum(map(len, files.values())) + 2 * len(repr(floor.network.config))
+        others += _TEXT_BYTES + _TEXT_BYTES_PER_LAYER * len(floor.precisions)
+        limit = (recipe.max_size or 0) - others
+        total = floor.size + others
+        unit, name = (10**6, "MB") if total >= 10**8 else (10**3, "kB")
+        least = f"--max-size {math.ceil(total / unit)}{name}"
+    if floor.size > limit:
+        raise MlxqError(f"This model cannot be made so small. The least that it fits is {least}.")
+    return limit
+
+
+def _sensitivities(
+    streamed: StreamedNetwork, windows: Windows, listener: Listener
+) -> dict[str, Sensitivity]:
+    try:
+        return measure_sensitivities(streamed, windows, listener)
+    except MlxqError as error:
+        listener.warn(
+            f"Bits are shared out by weight error alone, which is a poorer guide. {error}"
+        )
+        return {}
+
+
+def _choices(
+    plan: Plan,
+    sizes: Mapping[str, Mapping[Precision, int]],
+    sensitivities: Mapping[str, Sensitivity],
+    listener: Listener,
+) -> dict[str, list[Choice]]:
+    """Quantize some rows of each layer at every precision, and see what that would cost."""
+    choices: dict[str, list[Choice]] = {}
+    rates = []  # KL for each unit of squared relative error, in the layers that have both
+    for done, (name, some) in enumerate(sizes.items(), 1):
+        stored = view(plan.network.weights[f"{name}.weight"].load())
+        stored = stored.reshape(-1, stored.shape[-1])
+        count = min(len(stored), max(_FEWEST_ROWS, len(stored) // _ROW_SHARE))
+        rows = np.linspace(0, len(stored) - 1, count).astype(np.intp)
+        sample, sensitivity = widen(stored[rows]), sensitivities.get(name)
+        norm = float(np.square(sample, dtype=np.float64).sum()) or 1.0
+        importance = sensitivity.uses[0].columns.sum(axis=0) if sensitivity else None
+        choices[name] = []
+        for precision, size in some.items():
+            error = search(sample, importance, precision, plan.storage).dense() - sample
+            loss = relative = float(np.square(error, dtype=np.float64).sum()) / norm
+            if sensitivity and relative:
+                loss = sensitivity.kl(error, rows)
+                rates.append(loss / relative)
+            choices[name].append(Choice(precision, size, loss))
+        listener.progress("Trying each precision", done, len(sizes))
+    typical = statistics.median(rates) if rates else 1.0
+    for name in sizes.keys() - sensitivities.keys():
+        choices[name] = [replace(choice, loss=choice.loss * typical) for choice in choices[name]]
+    return choices
