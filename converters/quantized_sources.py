@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import mlx.core as mx
+
 from mlxq.converters.awq_gptq import expand_awq, expand_gptq
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.scaled_floats import expand_fp8, expand_mxfp4, is_fp8
@@ -29,11 +31,7 @@ def expand_quantized(source: Source) -> Tensors:
     """The source's tensors, with floats in place of any that are quantized."""
     tensors, settings = source.tensors, _settings(source)
     if not settings and not any(map(is_fp8, tensors.values())):
-        if packed := next((name for name in tensors if name.endswith(".qweight")), None):
-            raise MlxqError(
-                f"{tensors[packed].file}: {packed} is packed as by AWQ or GPTQ, but "
-                f"{source.config_file.name} has no quantization_config to say how."
-            )
+        _refuse_packed(tensors, source.config_file.name)
         return tensors
     method = _method(settings)
     if method not in _METHODS:
@@ -52,6 +50,19 @@ def expand_quantized(source: Source) -> Tensors:
         if is_stored_transposed(source.config, name):
             expanded[name] = expanded[name].then(lambda w: w.T, expanded[name].shape[::-1])
     return expanded
+
+
+def _refuse_packed(tensors: Tensors, config_name: str) -> None:
+    for name, tensor in tensors.items():
+        by_mlx = name.endswith(".weight") and tensor.dtype == mx.uint32
+        if by_mlx or name.endswith(".qweight"):
+            tool, key = (
+                ("MLX", "quantization") if by_mlx else ("AWQ or GPTQ", "quantization_config")
+            )
+            raise MlxqError(
+                f"{tensor.file}: {name} is packed as by {tool}, but {config_name} has no {key} "
+                "to say how. Is the config this model's?"
+            )
 
 
 def _settings(source: Source) -> Settings:

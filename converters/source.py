@@ -14,6 +14,7 @@ from mlxq.converters import (
     side_files,
     weight_manifest,
 )
+from mlxq.converters.adapters import ADAPTER_CONFIG, with_adapter
 from mlxq.converters.byte_ranges import refuse_placeholder
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.source_files import Source
@@ -45,7 +46,7 @@ FORMATS: list[Format] = [
 def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> Checkpoint:
     """Read a folder, a file or a Hub id of any format. No tensor is loaded yet."""
     found = find_source(source, options, listener)
-    checkpoint = read_source(found)
+    checkpoint = with_adapter(read_source(found), options, listener)
     if not any(map(side_files.is_vocabulary_file, checkpoint.files)):
         raise MlxqError(
             f"{found.tokenizer or found.folder} has no tokenizer, such as tokenizer.json or "
@@ -76,7 +77,16 @@ def read_source(source: Source) -> Checkpoint:
     if reader is None:
         if not source.path.is_dir():
             refuse_placeholder(source.path)
+        if (source.folder / ADAPTER_CONFIG).exists():
+            raise MlxqError(
+                f"{source.path} is an adapter, not a whole model. "
+                "Name the model that it was trained on, and add --adapter with this folder."
+            )
+        if gguf := next(source.folder.glob("*.gguf"), None):
+            raise MlxqError(f"{gguf} is a GGUF file, which mlxq does not read. Use the original.")
         raise MlxqError(f"{source.path} holds no weights in a format that mlxq reads.")
+    if source.options.base and reader is not weight_manifest:
+        raise MlxqError("--base fills the gaps of a weight manifest, and this source is not one.")
     checkpoint = reader.read(source)
     files = side_files.licence_files(source.folder) | dict(checkpoint.files)
     return replace(checkpoint, files=files)

@@ -39,6 +39,7 @@ def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
     parameters: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
     where = _where(checkpoint)
     extra = [name for name in tensors if name not in parameters and not _BUFFER.fullmatch(name)]
+    extra = [name for name in extra if not _is_zero_bias(name, tensors[name])]
     if missing := [name for name in parameters if name not in tensors]:
         instead = f" It has no use for {listed(extra, 3)}." if extra else ""
         raise MlxqError(f"{where} lacks tensors that its config needs: {listed(missing)}.{instead}")
@@ -79,6 +80,11 @@ def _check_fit(name: str, tensor: LazyTensor, parameter: mx.array) -> None:
             f"{tensor.file}: {name} is {kind}, with no scales that mlxq knows to make floats of it. "
             "Convert from the model's float weights."
         )
+
+
+def _is_zero_bias(name: str, tensor: LazyTensor) -> bool:
+    """AutoGPTQ gave every layer a bias, whether the model has one or not."""
+    return name.endswith(".bias") and len(tensor.shape) == 1 and not tensor.load().any().item()
 
 
 def _lies_inside_a_layer(name: str, parameters: Mapping[str, mx.array]) -> bool:
