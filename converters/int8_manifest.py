@@ -12,7 +12,7 @@ from mlxq.converters import byte_ranges
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.lazy_ops import concatenated
-from mlxq.converters.manifest_ranges import Range, check_ranges, offset_of
+from mlxq.converters.manifest_ranges import Range, check_ranges, offset_of, unlisted_bytes
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded
 from mlxq.converters.tokenizer_conversion import charset_tokenizer
@@ -75,9 +75,11 @@ def read(source: Source) -> Checkpoint:
                 f"its dims give {list(shapes[name])}" if name in shapes else "the network lacks"
             )
             raise MlxqError(f"{path} lists {name} {list(tensor.shape)}, where {wanted}.")
+    blob = source.folder / _BLOB
+    if unlisted_bytes(place for place, _, _ in _ranges(manifest).values()):
+        raise MlxqError(f"{blob} is longer than {_MANIFEST} says. They are from different saves.")
     if source.tokenizer:
         source.listener.warn(f"--tokenizer is not used: the charset in {path} is the tokenizer.")
-    blob = source.folder / _BLOB
     source.listener.warn(
         f"{blob} is already quantized ({_QUANTIZED}). It is expanded to floats, "
         "and quantizing again adds to its error."

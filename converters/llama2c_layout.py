@@ -99,10 +99,18 @@ def read_layout(path: Path) -> Layout:
     else:
         raise MlxqError(f"{path} is not a PyTorch, safetensors or llama2.c file, or is damaged.")
     size = byte_ranges.file_size(path)
-    if exact := [layout for layout in layouts if layout.file_size() == size]:
-        return exact[0]
+    for layout in layouts:
+        if layout.file_size() == size and not _has_negative_scale(layout, path):
+            return layout
     byte_ranges.require_bytes(path, _meant(layouts, size, path).file_size())
-    raise MlxqError(f"{path} is damaged: it is longer than its header says. Download it again.")
+    raise MlxqError(f"{path} is damaged: it does not fit its header. Download it again.")
+
+
+def _has_negative_scale(layout: Layout, path: Path) -> bool:
+    """As a float file has, if it was cut at the very size of an 8-bit one."""
+    ranged = layout.sections() if layout.version is Version.U8 else []
+    starts = (section.offset for section in ranged if section.name != ROTARY_TABLES)
+    return any(byte_ranges.read_numbers(path, start, 2, "<f4")[1] < 0 for start in starts)
 
 
 def _meant(layouts: list[Layout], size: int, path: Path) -> Layout:

@@ -1,5 +1,6 @@
 """A manifest's byte ranges must not overlap. Where the files are full, any wrong offset does."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,6 +9,8 @@ from pathlib import Path
 from mlxq.converters import byte_ranges
 from mlxq.converters.fields import Fields
 from mlxq.errors import MlxqError
+
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True, order=True)
@@ -23,6 +26,15 @@ def offset_of(entry: Fields, name: str) -> int:
     if type(offset) is not int or not 0 <= offset < 2**62:
         raise MlxqError(f"{entry.file} is damaged: {name} has no valid offset.")
     return offset
+
+
+def unlisted_bytes(ranges: Iterable[Range]) -> dict[Path, int]:
+    """For each file that has more of them than alignment explains, the bytes in no range."""
+    listed: dict[Path, list[int]] = defaultdict(list)
+    for place in ranges:
+        listed[place.file].append(place.length)
+    spare = {file: byte_ranges.file_size(file) - sum(lengths) for file, lengths in listed.items()}
+    return {file: n for file, n in spare.items() if n > _ALIGNMENT * len(listed[file])}
 
 
 def check_ranges(ranges: Iterable[Range], manifest: Path) -> None:

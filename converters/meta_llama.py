@@ -139,7 +139,7 @@ def _join(
     for shard, file in zip(shards, files, strict=False):
         if absent := [name for name in names if name not in shard]:
             raise MlxqError(f"{file} lacks {listed(folded(absent))}, which other shards hold.")
-    joined = {}
+    joined, unlike = {}, set[Path]()
     for name in names:
         first, *rest = parts = [shard[name] for shard in shards]
         if odd := [part for part in rest if (part.shape, part.dtype) != (first.shape, first.dtype)]:
@@ -151,12 +151,25 @@ def _join(
             joined[name] = concatenated(parts, axis=int(by_columns))
         else:
             joined[name] = first
-            if odd := [part for part in rest if not mx.allclose(part.load(), first.load(), 0.1)]:
-                source.listener.warn(
-                    f"{odd[0].file} and {first.file.name} hold different norms. "
-                    "They may be shards of different models."
-                )
+            unlike |= {part.file for part in rest if _copies_differ(name, first, part)}
+    if unlike:
+        source.listener.warn(
+            f"{min(unlike)} and {files[0].name} hold slightly different norms. "
+            "They may be shards of different models."
+        )
     return joined
+
+
+def _copies_differ(name: str, first: LazyTensor, other: LazyTensor) -> bool:
+    """Training lets the copies of a norm drift a little apart. More than that is refused."""
+    one, two = (tensor.load().astype(mx.float32).reshape(-1) for tensor in (first, other))
+    distance = mx.linalg.norm(one - two).item()
+    if not distance <= 0.1 * mx.linalg.norm(one).item():
+        raise MlxqError(
+            f"{other.file} and {first.file.name} hold different values of {name}. "
+            "One is damaged, or they are shards of different models."
+        )
+    return bool(distance)
 
 
 def _sizes(params: Fields, tensors: dict[str, LazyTensor], folder: Path) -> LlamaSizes:

@@ -108,6 +108,14 @@ def _ai2_config(fields: Fields, tensors: Mapping[str, LazyTensor]) -> dict[str, 
         "scale_logits": False,
     }
     config |= {key: fields.flag(key, default) for key, default in flags.items()}
+    for key in {"multi_query_attention", "bias_for_layer_norm"} & config.keys():
+        fields.flag(key, False)
+    for name, key, lacks_it in (("wpe", "rope", True), ("ln_f", "layer_norm_with_affine", False)):
+        if (tensor := tensors.get(f"{ROOT}{name}.weight")) and config[key] is lacks_it:
+            raise MlxqError(
+                f"{tensor.file} holds {ROOT}{name}.weight, which has no place in a model with "
+                f"{key}={str(lacks_it).lower()}. Is {fields.file.name} this model's?"
+            )
     if EMBEDDING in tensors and tensors[EMBEDDING].shape:
         config.setdefault("embedding_size", tensors[EMBEDDING].shape[0])
     context = fields.count("max_sequence_length", 2048)

@@ -109,6 +109,10 @@ def _stated(source: Source) -> dict[str, Any]:
         if not present:
             continue
         name = max(present, key=lambda name: name in source.options.settings)
+        rivals = [other for other in present if fields.values[other] != fields.values[name]]
+        if rivals and name not in source.options.settings:
+            both = " and ".join(f"{n}={fields.values[n]!r}" for n in (name, rivals[0]))
+            raise MlxqError(f"{fields.file} has both {both}. Choose with --set {key}=VALUE.")
         if key == _HEADS:
             stated[key] = fields.count(name)
         elif key == "hidden_act":

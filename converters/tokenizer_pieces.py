@@ -65,7 +65,9 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
         raise damaged from error
     pieces = [_Piece(piece.piece, piece.score, piece.type) for piece in proto.pieces]
     sound = all(isinstance(piece.text, str) and math.isfinite(piece.score) for piece in pieces)
-    if not sound or not proto.HasField("normalizer_spec"):  # the specs follow the pieces
+    unknown = [token for token, piece in enumerate(pieces) if piece.kind == _UNKNOWN]
+    has_its_end = proto.HasField("normalizer_spec")  # the specs follow the pieces
+    if not sound or not has_its_end or len(unknown) != 1:
         raise damaged
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
@@ -75,7 +77,7 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
         if trainer.model_type == _BPE
         else models.Unigram(
             [(piece.text, piece.score) for piece in pieces],
-            processor.unk_id(),
+            unknown[0],
             trainer.byte_fallback,
         )
     )

@@ -1,6 +1,7 @@
 """LARQL's vindex folder: weight_manifest.json, index.json and raw .bin files."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,10 @@ import mlx.core as mx
 
 from mlxq.converters import weight_manifest_files as stored_files
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.converters.config_translation import translated
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.lazy_ops import is_same
+from mlxq.converters.manifest_ranges import unlisted_bytes
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded, layer_count
 from mlxq.converters.tokenizer_conversion import special_ids
@@ -125,6 +128,7 @@ def _alone(source: Source, folder: _Folder, tensors: dict[str, LazyTensor]) -> C
         raise MlxqError(
             f"{folder.manifest.with_name(_INDEX)} is missing. Add it, or --base SOURCE."
         )
+    _check_unlisted(source, folder)
     assumed = assumed_config(folder.index, folder.config)
     refuse_other_settings(source, [*folder.config, *assumed, "bos_token_id", "eos_token_id"])
     config = folder.config | assumed | {"tie_word_embeddings": _HEAD not in tensors}
@@ -136,8 +140,24 @@ def _alone(source: Source, folder: _Folder, tensors: dict[str, LazyTensor]) -> C
         )
     files = find_tokenizer(source, config["vocab_size"])
     config = source.with_settings(config | special_ids(files))
+    config = translated(config, folder.index.file, source.listener, source.options.settings)
     named = {key if key == _HEAD else f"model.{key}": tensor for key, tensor in tensors.items()}
     return Checkpoint(FAMILY, config, named, files, source.origin(()))
+
+
+def _check_unlisted(source: Source, folder: _Folder) -> None:
+    """A manifest with no head means a tied model, unless the head is there and left off it."""
+    spare = unlisted_bytes(part.place for part in folder.stored.values())
+    if _HEAD not in folder.stored and "tie_word_embeddings" not in source.options.settings:
+        head_bytes = 2 * math.prod(folder.stored[EMBEDDING].shape)
+        suspects = [file for file, size in spare.items() if size >= head_bytes]
+        if suspects := suspects + list(source.folder.glob("lm_head.bin")):
+            raise MlxqError(
+                f"{folder.manifest} lists no {_HEAD}, but {suspects[0].name} may hold one. "
+                "If the model is tied, add --set tie_word_embeddings=true."
+            )
+    for file, size in spare.items():
+        source.listener.warn(f"{file} has {size:,} bytes that {_MANIFEST} does not list.")
 
 
 def _over_base(

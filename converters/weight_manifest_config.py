@@ -57,11 +57,14 @@ def stated_config(index: Fields, shapes: Shapes) -> dict[str, Any]:
     }
     if model.has("norm_eps"):
         config["rms_norm_eps"] = model.number("norm_eps")
-    same = ("sliding_window", "layer_types", "rope_scaling", "final_logit_softcapping")
+    same = ["sliding_window", "layer_types", "rope_scaling", "final_logit_softcapping"]
     if kind == "gemma3_text":
-        same += ("query_pre_attn_scalar", "sliding_window_pattern")  # type: ignore[assignment]
+        same += ["query_pre_attn_scalar", "sliding_window_pattern"]
         config["rope_local_base_freq"] = model.number("rope_local_base", 10000)
     config |= {key: model.values[key] for key in same if model.has(key)}
+    if kind == "mistral":  # mlx-lm slides only the layers that are named
+        sliding = "sliding_attention" if config.setdefault("sliding_window", None) else None
+        config["layer_types"] = [sliding or "full_attention"] * index.count("num_layers")
     if kind.startswith("qwen"):
         config.pop("sliding_window", None)  # stated by every Qwen, and used by none
     if kind == "gemma4_text":

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.converters.byte_ranges import file_size
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.converters.config_translation import translated
 from mlxq.converters.listing import listing_of, survey_listing
 from mlxq.converters.sanitize import sanitized
 from mlxq.converters.source import FORMATS, read_source
@@ -66,6 +67,7 @@ def _survey_unread(source: Source, refusal: MlxqError) -> Survey:
     config: Mapping[str, Any] = {}
     with suppress(MlxqError):
         config = source.config if source.path.is_dir() or source.options.config else {}
+        config = translated(config, source.config_file, source.listener)
     if listing := listing_of(source):
         return survey_listing(listing, config)
     with suppress(MlxqError):
@@ -75,12 +77,10 @@ def _survey_unread(source: Source, refusal: MlxqError) -> Survey:
 
 
 def _survey_of(checkpoint: Checkpoint) -> Survey:
-    entries = entries_of(checkpoint.tensors, "floats of 8 bits")
-    entries |= {
-        name: replace(entry, quantized=None)
-        for name, entry in entries.items()
-        if entry.stored_as == "float64"
-    }
+    entries = entries_of(checkpoint.tensors)
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.stored_as not in (None, "float64"):
+            entries[name] = replace(entries[name], quantized=tensor.stored_as)
     for layer, (bits, group_size) in checkpoint.quantized.items():
         if entry := entries.get(f"{layer}.weight"):
             how = f"{bits} bits in groups of {group_size}"
