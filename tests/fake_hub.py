@@ -75,6 +75,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = self.cas_url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.large, self.parts = {}, {}, {}
+        self.xet_hashes = {}  # by SHA-256, for the files that hf_xet has stored
         self.faults, self.log = [], []
         self.part_size, self.role, self.xet_shards = None, "write", 0
         self.lock = threading.Lock()
@@ -262,8 +263,12 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": self.commit}
         if not (file := repo.commits[self.commit].get(self.file)):
             return 404, {}, headers | {"X-Error-Code": "EntryNotFound"}
-        data = hub.large[file.oid] if file.data is None else file.data
-        return 200, data, headers | {"ETag": f'"{file.oid}"'}
+        headers["ETag"] = f'"{file.oid}"'
+        if file.oid in hub.xet_hashes:
+            headers["X-Linked-Size"], headers["X-Xet-Hash"] = file.size, hub.xet_hashes[file.oid]
+            headers["X-Xet-Refresh-Route"] = f"{hub.url}/api/models/{self.name}/xet-read-token/main"
+            return 200, b"", headers
+        return 200, hub.large[file.oid] if file.data is None else file.data, headers
 
     def on_preupload(self, hub, repo):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
@@ -283,6 +288,8 @@ class Handler(BaseHTTPRequestHandler):
         grant = {"casUrl": hub.cas_url, "accessToken": "xet_dummy", "exp": int(time.time()) + 3600}
         names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
         return 200, grant, dict(zip(names, grant.values(), strict=True))
+
+    on_xet_read_token = on_xet_write_token
 
     def on_batch(self, hub, repo):
         objects = json.loads(self.body)["objects"]

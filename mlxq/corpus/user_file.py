@@ -29,6 +29,8 @@ def read_user_file(path: Path, characters: int, wanted: int) -> str | list[Recor
             head = file.read(_BLOCK)
             if "\0" in head:
                 raise UnicodeError
+            if head.startswith("version https://git-lfs"):
+                raise MlxqError(f"{path} is a Git LFS pointer, not the text. Run `git lfs pull`.")
             if path.suffix.lower() in _JSON_SUFFIXES or head.lstrip().startswith("{"):
                 head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
                 if path.suffix.lower() in _JSON_SUFFIXES or _starts_with_record(head):

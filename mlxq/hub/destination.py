@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from huggingface_hub import HfApi
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from mlxq.errors import MlxqError
@@ -51,7 +51,7 @@ def find_destination(repo: str, private: bool, listener: Listener) -> Destinatio
 def look_up(repo: str, private: bool) -> Destination:
     try:
         info = HfApi().model_info(repo, timeout=client.TIMEOUT)
-    except RepositoryNotFoundError as error:
+    except HfHubHTTPError as error:
         if client.status_of(error) != 404:
             raise
         return Destination(repo, private, None)
@@ -66,6 +66,6 @@ def look_up(repo: str, private: bool) -> Destination:
 def _check_write_access(repo: str) -> None:
     try:
         HfApi().auth_check(repo, write=True)
-    except OSError as error:
+    except HfHubHTTPError as error:
         if client.status_of(error) != 404:  # a mirror may not answer this question
             raise

@@ -181,8 +181,9 @@ def _size(content: Path | bytes) -> int:
 
 
 def _advice(repo: str, error: Exception) -> str:
+    again = "Try again: only what is missing will be sent." if client.is_passing(error) else ""
     remedy = {
         401: f"Your token is wrong or has expired. {client.LOG_IN}",
         403: f"Your token needs write access to {repo}, and its owner enough storage.",
-    }.get(client.status_of(error) or 0, "Try again: only what is missing will be sent.")
-    return f"Cannot upload to {repo}. {client.why(error)} {remedy}"
+    }.get(client.status_of(error) or 0, again)
+    return f"Cannot upload to {repo}. {client.why(error)} {remedy}".rstrip()

@@ -50,12 +50,15 @@ def edited_card(folder: Path) -> bytes | None:
         card = decode_text(data, path)
     except MlxqError:  # mlxq writes UTF-8, so an editor saved this
         return data
-    return None if is_as_written(card) or _has_no_text(card) else data
+    return None if is_as_written(card) or _is_stub(card) else data
 
 
 def without_paths(command: str) -> str:
     """A command line with each local path cut down to its last part."""
-    words = shlex.split(command)
+    try:
+        words = shlex.split(command)
+    except ValueError:  # an open quote, so not from a shell
+        words = command.split()
     return shlex.join(map(_without_path, words, ["", *words]))
 
 
@@ -71,9 +74,10 @@ def _without_path(word: str, flag: str) -> str:
     return word if "/" not in value or is_hub_id else prefix + (Path(value).name or ".")
 
 
-def _has_no_text(card: str) -> bool:
-    """mlx-lm's convert leaves a card of front matter alone."""
-    return re.fullmatch(r"\s*(---\n(?:(?!---).*\n)*---)?\s*", card) is not None
+def _is_stub(card: str) -> bool:
+    """Empty, or the front matter with no text that mlx-lm's convert leaves."""
+    matter, _, text = card.strip().rpartition("---")
+    return not text and (not matter or (matter.count("---") == 1 and "library_name: mlx" in matter))
 
 
 def _front_matter(report: Report, origin: Origin) -> dict[str, Any]:

@@ -1,0 +1,153 @@
+import dataclasses
+import shlex
+from html.parser import HTMLParser
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from mlxq.converters.checkpoint import Origin
+from mlxq.report.card import edited_card, model_card, without_paths
+from mlxq.report.record import Calibration, Quality, Report, Source
+
+COMMIT = "ab" * 20
+REPORT = Report(
+    source=Source(name="them/tiny"),
+    command="mlxq convert them/tiny --method gptq",
+    method="gptq",
+    bits=4,
+    group_size=64,
+    dtype="bfloat16",
+    calibration=Calibration(file=None, tokens=16384),
+    parameters=8_000_000,
+    bytes_before=16_000_000,
+    bytes_after=4_500_000,
+    quality=Quality(kl=0.0712, kl_standard_error=0.002, top1=0.875, tokens=2048),
+    layers=(),
+)
+ORIGIN = Origin("them/tiny", (), "them/tiny", COMMIT)
+
+
+class Rendered(HTMLParser):
+    """A card's body as a reader sees it."""
+
+    def __init__(self, card):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(MarkdownIt("commonmark").enable("table").render(ModelCard(card).text))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def front_matter(report=REPORT, **origin):
+    card = model_card(report, dataclasses.replace(ORIGIN, **origin))
+    return ModelCard(card).data.to_dict()
+
+
+def test_the_front_matter_names_the_base_and_carries_its_licence_and_language():
+    carried = {"license": "other", "license_name": "tiny-1.0", "license_link": "LICENSE"}
+    source = carried | {"language": ["en", False], "base_model": "them/older", "tags": ["x"]}
+    assert front_matter(card_data=source) == carried | {
+        "library_name": "mlx",
+        "pipeline_tag": "text-generation",
+        "tags": ["mlx", "mlxq", "4-bit"],
+        "base_model": "them/tiny",
+        "base_model_relation": "quantized",
+        "base_model_revision": COMMIT,
+        "language": ["en", "no"],
+    }
+
+
+def test_a_local_source_is_no_base_model_and_odd_metadata_is_dropped():
+    odd = {"license": {"a": 1}, "license_link": "/home/me/LICENSE", "language": ["<b>", 3]}
+    matter = front_matter(name="tiny", hub_id=None, revision=None, card_data=odd)
+    assert set(matter) == {"library_name", "pipeline_tag", "tags"}
+
+
+def test_the_body_has_the_size_the_quality_the_command_and_how_to_run():
+    text = Rendered(model_card(REPORT, ORIGIN)).text
+    facts = ("4.5 MB", "4.50", "0.0712 ± 0.0020", "87.5%", "2,048", "16,384", "gptq, 4 bits")
+    for fact in (*facts, REPORT.command, "mlxq generate", "mlx_lm.generate --model"):
+        assert fact in text
+    assert "--trust-remote-code" not in text
+    assert "--trust-remote-code" in model_card(REPORT, ORIGIN, model_file="olmo.py")
+
+
+def test_nothing_is_claimed_that_was_not_done():
+    assert "Not measured" in model_card(dataclasses.replace(REPORT, quality=None), ORIGIN)
+    plain = dataclasses.replace(REPORT, bits=None, method=None, quality=None)
+    assert "base_model_relation" not in front_matter(plain)
+
+
+@pytest.mark.parametrize(
+    "name", ["<script>", "=1+1", "a|b", "[a](b)", "![a](b)", "_a_ *b*", "```", "&lt;", "a\n# b"]
+)
+def test_a_name_stays_text(name):
+    def card(name):
+        command = shlex.join(["mlxq", "convert", name])
+        calibration = Calibration(file=name, tokens=1)
+        report = dataclasses.replace(REPORT, command=command, calibration=calibration)
+        return model_card(report, Origin(name, ()))
+
+    odd, plain = Rendered(card(name)), Rendered(card("plain"))
+    assert [tag for tag in odd.tags if tag != "code"] == [t for t in plain.tags if t != "code"]
+    assert odd.text.count(name.replace("\n", " ")) == plain.text.count("plain") == 4
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("/home/me/tiny/ -o out/tiny-4bit", "tiny -o tiny-4bit"),
+        ("them/tiny --mlx-path=out/q --tokenizer them/words", None),
+        ("runs/best --calibration=/home/me/a.txt", "best --calibration=a.txt"),
+        ("'~/my models/a b' -o/home/me/q", "'a b' -oq"),
+        ("a --set vocab=/home/me/v --set=b=/home/me/c", "a --set vocab=v --set=b=c"),
+        ("lr=3/last --layer '*.mlp.*=8'", "last --layer '*.mlp.*=8'"),
+    ],
+)
+def test_local_paths_leave_the_command(typed, shown, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("runs/best", "lr=3/last"):
+        (tmp_path / folder).mkdir(parents=True)
+    shown = shown or typed.replace("out/q", "q")
+    assert without_paths(f"mlxq convert {typed}") == f"mlxq convert {shown}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_saving_a_card_is_no_edit_but_changing_a_word_is(tmp_path, encoding, newline):
+    path, card = tmp_path / "README.md", model_card(REPORT, ORIGIN)
+    path.write_text(card + "\n", encoding, newline=newline)
+    assert edited_card(tmp_path) is None
+    for edited in (
+        card + "More.",
+        card.replace("Hello", "Hi"),
+        "My own.",
+        "---\nlicense: mit\n---",
+    ):
+        path.write_text(edited, encoding, newline=newline)
+        assert edited_card(tmp_path) == path.read_bytes()
+
+
+def test_a_missing_card_or_mlx_lms_bare_one_is_no_edit(tmp_path):
+    assert edited_card(tmp_path) is None
+    bare = (
+        "---\nlanguage: en\nlibrary_name: mlx\npipeline_tag: text-generation\ntags:\n- mlx\n---\n"
+    )
+    (tmp_path / "README.md").write_text(bare)
+    assert edited_card(tmp_path) is None
+
+
+def test_converting_again_renews_the_card_unless_it_was_edited(cli, source, model):
+    again = ("convert", source, "-o", model, "--method", "rtn", "--force", "--bits")
+    assert cli(*again, 8).status == 0
+    card = (model / "README.md").read_text()
+    assert "8-bit" in card
+    assert str(source.parent) not in card
+    (model / "README.md").write_text(card + "Mine.\n")
+    assert cli(*again, 6).status == 0
+    assert (model / "README.md").read_text() == card + "Mine.\n"
