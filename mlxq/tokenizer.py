@@ -16,12 +16,13 @@ from mlxq.textfiles import decode_text, parse_json, read_bytes
 Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
 
 _VOCABULARY = re.compile(
-    r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/\\]*\.(model|tiktoken|spm|jsonl)"
+    r"tokenizer\.jsonl?|tekken\.json|vocab\.(json|txt)|[^/\\]*\.(model|tiktoken|spm)"
 )
 _COMPANIONS = re.compile(
     r"(tokenizer_config|special_tokens_map|added_tokens|chat_template|generation_config)\.json"
     r"|merges\.txt|chat_template\.jinja"
 )
+_SETTINGS = "tokenizer_config.json"
 _CODE = re.compile(r"[^/\\]*\.py")
 
 
@@ -134,6 +135,8 @@ def load_tokenizer(
         for file, data in files.items()
         if is_tokenizer_file(file, trust_remote_code)
     }
+    if "tokenizer.json" in clean and _SETTINGS in clean:
+        clean[_SETTINGS] = _without_needless_code(clean[_SETTINGS])
     generation = json.loads(clean.get("generation_config.json", "{}"))
     backend = _load_backend(clean, config, trust_remote_code, name)
     return Tokenizer(backend, _stop_ids(backend, config, generation, name), name)
@@ -148,6 +151,15 @@ def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
     if file.endswith(".json") and not isinstance(parse_json(text, where), dict):
         raise MlxqError(f"{where} must hold a JSON object.")
     return text.encode(errors="replace")
+
+
+def _without_needless_code(settings: bytes) -> bytes:
+    """AI2's OLMo names a class of its own, which adds nothing to its tokenizer.json."""
+    stated = json.loads(settings)
+    if stated.get("tokenizer_class") not in ("OLMoTokenizer", "OLMoTokenizerFast"):
+        return settings
+    stated.pop("auto_map", None)
+    return json.dumps(stated | {"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
 
 
 def _load_backend(

@@ -8,7 +8,6 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
-
 from tiny_checkpoints import EMBED, EOS, HEAD, VOCAB, llama, save, write_json, write_tokenizer
 
 _SIZES = dict(
@@ -97,7 +96,9 @@ def our_tokens(model, prompt, listener=None, **options):
 
 
 def stock_tokens(folder, prompt, count, **options):
-    steps = generate_step(mx.array(list(prompt)), load_model(folder)[0], max_tokens=count, **options)
+    steps = generate_step(
+        mx.array(list(prompt)), load_model(folder)[0], max_tokens=count, **options
+    )
     return [token for token, _ in steps]
 
 

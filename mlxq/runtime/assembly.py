@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq import models
+from mlxq.converters.heads import embedding_in, head_in
 from mlxq.converters.weight_files import file_inside
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
@@ -28,7 +29,9 @@ def assemble(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
     """The network, with every tensor checked against the config and none of them read yet."""
     _refuse_foreign_packing(folder)
     network = build_model(folder.config, _model_code(folder) if trust_remote_code else None)
-    weights = _sanitized(network, lazy_weights(folder), folder)
+    stored = lazy_weights(folder)
+    weights = _sanitized(network, dict(stored), folder)
+    _check_dropped_head(stored, weights, folder)
     nn.quantize(network, class_predicate=lambda path, layer: _packing(path, layer, weights, folder))
     _check_fit(dict(tree_flatten(network.parameters())), weights, folder)
     network.load_weights(list(weights.items()))
@@ -70,6 +73,20 @@ def _sanitized(
             f"The tensors of {folder.name} are not those of a {folder.config['model_type']} model "
             f"({type(error).__name__}: {error}). {CONVERT_IT}"
         ) from error
+
+
+def _check_dropped_head(
+    stored: Mapping[str, mx.array], kept: Mapping[str, mx.array], folder: ModelFolder
+) -> None:
+    """A tied class drops a stored head without looking at it."""
+    head, embedding = head_in(stored), embedding_in(stored)
+    if head is None or embedding is None or any(array is stored[head] for array in kept.values()):
+        return
+    if not head_in(kept) and not mx.array_equal(stored[head], stored[embedding], stream=mx.cpu):
+        raise MlxqError(
+            f"{folder.name}: {head} differs from {embedding}, but with this config's "
+            "tie_word_embeddings it would not be used. `mlxq convert` settles that."
+        )
 
 
 def _packing(

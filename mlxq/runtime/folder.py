@@ -8,17 +8,20 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.converters.config_translation import translated
 from mlxq.converters.safetensors_file import read_safetensors
 from mlxq.converters.weight_files import read_index
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
+from mlxq.mlx_lm_bridge import build_model
 from mlxq.textfiles import read_json_object
 from mlxq.tokenizer import is_tokenizer_file
 
 CONVERT_IT = "If it is a checkpoint in another format, run `mlxq convert` on it first."
 _WEIGHTS = "model*.safetensors"  # all that mlx-lm reads
+_TIED = "tie_word_embeddings"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -36,7 +39,7 @@ def find_folder(
     """A local folder, or a Hub id, of which only the files that run the model are fetched."""
 
     def choose(files: list[str]) -> list[str]:
-        weights = fnmatch.filter(files, _WEIGHTS)
+        weights = [file for file in fnmatch.filter(files, _WEIGHTS) if "/" not in file]
         if not weights:
             raise MlxqError(f"{name} has no {_WEIGHTS}. {CONVERT_IT}")
         described = [file for file in files if file in ("config.json", _INDEX)]
@@ -49,7 +52,7 @@ def find_folder(
     if not files:
         raise MlxqError(f"{name} has no {_WEIGHTS}. {CONVERT_IT}")
     _check_against_index(path, files)
-    return ModelFolder(name, path, read_json_object(path / "config.json"), files)
+    return ModelFolder(name, path, _config(path / "config.json", listener), files)
 
 
 def lazy_weights(folder: ModelFolder) -> dict[str, mx.array]:
@@ -68,6 +71,20 @@ def lazy_weights(folder: ModelFolder) -> dict[str, mx.array]:
         except (RuntimeError, ValueError, TypeError) as error:
             raise MlxqError(f"MLX cannot read {file}: {error}") from error
     return weights
+
+
+def _config(file: Path, listener: Listener) -> dict[str, Any]:
+    """With its keys where the MLX class reads them, which other converters do not see to."""
+    config = read_json_object(file)
+    try:
+        rewritten = translated(config, file, listener)
+    except MlxqError as error:
+        build_model(config)  # if mlx-lm cannot read it either, that is the error
+        listener.warn(f"The text may not be the original model's. {error}")
+        return config
+    if _TIED not in config:  # the folder has a head, or none, by the class's own default
+        rewritten.pop(_TIED, None)
+    return rewritten
 
 
 def _check_against_index(path: Path, files: tuple[Path, ...]) -> None:

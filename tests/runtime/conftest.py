@@ -3,7 +3,6 @@ import sys
 
 import mlx.core as mx
 import pytest
-
 from tiny_runners import random_folder
 
 
@@ -26,7 +25,7 @@ def cpu():
 @pytest.fixture
 def gpu(monkeypatch):
     """The GPU's code path. Where there is no GPU, it runs on MLX's own CPU ops."""
-    import mlxq.runtime.team  # noqa: F401  (with all that it imports)
+    import mlxq.runtime.team
     import mlxq.runtime.generation  # noqa: F401  # isort: skip
 
     for name, module in list(sys.modules.items()):

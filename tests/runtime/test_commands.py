@@ -5,11 +5,6 @@ import sys
 import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
-
-from mlxq.errors import MlxqError
-from mlxq.runtime.conversation import Conversation, MessageTooLong
-from mlxq.runtime.loading import load
-from mlxq.runtime.options import GenerationOptions
 from tiny_checkpoints import EOS, gpt2, llama, quantized, save, write_json
 from tiny_runners import (
     TURN_END,
@@ -19,6 +14,11 @@ from tiny_runners import (
     reciting_folder,
     update_json,
 )
+
+from mlxq.errors import MlxqError
+from mlxq.runtime.conversation import Conversation, MessageTooLong
+from mlxq.runtime.loading import load
+from mlxq.runtime.options import GenerationOptions
 
 
 @pytest.fixture(scope="module")

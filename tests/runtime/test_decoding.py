@@ -5,14 +5,14 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx_lm.sample_utils import make_logits_processors
+from tiny_checkpoints import save
+from tiny_runners import ARCHITECTURES, our_tokens, random_folder, stock_regret, stock_tokens
 
 from mlxq.errors import MlxqError
 from mlxq.runtime.decoding import Decoder
 from mlxq.runtime.loading import load
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.speculation import PromptLookup
-from tiny_checkpoints import save
-from tiny_runners import ARCHITECTURES, our_tokens, random_folder, stock_regret, stock_tokens
 
 PROMPT = list(b"one two three one two")
 
@@ -48,7 +48,9 @@ def test_greedy_tokens_are_those_of_transformers(folders, device):
         dict(q_bits=3, q_group_size=32),
         dict(q_mode="mxfp4"),
         dict(q_mode="nvfp4"),
-        dict(quant_predicate=lambda path, *_: {"bits": 8, "group_size": 32} if "mlp" in path else 1),
+        dict(
+            quant_predicate=lambda path, *_: {"bits": 8, "group_size": 32} if "up" in path else True
+        ),
     ],
 )
 def test_folders_that_mlx_lm_quantized(folders, device, tmp_path, recipe):
@@ -58,7 +60,7 @@ def test_folders_that_mlx_lm_quantized(folders, device, tmp_path, recipe):
 
 
 def test_repetition_penalty_is_stock_mlx_lms(folders, device):
-    prompt = [5]  # mlx-lm versions differ on whether the prompt counts
+    prompt = [9]
     penalty = make_logits_processors(repetition_penalty=3.0)
     expected = stock_tokens(folders(), prompt, 40, logits_processors=penalty)
     assert expected != stock_tokens(folders(), prompt, 40)
@@ -135,7 +137,9 @@ def test_an_8_bit_cache_is_small_and_keeps_the_text_close(folders, device, model
 
 
 def test_a_4_bit_cache_gives_stock_mlx_lms_tokens(folders, device):
-    expected = stock_tokens(folders(), PROMPT, 12, kv_bits=4, kv_group_size=32, quantized_kv_start=0)
+    expected = stock_tokens(
+        folders(), PROMPT, 12, kv_bits=4, kv_group_size=32, quantized_kv_start=0
+    )
     assert expected != stock_tokens(folders(), PROMPT, 12)
     assert our_tokens(load(folders(), kv_bits=4), PROMPT, max_tokens=12) == expected
 

@@ -3,10 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-
-from mlxq import models
-from mlxq.runtime.generation import generate
-from mlxq.runtime.loading import load
 from tiny_checkpoints import (
     EMBED,
     HEAD,
@@ -25,6 +21,10 @@ from tiny_checkpoints import (
 )
 from tiny_families import write_olmo
 from tiny_runners import our_tokens, stock_tokens, update_json
+
+from mlxq import models
+from mlxq.runtime.generation import generate
+from mlxq.runtime.loading import load
 
 SHARD = "model-00002-of-00002.safetensors"
 SCALES = Q.replace("weight", "scales")
@@ -57,9 +57,8 @@ UNFIT = {
     "integers": (lambda: add(llama(), {UP: np.ones((256, 128), "<u4")}), "where floats belong"),
     "awq": (lambda: llama(quantization_config={"quant_method": "awq"}), "quantized with awq"),
     "unknown type": (lambda: llama(model_type="nonesuch"), "nonesuch"),
-    "no width": (lambda: drop(llama(), "hidden_size"), "hidden_size"),
+    "no width": (lambda: llama(hidden_size="wide"), "hidden_size"),
     "head that a tied config hides": (lambda: llama(tie_word_embeddings=True), "tie_word_emb"),
-    "other activation": (lambda: llama(hidden_act="gelu"), "hidden_act"),
 }
 
 
@@ -147,6 +146,20 @@ def test_our_own_classes_need_no_flag_and_their_copy_is_never_run(cli, tmp_path,
     update_json(folder / "config.json", model_file=name)
     result = cli("generate", folder, "-p", "a", "-m", 3, *flags)
     assert result.status == 0 and "Text: 3 tokens" in result.err
+
+
+def test_a_config_key_that_no_class_computes_is_a_warning(cli, tmp_path):
+    save(tmp_path / "m", llama(hidden_act="gelu"))
+    result = cli("generate", tmp_path / "m", "-p", "a", "-m", 1)
+    assert result.status == 0 and result.err.startswith("warning:") and "hidden_act" in result.err
+
+
+def test_a_tied_head_may_be_stored_twice_or_left_to_the_default(tmp_path):
+    config, weights = llama(tied=True)
+    save(tmp_path / "twice", (config, weights | {HEAD: weights[EMBED]}))
+    save(tmp_path / "default", drop((config, weights), "tie_word_embeddings"))
+    for folder in tmp_path.iterdir():
+        assert generate(load(folder), "a", max_tokens=2) == "aa"
 
 
 def test_a_config_key_that_the_class_would_ignore_is_honoured(folders, tmp_path):

@@ -1,14 +1,14 @@
 import json
 
 import pytest
-
 from loopback_ranks import finish, mlxq_command, run_commands, run_ranks, started_ranks
+from tiny_checkpoints import save
+
 from mlxq.errors import MlxqError
 from mlxq.ranks import Ranks
 from mlxq.runtime.assembly import assemble
 from mlxq.runtime.folder import find_folder
 from mlxq.runtime.pipeline import keep_share, shares
-from tiny_checkpoints import save
 
 PROMPT = "one two three one two three"
 

@@ -3,6 +3,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_checkpoints import EOS, write_tokenizer
+from tiny_families import sentencepiece_model
+from tiny_runners import BOS, TURN_END, add_chat_template, update_json
 from transformers import AutoTokenizer
 
 from mlxq.converters.tokenizer_conversion import convert_tokenizer
@@ -10,9 +13,6 @@ from mlxq.errors import MlxqError
 from mlxq.runtime.prompts import encode_prompt
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
 from mlxq.tokenizer import load_folder_tokenizer, load_tokenizer
-from tiny_checkpoints import EOS, write_tokenizer
-from tiny_families import sentencepiece_model
-from tiny_runners import BOS, TURN_END, add_chat_template, update_json
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def test_a_template_that_refuses_says_why(tmp_path):
         encode_prompt(load_folder_tokenizer(tmp_path, {}), "Hi", "Be brief.")
 
 
-def test_a_tokenizer_class_that_is_not_installed_is_read_from_tokenizer_json(tmp_path):
+def test_tokenizer_code_is_refused_unless_it_is_olmos_which_is_not_needed(tmp_path):
     write_tokenizer(tmp_path)
     (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
     update_json(
@@ -123,3 +123,6 @@ def test_a_tokenizer_class_that_is_not_installed_is_read_from_tokenizer_json(tmp
     )
     for model_type in ("olmo", "hf_olmo"):
         assert load_folder_tokenizer(tmp_path, {"model_type": model_type}).encode("ab") == [97, 98]
+    update_json(tmp_path / "tokenizer_config.json", tokenizer_class="OwnTokenizer")
+    with pytest.raises(MlxqError, match="--trust-remote-code"):
+        load_folder_tokenizer(tmp_path, {"model_type": "own"})
