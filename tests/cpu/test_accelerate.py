@@ -163,6 +163,13 @@ def test_logits_do_not_depend_on_the_size_of_a_step_or_on_the_threads(native, se
     np.testing.assert_array_equal(in_steps, logits_in_steps(fast, tokens, [1] * 45))
 
 
+def test_attention_that_is_cut_up_for_the_threads_gives_the_same_logits(native):
+    settings = WHOLE_STEP["mistral"] | {"sliding_window": 150, "head_dim": 24}
+    fast, tokens = accelerate(random_model(settings), settings), text(300)
+    in_steps = logits_in_steps(fast, tokens, [280, 1, 1, 2, 3, 5, 8])
+    np.testing.assert_array_equal(in_steps, logits_in_steps(fast, tokens, [300]))
+
+
 @pytest.mark.parametrize("settings", [llama(), SWAPPED["gpt2"], SWAPPED["mixtral"]])
 def test_prefill_and_trim_leave_the_cache_as_plain_steps_do(settings):
     fast, tokens = accelerate(random_model(settings), settings), text(30)

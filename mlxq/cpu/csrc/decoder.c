@@ -2,9 +2,13 @@
 
 #include <stdlib.h>
 
+#include "attend.h"
 #include "float_ops.h"
 #include "multiply.h"
 #include "pool.h"
+
+// With fewer panels than this for each thread, and a longer context, the panels are cut up.
+enum { FEW_PANELS = 4, LONG_CONTEXT = 128 };
 
 struct state {
     const struct block *block;
@@ -58,17 +62,19 @@ static void turn_and_cache(const void *context, long token, void *scratch) {
     }
 }
 
-static void attend_panel(const void *context, long index, void *scratch) {
-    const struct state *state = context;
+static struct query_panel panel_at(const struct state *state, long index) {
     const struct block *block = state->block;
     const long shared_by = state->heads / state->key_heads, key_head = index / state->panels;
     const long first = index % state->panels * FLOAT_PANEL;
-    const int count = smaller(FLOAT_PANEL, shared_by * state->step.tokens - first);
-    struct query queries[FLOAT_PANEL];
-    for (long row = first; row < first + count; row++) {
+    struct query_panel panel = {
+        .head = cached_head(state, key_head),
+        .count = smaller(FLOAT_PANEL, shared_by * state->step.tokens - first),
+        .scale = block->scale,
+    };
+    for (long row = first; row < first + panel.count; row++) {
         long token = row / shared_by, end = state->step.offset + token + 1;
         long head = token * state->heads + key_head * shared_by + row % shared_by;
-        queries[row - first] = (struct query){
+        panel.queries[row - first] = (struct query){
             .vector = state->queries + head * block->head_width,
             .first = block->window ? larger(0, end - block->window) : 0,
             .end = end,
@@ -76,8 +82,25 @@ static void attend_panel(const void *context, long index, void *scratch) {
             .out = state->attended + head * block->head_width,
         };
     }
-    struct head_tiles tiles = cached_head(state, key_head);
-    isa->attend(&tiles, queries, count, block->scale, scratch);
+    return panel;
+}
+
+static void attend_panel(const void *context, long index, void *scratch) {
+    struct query_panel panel = panel_at(context, index);
+    attend(&panel, scratch);
+}
+
+static bool attend_all(const struct state *state) {
+    const long width = state->block->head_width, end = state->step.offset + state->step.tokens;
+    const long count = state->key_heads * state->panels;
+    if (end <= LONG_CONTEXT || count >= FEW_PANELS * thread_count())
+        return run_job((struct job){attend_panel, state, count, end * width / 4,
+                                    attend_scratch_bytes(width, end)});
+    struct query_panel *panels = allocate(count * sizeof *panels);
+    for (long index = 0; panels && index < count; index++) panels[index] = panel_at(state, index);
+    bool done = panels && attend_in_pieces(panels, count, end);
+    free(panels);
+    return done;
 }
 
 static void normalize(const struct state *state, const float *gain) {
@@ -96,11 +119,8 @@ static bool project_and_cache(const struct state *state) {
 }
 
 static bool add_attention(const struct state *state) {
-    const long width = state->block->head_width, end = state->step.offset + state->step.tokens;
     struct product output = {&state->block->output, state->step.x, true};
-    return run_job((struct job){attend_panel, state, state->key_heads * state->panels,
-                                end * width / 4, attend_scratch_bytes(width, end)}) &&
-           multiply(state->attended, state->step.tokens, &output, 1);
+    return attend_all(state) && multiply(state->attended, state->step.tokens, &output, 1);
 }
 
 static bool add_mlp(const struct state *state) {

@@ -1,5 +1,6 @@
 #include "float_ops.h"
 
+#include "attend.h"
 #include "pool.h"
 
 enum { ACTIVATION_RUN = 2048 };
@@ -78,16 +79,16 @@ static void attend_part(const void *context, long index, void *scratch) {
     const long part = index % job->parts, head = index / job->parts % op->keys.heads;
     const long batch = index / job->parts / op->keys.heads;
     const long shared_by = op->queries.heads / op->keys.heads, rows = shared_by * op->queries.tokens;
-    struct head_tiles tiles = job->shape;
-    tiles.keys = scratch;
-    tiles.values = tiles.keys + job->key_bytes;
-    tile_head(op, batch, head, &tiles);
+    struct query_panel panel = {.head = job->shape, .scale = op->scale};
+    panel.head.keys = scratch;
+    panel.head.values = panel.head.keys + job->key_bytes;
+    tile_head(op, batch, head, &panel.head);
     for (long first = part * FLOAT_PANEL; first < rows; first += job->parts * FLOAT_PANEL) {
-        struct query queries[FLOAT_PANEL];
-        int count = smaller(FLOAT_PANEL, rows - first);
-        for (long row = first; row < first + count; row++)
-            queries[row - first] = query_at(op, batch, head * shared_by + row % shared_by, row / shared_by);
-        isa->attend(&tiles, queries, count, op->scale, (float *)(tiles.values + job->value_bytes));
+        panel.count = smaller(FLOAT_PANEL, rows - first);
+        for (long row = first; row < first + panel.count; row++)
+            panel.queries[row - first] =
+                query_at(op, batch, head * shared_by + row % shared_by, row / shared_by);
+        attend(&panel, (float *)(panel.head.values + job->value_bytes));
     }
 }
 

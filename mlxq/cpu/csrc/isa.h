@@ -44,14 +44,6 @@ struct panel {
     } *groups;  // [groups][tokens]
 };
 
-// The keys and values of one head.
-struct head_tiles {
-    char *keys;  // [capacity / TILE][key_width][TILE]
-    char *values;  // [value_width / TILE, rounded up][capacity][TILE]
-    long capacity, key_width, value_width;
-    enum float_type type;
-};
-
 struct query {
     const float *vector;  // [key_width]
     long first, end;  // the positions that it sees
@@ -71,22 +63,17 @@ struct isa {
     void (*rope)(const float *x, const float *turns, long pairs, bool traditional, float *out);
     void (*activate)(enum activation kind, const float *x, const float *times, long width,
                      float *out);
+    // Turns scores[first..end), whole tiles, into weights that are 0 where the query cannot see.
+    // Returns what to divide them by.
+    float (*softmax)(float *scores, long first, long end, const struct query *query);
 
     void (*round_panel)(const float *x, long columns, int group, const struct panel *panel);
-    // Both write out[tokens][TILE].
+    // Both write TILE floats for each token.
     void (*packed_tile)(const struct matrix *matrix, const char *tile, const struct panel *panel,
                         float *out);
     void (*float_tile)(const char *tile, enum float_type type, long depth, const float *x,
-                       long x_stride, int tokens, float *out);
-
-    // Up to FLOAT_PANEL queries, with attend_scratch_bytes of scratch.
-    void (*attend)(const struct head_tiles *head, const struct query *queries, int count,
-                   float scale, float *scratch);
+                       long x_stride, int tokens, float *out, long out_stride);
 };
-
-INLINE size_t attend_scratch_bytes(long key_width, long positions) {
-    return FLOAT_PANEL * (key_width + pieces(positions, TILE) * TILE) * sizeof(float);
-}
 
 #if defined(__x86_64__)
 #define HAVE_AVX2

@@ -36,9 +36,9 @@ INLINE void store_block(const words *rounded, int16_t *out) {
 }
 
 INLINE dot dot_step(dot sum, streams codes, const int16_t *block, int step) {
-    int32_t pair;
+    float pair;  // as a float, its broadcast takes no arithmetic unit
     memcpy(&pair, block + 2 * step, sizeof pair);
-    sum += (ints)_mm256_madd_epi16((__m256i)codes, _mm256_set1_epi32(pair));
+    sum += (ints)_mm256_madd_epi16((__m256i)codes, (__m256i)splat(pair));
     __asm__("" : "+x"(sum));  // or the compiler reorders the additions and runs out of registers
     return sum;
 }

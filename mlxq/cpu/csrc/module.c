@@ -37,7 +37,8 @@ static PyMethodDef methods[] = {
 };
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1,
+                                     .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, float_op_methods) ||
                    PyModule_AddFunctions(module, matrix_methods) ||

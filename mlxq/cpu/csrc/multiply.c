@@ -50,12 +50,15 @@ static void multiply_tile(const void *context, long index, void *scratch) {
     _Alignas(64) float sums[PANEL * TILE];
     for (long token = 0; token < batch->tokens; token += step) {
         int tokens = smaller(step, batch->tokens - token);
+        for (int t = 0; t < tokens; t++)
+            __builtin_prefetch(product->out + (token + t) * matrix->rows + row, 1);
         if (matrix->bits) {
             struct panel panel = panel_from(batch, token);
             isa->packed_tile(matrix, tile, &panel, sums);
         } else {
             const float *x = batch->x + token * batch->columns;
-            isa->float_tile(tile, matrix->type, batch->columns, x, batch->columns, tokens, sums);
+            isa->float_tile(tile, matrix->type, batch->columns, x, batch->columns, tokens, sums,
+                            TILE);
         }
         for (int t = 0; t < tokens; t++) {
             if (row + TILE <= matrix->rows) write_rows(product, sums + t * TILE, token + t, row, TILE);

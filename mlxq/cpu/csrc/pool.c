@@ -14,6 +14,7 @@ enum {
     WORTH_SHARING_NS = 3000,
     CLAIM_NS = 1000,  // the work that a thread takes at a time
     SPINS_PER_YIELD = 256,
+    PATIENCE_NS = 100000,  // a yield can lose the core for milliseconds, so the caller waits first
     STAY_AWAKE_NS = 500000,  // longer than the pause between two tokens
     LINE = 128,
 };
@@ -42,8 +43,7 @@ static int64_t now(void) {
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static void relax(unsigned spins) {
-    if (spins % SPINS_PER_YIELD == 0) sched_yield();
+static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -69,8 +69,10 @@ static void work(int thread) {
 static void wait_for_change(unsigned seen) {
     int64_t deadline = now() + STAY_AWAKE_NS;
     for (unsigned spins = 1; pool.epoch == seen; spins++) {
-        relax(spins);
-        if (spins % SPINS_PER_YIELD || now() < deadline) continue;
+        relax();
+        if (spins % SPINS_PER_YIELD) continue;
+        sched_yield();
+        if (now() < deadline) continue;
         pthread_mutex_lock(&sleep_lock);
         pool.asleep++;
         while (pool.epoch == seen) pthread_cond_wait(&wake, &sleep_lock);
@@ -114,6 +116,16 @@ static void start_workers(void) {
     }
 }
 
+static void wait_for_workers(void) {
+    int64_t deadline = 0;
+    for (unsigned spins = 1; pool.inside; spins++) {
+        relax();
+        if (spins % SPINS_PER_YIELD) continue;
+        if (!deadline) deadline = now() + PATIENCE_NS + 2 * pool.job.nanoseconds;
+        if (now() > deadline) sched_yield();
+    }
+}
+
 static void share(struct job job, char *scratch) {
     pool.job = job;
     pool.scratch = scratch;
@@ -131,7 +143,7 @@ static void share(struct job job, char *scratch) {
     }
     work(0);
     pool.epoch++;
-    for (unsigned spins = 1; pool.inside; spins++) relax(spins);
+    wait_for_workers();
 }
 
 bool run_job(struct job job) {

@@ -3,8 +3,7 @@
 #include "simd_rows.h"
 #include "simd_packed_tile.h"
 #include "simd_float_tile.h"
-#include "simd_attend.h"
 
-#define KERNELS(name)                                                                             \
-    {name, supported, sizeof(stream), norm, rope, activate, round_panel, packed_tile, float_tile, \
-     attend}
+#define KERNELS(name)                                                                          \
+    {name, supported, sizeof(stream), norm, rope, activate, softmax, round_panel, packed_tile, \
+     float_tile}

@@ -49,40 +49,51 @@ INLINE streams codes_at(const char *block, int bits, int step) {
     return SIGNED_CODES && bits == 8 ? codes ^ 0x80 : codes;
 }
 
+// Adds one group's part to `vectors` vectors of rows, from `row` on, for every token.
+INLINE void add_group(const char *group, enum float_type type, long blocks, const int16_t *inputs,
+                      const struct rounding *rounding, float *restrict out, int row, int vectors,
+                      int bits, int tokens) {
+    dot sums[TILE_VECTORS][PANEL];
+    UNROLL for (int v = 0; v < vectors; v++)
+        UNROLL for (int t = 0; t < tokens; t++) sums[v][t] = (dot){0};
+    do {
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            streams codes[TILE_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++)
+                codes[v] = codes_at(group + 4 * (row + v * LANES), bits, step);
+            UNROLL for (int t = 0; t < tokens; t++)
+                UNROLL for (int v = 0; v < vectors; v++)
+                    sums[v][t] = dot_step(sums[v][t], codes[v], inputs + t * BLOCK, step);
+        }
+        if (row == 0)
+            UNROLL for (int line = 0; line <= bits; line++)
+                __builtin_prefetch(group + PREFETCH_BYTES + 64 * line);
+        group += bits * 4 * TILE;
+        inputs += tokens * BLOCK;
+    } while (--blocks);
+    UNROLL for (int v = 0; v < vectors; v++, row += LANES) {
+        floats scale = load_typed(group, row, type), bias = load_typed(group, TILE + row, type);
+        if (SIGNED_CODES && bits == 8) bias = multiply_add(scale, splat(128), bias);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            floats dots = __builtin_convertvector(dot_total(sums[v][t]), floats);
+            floats sum = multiply_add(bias, splat(rounding[t].sum), load(out + t * TILE + row));
+            store(out + t * TILE + row, multiply_add(dots, scale * rounding[t].scale, sum));
+        }
+    }
+}
+
 INLINE void packed_tile_of(const struct matrix *matrix, const char *tile, const struct panel *panel,
                            float *restrict out, int bits, int tokens) {
+    // With few tokens, several vectors of rows at once keep the multipliers busy.
+    const int vectors = smaller(TILE_VECTORS, tokens <= 2 ? 4 : tokens <= 4 ? 2 : 1);
     const enum float_type type = matrix->type;
-    const long blocks = matrix->group / BLOCK, block_bytes = bits * 4 * TILE;
-    const long group_bytes = blocks * block_bytes + 2 * TILE * float_bytes(type);
-    const int16_t *inputs = panel->values;
+    const long blocks = matrix->group / BLOCK, group_bytes = TILE * (blocks * bits * 4 + 2 * float_bytes(type));
+    const int16_t *inputs = panel->values, *end = inputs + tokens * matrix->columns;
     const struct rounding *rounding = panel->groups;
     memset(out, 0, tokens * TILE * sizeof *out);
-    for (long column = 0; column < matrix->columns; column += blocks * BLOCK) {
-        for (long line = 0; line < group_bytes; line += 64)
-            __builtin_prefetch(tile + PREFETCH_BYTES + line);
-        for (int row = 0; row < TILE; row += LANES) {
-            dot sums[PANEL];
-            UNROLL for (int t = 0; t < tokens; t++) sums[t] = (dot){0};
-            for (long block = 0; block < blocks; block++) {
-                UNROLL for (int step = 0; step < STEPS; step++) {
-                    streams codes = codes_at(tile + block * block_bytes + 4 * row, bits, step);
-                    UNROLL for (int t = 0; t < tokens; t++)
-                        sums[t] = dot_step(sums[t], codes, inputs + (block * tokens + t) * BLOCK, step);
-                }
-            }
-            floats scale = load_typed(tile + blocks * block_bytes, row, type);
-            floats bias = load_typed(tile + blocks * block_bytes, TILE + row, type);
-            if (SIGNED_CODES && bits == 8) bias = multiply_add(scale, splat(128), bias);
-            UNROLL for (int t = 0; t < tokens; t++) {
-                floats dots = __builtin_convertvector(dot_total(sums[t]), floats);
-                floats sum = multiply_add(bias, splat(rounding[t].sum), load(out + t * TILE + row));
-                store(out + t * TILE + row, multiply_add(dots, scale * rounding[t].scale, sum));
-            }
-        }
-        tile += group_bytes;
-        inputs += blocks * tokens * BLOCK;
-        rounding += tokens;
-    }
+    for (; inputs < end; tile += group_bytes, inputs += blocks * tokens * BLOCK, rounding += tokens)
+        for (int row = 0; row < TILE; row += vectors * LANES)
+            add_group(tile, type, blocks, inputs, rounding, out, row, vectors, bits, tokens);
 }
 
 // The switches turn both counts into constants, so that the sums stay in registers.

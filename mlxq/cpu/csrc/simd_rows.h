@@ -1,4 +1,4 @@
-// Norms, rope and activations on one row.
+// Norms, rope, activations and softmax on one row.
 
 static void norm(const float *x, const float *weight, const float *bias, float eps, bool center,
                  long width, float *out) {
@@ -60,4 +60,23 @@ static void activate(enum activation kind, const float *x, const float *times, l
         if (times) value *= load_some(times + i, width - i);
         store_some(out + i, width - i, value);
     }
+}
+
+static float softmax(float *scores, long first, long end, const struct query *query) {
+    if (query->mask)
+        for (long i = query->first; i < query->end; i++) scores[i] += query->mask[i];
+    for (long i = first; i < query->first; i++) scores[i] = -INFINITY;
+    for (long i = query->end; i < end; i++) scores[i] = -INFINITY;
+
+    floats peaks = splat(query->sink), sums = {0};
+    for (long i = first; i < end; i += LANES)
+        peaks = choose(load(scores + i) > peaks, load(scores + i), peaks);
+    float peak = peaks[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    for (long i = first; i < end; i += LANES) {
+        floats weights = exponential(load(scores + i) - peak);
+        store(scores + i, weights);
+        sums += weights;
+    }
+    return total(sums) + exponential(splat(query->sink - peak))[0];
 }
