@@ -100,6 +100,9 @@ def _derived(values: Values) -> dict[str, Any]:
         derived |= {"sliding_window_pattern": period, "full_attention_interval": period}
     elif kinds:
         derived["sliding_window_pattern"] = len(kinds) + 1
+    for full_layer in list((values.get("per_layer_config") or {}).values())[:1]:  # Gemma 4's
+        derived["global_head_dim"] = full_layer.get("head_dim")
+        derived["num_global_key_value_heads"] = full_layer.get("num_key_value_heads")
     if type(width) is int and values.get("expand"):
         derived["intermediate_size"] = width * values["expand"]
     return {key: value for key, value in derived.items() if value is not None}

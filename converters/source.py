@@ -47,12 +47,16 @@ def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> 
     """Read a folder, a file or a Hub id of any format. No tensor is loaded yet."""
     found = find_source(source, options, listener)
     checkpoint = with_adapter(read_source(found), options, listener)
+    require_tokenizer(found, checkpoint)
+    return checkpoint
+
+
+def require_tokenizer(source: Source, checkpoint: Checkpoint) -> None:
     if not any(map(side_files.is_vocabulary_file, checkpoint.files)):
         raise MlxqError(
-            f"{found.tokenizer or found.folder} has no tokenizer, such as tokenizer.json or "
+            f"{source.tokenizer or source.folder} has no tokenizer, such as tokenizer.json or "
             "tokenizer.model. Give one with --tokenizer FILE, FOLDER or HUB_ID."
         )
-    return checkpoint
 
 
 def find_source(source: str, options: SourceOptions, listener: Listener) -> Source:
