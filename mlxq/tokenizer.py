@@ -5,7 +5,7 @@ import importlib
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,15 @@ class Tokenizer:
         return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
+        return str(self._decode(list(ids)))
+
+    @functools.cached_property
+    def _decode(self) -> Callable[[list[int]], str]:
+        """Streaming decodes twice a token, and transformers' wrapper costs more than the work."""
+        inner = getattr(self.backend, "backend_tokenizer", None)
+        if inner is not None and type(self.backend).__module__.startswith("transformers."):
+            return functools.partial(inner.decode, skip_special_tokens=False)
+        return functools.partial(self.backend.decode, clean_up_tokenization_spaces=False)
 
     @property
     def has_chat_template(self) -> bool:

@@ -10,25 +10,43 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 from tiny_checkpoints import EMBED, EOS, HEAD, VOCAB, llama, save, write_json, write_tokenizer
 
-_SIZES = dict(
-    hidden_size=64, intermediate_size=64, num_hidden_layers=4, num_attention_heads=2,
-    num_key_value_heads=1, head_dim=32, vocab_size=VOCAB, rms_norm_eps=1e-5, rope_theta=1e4,
-    max_position_embeddings=1024, tie_word_embeddings=False,
-)  # fmt: skip
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": VOCAB,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e4,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+}
 # One for each kind of cache: plain, sliding window, recurrent, and a mix of the first and last.
 ARCHITECTURES = {
     "llama": {},
-    "gemma3_text": dict(sliding_window=12, sliding_window_pattern=2, query_pre_attn_scalar=32),
-    "mamba": dict(
-        state_size=4, conv_kernel=4, use_bias=False, use_conv_bias=True, time_step_rank=4,
-        num_hidden_layers=2,
-    ),
-    "lfm2": dict(
-        norm_eps=1e-5, conv_bias=False, conv_L_cache=3, block_dim=64, block_ff_dim=64,
-        block_multiple_of=32, block_ffn_dim_multiplier=1, block_auto_adjust_ff_dim=False,
-        full_attn_idxs=[1, 3],
-    ),
-}  # fmt: skip
+    "gemma3_text": {"sliding_window": 12, "sliding_window_pattern": 2, "query_pre_attn_scalar": 32},
+    "mamba": {
+        "state_size": 4,
+        "conv_kernel": 4,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "time_step_rank": 4,
+        "num_hidden_layers": 2,
+    },
+    "lfm2": {
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "block_dim": 64,
+        "block_ff_dim": 64,
+        "block_multiple_of": 32,
+        "block_ffn_dim_multiplier": 1,
+        "block_auto_adjust_ff_dim": False,
+        "full_attn_idxs": [1, 3],
+    },
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|extra_1|>{{ m.role }}\n{{ m.content }}<|extra_2|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|extra_1|>assistant\n{% endif %}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -60,6 +61,8 @@ def command(
 
 def _lines() -> Iterator[str]:
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # such a line is refused as a prompt
     if at_terminal:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` arrow keys and a history

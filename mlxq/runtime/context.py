@@ -1,18 +1,17 @@
 """A network's cache, together with the tokens that it holds."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlxq.cpu.backend import on_cpu
-from mlxq.cpu.swap import fast_ops
 from mlxq.errors import MlxqError
 
 KV_BITS = (4, 8)  # mlx-lm's quantized cache sizes its buffers wrongly at 3, 5 and 6 bits
+_MODEL_FAULTS = (ValueError, TypeError, AttributeError, IndexError, RuntimeError)
 _PREFILL_STEP_ON_GPU = 2048
 _PREFILL_STEP_ON_CPU = 512  # Ctrl-C and the progress bar wait for a step to end
 
@@ -41,8 +40,10 @@ class Context:
         """Append `tokens` without computing their logits."""
         fill = getattr(self._network, "prefill", self._network)
         self._forward(fill, _as_batch(tokens))
-        with _reporting_faults(self._kv_bits):
+        try:
             mx.eval([layer.state for layer in self._cache])
+        except _MODEL_FAULTS as error:
+            raise self.failure(error) from error
         self.confirm(tokens)
 
     def move_to(
@@ -113,25 +114,22 @@ class Context:
     def _forward(self, call: Callable[..., Any], tokens: mx.array) -> Any:
         is_first = self._fed == 0
         self._fed += tokens.size
-        with _reporting_faults(self._kv_bits), fast_ops():
+        try:
             output = call(tokens, cache=self._cache)
+        except _MODEL_FAULTS as error:
+            raise self.failure(error) from error
         if is_first and self._kv_bits:
             self._cache = _quantized(self._cache, self._kv_bits)
         return output
+
+    def failure(self, error: Exception) -> MlxqError:
+        advice = " Not every architecture takes --kv-bits: try without it." if self._kv_bits else ""
+        return MlxqError(f"The model failed to run: {str(error).rstrip('.')}.{advice}")
 
 
 def _as_batch(tokens: Sequence[int]) -> mx.array:
     """Built in its final shape: on a CPU, evaluating even a reshape costs a thread's wake-up."""
     return mx.array([list(tokens)], mx.uint32)
-
-
-@contextlib.contextmanager
-def _reporting_faults(kv_bits: int | None) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
-        advice = " Not every architecture takes --kv-bits: try without it." if kv_bits else ""
-        raise MlxqError(f"The model failed to run: {str(error).rstrip('.')}.{advice}") from error
 
 
 def _shared_length(held: list[int], wanted: Sequence[int]) -> int:

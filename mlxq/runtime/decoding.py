@@ -33,6 +33,12 @@ class Decoder:
         self._slides = limit is not None and limit.overflow is Overflow.SLIDES
 
     def tokens(self, prompt: list[int]) -> Generator[int, None, None]:
+        try:
+            yield from self._tokens(prompt)
+        except RuntimeError as error:  # a GPU reports a lack of memory when a token is read
+            raise self._context.failure(error) from error
+
+    def _tokens(self, prompt: list[int]) -> Iterator[int]:
         history = list(prompt)
         end = len(prompt) + self._max_tokens
         cached_end = min(end, self._positions + 1)  # the last position predicts one token more

@@ -56,11 +56,12 @@ def prepare(
     """Read the tokenizer and the weights. A network that is not whole lacks some of its blocks."""
     tokenizer = load_folder_tokenizer(folder.path, folder.config, trust_remote_code)
     limit, vocabulary = context_limit(network, folder.config), _vocabulary(network)
-    if not backend.on_cpu():
-        mx.eval(
-            network.parameters()
-        )  # or the first Metal command waits for the disk, and times out
-    network = accelerate(network, folder.config, whole_step=is_whole and kv_bits is None)
+    try:
+        if not backend.on_cpu():
+            mx.eval(network.parameters())  # or the first Metal command times out on the disk
+        network = accelerate(network, whole_step=is_whole and kv_bits is None)
+    except RuntimeError as error:
+        raise MlxqError(f"{folder.name} cannot be loaded into memory: {error}") from error
     return LoadedModel(
         name=folder.name,
         path=folder.path,

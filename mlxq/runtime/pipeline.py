@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlxq.errors import MlxqError
 from mlxq.ranks import Ranks
@@ -81,7 +81,9 @@ class _StandIn(_Disguise):
 def _advance(cache: Any, count: int) -> None:
     """Models take masks and positions from one block's cache, which may be a stand-in's."""
     for part in getattr(cache, "caches", [cache]):
-        if hasattr(part, "update_and_fetch"):
+        if type(part) is KVCache:
+            part.offset += count
+        elif hasattr(part, "update_and_fetch"):
             nothing = mx.zeros((1, 1, count, 1))
             mx.async_eval(part.update_and_fetch(nothing, nothing))
 

@@ -67,7 +67,8 @@ class HostSampler(Sampler):
             return best
         ids, gaps = _candidates(logits - logits[best], self._options)
         chance = np.random.default_rng([self._seed, position]).random()
-        index = _weighted_index(np.exp(gaps / np.float32(self._options.temp)), chance)
+        gaps *= np.float32(1 / self._options.temp)
+        index = _weighted_index(np.exp(gaps, out=gaps), chance)
         return index if ids is None else int(ids[index])
 
 

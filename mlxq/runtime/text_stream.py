@@ -53,6 +53,8 @@ class StopFilter:
         self._held = ""
 
     def add(self, text: str) -> str:
+        if not self._stops:
+            return text
         text = self._held + text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""

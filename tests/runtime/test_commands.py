@@ -72,7 +72,7 @@ def test_a_stop_token_ends_an_unlimited_text(cli, device, tmp_path):
 
 
 def test_emoji_and_chinese_come_out_whole(cli, device, tmp_path):
-    folder = reciting_folder(tmp_path / "m", [*"a你好 🙂".encode()[:4], *" 🙂".encode(), EOS])
+    folder = reciting_folder(tmp_path / "m", [*"a你 🙂".encode(), EOS])
     assert cli("generate", folder, "-p", "a").out == "你 🙂\n"
 
 
@@ -128,7 +128,14 @@ def test_rotary_positions_go_on_with_a_warning(cli, tmp_path, length, warning):
 
 @pytest.mark.parametrize("prompt", [b"abc", b"more than twelve"])
 def test_a_sliding_model_runs_its_last_tokens_again(device, tmp_path, listener, prompt):
-    sizes = dict(n_ctx=12, n_positions=12, n_embd=64, n_head=2, n_layer=2, layer_norm_epsilon=1e-5)
+    sizes = {
+        "n_ctx": 12,
+        "n_positions": 12,
+        "n_embd": 64,
+        "n_head": 2,
+        "n_layer": 2,
+        "layer_norm_epsilon": 1e-5,
+    }
     folder = random_folder(tmp_path / "m", "gpt2", tie_word_embeddings=True, **sizes)
     update_json(folder / "config.json", mlxq_context_overflow="slide")
     stock, text = load_model(folder)[0], list(prompt)
@@ -143,6 +150,22 @@ def test_chat_answers_each_line(cli, greeter, stdin):
     stdin(b"Hello\n\n/reset\nAgain\r\n/quit\nUnread\n")
     result = cli("chat", greeter)
     assert (result.status, result.out) == (0, "Hi\nHi\n")
+
+
+def test_chat_refuses_a_line_that_is_not_utf8(cli, greeter, stdin):
+    stdin("café\n".encode("latin-1"))
+    result = cli("chat", greeter)
+    assert result.status == 1 and "not UTF-8" in result.err
+
+
+def test_a_gpu_that_runs_out_of_memory_is_an_error(cli, alphabet, gpu, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+
+    for queue, cause in (("async_eval", "failed to run"), ("eval", "cannot be loaded")):
+        monkeypatch.setattr(mx, queue, fail)
+        result = cli("generate", alphabet, "-p", "a")
+        assert result.status == 1 and cause in result.err and "Insufficient Memory" in result.err
 
 
 def test_chat_needs_a_template(cli, alphabet):

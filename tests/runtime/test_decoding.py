@@ -44,13 +44,15 @@ def test_greedy_tokens_are_those_of_transformers(folders, device):
 @pytest.mark.parametrize(
     "recipe",
     [
-        dict(q_bits=4),
-        dict(q_bits=3, q_group_size=32),
-        dict(q_mode="mxfp4"),
-        dict(q_mode="nvfp4"),
-        dict(
-            quant_predicate=lambda path, *_: {"bits": 8, "group_size": 32} if "up" in path else True
-        ),
+        {"q_bits": 4},
+        {"q_bits": 3, "q_group_size": 32},
+        {"q_mode": "mxfp4"},
+        {"q_mode": "nvfp4"},
+        {
+            "quant_predicate": lambda path, *_: (
+                {"bits": 8, "group_size": 32} if "up" in path else True
+            )
+        },
     ],
 )
 def test_folders_that_mlx_lm_quantized(folders, device, tmp_path, recipe):
@@ -73,7 +75,7 @@ def test_a_prompt_longer_than_one_prefill_step(folders, cpu):
     assert our_tokens(load(folder), prompt, max_tokens=4) == stock_tokens(folder, prompt, 4)
 
 
-@pytest.mark.parametrize("sampling", [{}, dict(temp=0.8, seed=1, repetition_penalty=1.2)])
+@pytest.mark.parametrize("sampling", [{}, {"temp": 0.8, "seed": 1, "repetition_penalty": 1.2}])
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_guesses_right_or_wrong_do_not_change_the_text(
     folders, device, monkeypatch, model_type, sampling
@@ -113,7 +115,7 @@ def test_lookup_stops_guessing_when_it_keeps_failing():
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mamba"])
 def test_a_draft_model_changes_the_steps_and_not_the_text(folders, device, model_type):
-    folder, options = folders(model_type), dict(max_tokens=20, lookup=False)
+    folder, options = folders(model_type), {"max_tokens": 20, "lookup": False}
     expected, _ = decode(load(folder), PROMPT, **options)
     tokens, steps = decode(load(folder, draft=folder), PROMPT, **options)
     assert tokens == expected and steps <= 6

@@ -28,11 +28,11 @@ def stock_distribution(temp, top_p=0, min_p=0, top_k=0):
 @pytest.mark.parametrize(
     "options",
     [
-        dict(temp=1.0),
-        dict(temp=1.7, top_p=0.7),
-        dict(temp=0.6, top_k=5),
-        dict(temp=1.3, min_p=0.2),
-        dict(temp=0.8, top_p=0.9, min_p=0.1, top_k=9),
+        {"temp": 1.0},
+        {"temp": 1.7, "top_p": 0.7},
+        {"temp": 0.6, "top_k": 5},
+        {"temp": 1.3, "min_p": 0.2},
+        {"temp": 0.8, "top_p": 0.9, "min_p": 0.1, "top_k": 9},
     ],
 )
 def test_draws_follow_stock_mlx_lms_distribution(sampler, options):
@@ -55,9 +55,14 @@ def test_a_seed_repeats_and_no_seed_does_not(sampler):
 @SAMPLERS
 @pytest.mark.parametrize(
     "options",
-    [dict(temp=2e-4), dict(temp=1e-30), dict(temp=2, top_k=1), dict(temp=2, top_p=1e-9),
-     dict(temp=2, min_p=1)],
-)  # fmt: skip
+    [
+        {"temp": 2e-4},
+        {"temp": 1e-30},
+        {"temp": 2, "top_k": 1},
+        {"temp": 2, "top_p": 1e-9},
+        {"temp": 2, "min_p": 1},
+    ],
+)
 def test_the_narrowest_settings_are_greedy_in_float16(sampler, options):
     logits = np.zeros(5000, np.float16)
     logits[77] = 0.25

@@ -37,12 +37,20 @@ def test_a_rank_holds_only_its_own_blocks(folders, listener):
 def test_blocks_that_share_more_than_a_hidden_state_are_refused():
     from mlx_lm.models import gemma4_text
 
-    config = dict(
-        model_type="gemma4_text", hidden_size=32, num_hidden_layers=4, intermediate_size=32,
-        num_attention_heads=2, head_dim=16, global_head_dim=16, vocab_size=64,
-        vocab_size_per_layer_input=64, hidden_size_per_layer_input=8, num_kv_shared_layers=2,
-        layer_types=["sliding_attention", "full_attention"] * 2,
-    )  # fmt: skip
+    config = {
+        "model_type": "gemma4_text",
+        "hidden_size": 32,
+        "num_hidden_layers": 4,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "vocab_size": 64,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 8,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
     network = gemma4_text.Model(gemma4_text.ModelArgs.from_dict(config))
     with pytest.raises(MlxqError, match="cannot be split"):
         keep_share(network, "m", Place(None), [1, 1])

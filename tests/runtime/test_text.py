@@ -40,7 +40,7 @@ def streamed(tokenizer, ids, lead_in=()):
 def test_pieces_are_whole_characters_and_add_up_to_the_text(tokenizer, words):
     ids = tokenizer.encode("".join(words), special_tokens=False)
     pieces = streamed(tokenizer, ids)
-    assert "".join(pieces) == tokenizer.decode(ids)
+    assert "".join(pieces) == tokenizer.backend.decode(ids, clean_up_tokenization_spaces=False)
     assert "".join(pieces).strip() == "".join(words).strip()
     assert not any("\ufffd" in piece for piece in pieces)
 
@@ -96,7 +96,7 @@ def test_stop_tokens_come_from_every_file_that_lists_some(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}', "utf-16")
     config = {"eos_token_id": 3, "text_config": {"eos_token_id": [4]}}
     assert load_folder_tokenizer(tmp_path, config).stop_ids == {EOS, 1, 2, 3, 4}
-    with pytest.raises(MlxqError, match="eos_token_id in config.json"):
+    with pytest.raises(MlxqError, match=r"eos_token_id in config\.json"):
         load_folder_tokenizer(tmp_path, {"eos_token_id": "</s>"})
 
 
