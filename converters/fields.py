@@ -69,6 +69,11 @@ class Fields:
         return MlxqError(f"{self.file}: {key} must be {wanted}, not {found}.")
 
 
+def refuse_config(source: Source) -> None:
+    if source.options.config:
+        raise MlxqError(f"{source.path} holds its own settings. Leave out --config.")
+
+
 def refuse_other_settings(source: Source, known: Collection[str]) -> None:
     """A --set that nothing reads would leave the user believing that it took effect."""
     for key in source.options.settings:

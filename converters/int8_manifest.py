@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxq import limits
 from mlxq.converters import byte_ranges
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
 from mlxq.converters.lazy_ops import concatenated
 from mlxq.converters.manifest_ranges import Range, check_ranges, offset_of, unlisted_bytes
 from mlxq.converters.source_files import Source
@@ -62,6 +62,7 @@ def survey_manifest(value: dict[str, Any], path: Path) -> Survey:
 
 
 def read(source: Source) -> Checkpoint:
+    refuse_config(source)
     refuse_other_settings(source, ())
     path = source.folder / _MANIFEST
     manifest = Fields(read_json_object(path), path)

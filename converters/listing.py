@@ -29,7 +29,7 @@ from mlxq.textfiles import parse_json, read_text
 _MARK = re.compile(r'["“](weight_map|metadata|key|charset|tensors|dims)["”]\s*:')
 # What a page puts around each line of a file: table cells, and the line's number.
 _FRAME = re.compile(r'^[| \t]*(?:\d+[| \t]+(?=["{}\[\]]))?')
-_START = re.compile(r'^(\{\s*"|\[\s*\{)', re.MULTILINE)
+_START = re.compile(r'\{\s*"|\[\s*\{')
 _TYPOGRAPHY = str.maketrans("“”\xa0", '"" ')
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from mlxq import limits
 from mlxq.converters import byte_ranges, llama2c_layout, meta_layout
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
 from mlxq.converters.lazy_ops import is_same
 from mlxq.converters.llama2c_layout import EPS, ROTARY_TABLES, THETA, Layout, Section, Version
 from mlxq.converters.meta_layout import EMBEDDING, OUTPUT, LlamaSizes
@@ -54,6 +54,7 @@ def survey(source: Source) -> Survey:
 
 
 def read(source: Source) -> Checkpoint:
+    refuse_config(source)
     refuse_other_settings(source, _SETTINGS)
     model = _open(source)
     if model.kind == Version.U8.value and not model.sizes.tied and OUTPUT not in model.tensors:
@@ -121,7 +122,13 @@ def _open(source: Source) -> _Model:
     }.get(layout.version)
     # The first 8-bit writers dropped a separate classifier, and left a file that looks tied.
     sizes = layout.sizes
-    lost = layout.version is Version.U8 and sizes.width >= 4096 and sizes.vocabulary >= 32000
+    early = layout.version is Version.U8 and layout.table_bytes == 4 and sizes.tied
+    lost = early and sizes.width >= 4096 and sizes.vocabulary >= 32000
+    if early and not lost and "tie_word_embeddings" not in source.options.settings:
+        source.listener.warn(
+            f"{file} is read as tied. If its model had a classifier of its own, this early "
+            "writer dropped it, and the result is wrong."
+        )
     tied = Fields(source.options.settings, file).flag(
         "tie_word_embeddings", sizes.tied and not lost
     )

@@ -7,13 +7,14 @@ from typing import Any
 
 from mlxq import limits
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.fields import Fields
+from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.lazy_ops import concatenated, is_same
-from mlxq.converters.own_class import checkpoint_with_class
+from mlxq.converters.own_class import TOKEN_IDS, checkpoint_with_class
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.models.olmo import SUPPORTED, ModelArgs
 
 FAMILY = "OLMo"
 ROOT = "model.transformer."
@@ -32,6 +33,12 @@ CONFIG_NAMES = {
     "n_layers": "num_hidden_layers",
     "vocab_size": "vocab_size",
 }
+_AI2_KEYS = (*SUPPORTED, *(field.name for field in dataclasses.fields(ModelArgs)))
+_TRANSFORMERS_KEYS = (
+    *("model_type", "intermediate_size", "num_key_value_heads", "max_position_embeddings"),
+    *("hidden_act", "attention_bias", "clip_qkv", "tie_word_embeddings"),
+    *("rope_theta", "rope_parameters", "rope_scaling"),
+)
 
 
 def recognises(source: Source) -> bool:
@@ -70,8 +77,10 @@ def _open(source: Source) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     fields = Fields(source.config, source.config_file)
     if fields.has("d_model") or has_its_names(source.tensors):
         tensors = {re.sub(r"^transformer\.", ROOT, name): t for name, t in source.tensors.items()}
+        refuse_other_settings(source, [*_AI2_KEYS, *TOKEN_IDS])
         config = _ai2_config(fields, tensors)
     else:
+        refuse_other_settings(source, [*CONFIG_NAMES.values(), *_TRANSFORMERS_KEYS, *TOKEN_IDS])
         config = _transformers_config(fields)
         tensors = _fused(source, config["n_layers"])
     if config["weight_tying"] and HEAD in tensors and EMBEDDING in tensors:
@@ -88,10 +97,7 @@ def _open(source: Source) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
 
 def _ai2_config(fields: Fields, tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
     """The keys that the class reads or refuses. Where one is absent the tensors tell it."""
-    from mlxq.models.olmo import SUPPORTED, ModelArgs
-
-    keys = [*SUPPORTED, *(field.name for field in dataclasses.fields(ModelArgs))]
-    config = {key: fields.values[key] for key in keys if fields.has(key)}
+    config = {key: fields.values[key] for key in _AI2_KEYS if fields.has(key)}
     for key in (*CONFIG_NAMES, "embedding_size", "n_kv_heads", "mlp_hidden_size", "mlp_ratio"):
         if key in CONFIG_NAMES or key in config:
             fields.count(

@@ -7,10 +7,11 @@ from mlxq import models
 from mlxq.converters import side_files
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.source_files import Source
+from mlxq.converters.stop_tokens import with_stop_tokens
 from mlxq.converters.tokenizer_conversion import special_ids
 from mlxq.converters.tokenizer_search import find_tokenizer
 
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def checkpoint_with_class(
@@ -23,10 +24,11 @@ def checkpoint_with_class(
     """Adds the tokenizer, the stop tokens, and the file with which stock mlx-lm runs the model."""
     models.installed_classes(config)  # refuses what the class does not compute
     files = find_tokenizer(source, vocabulary)
-    stated = {key: source.config[key] for key in _TOKEN_IDS if source.config.get(key) is not None}
+    stated = {key: source.config[key] for key in TOKEN_IDS if source.config.get(key) is not None}
     config = special_ids(files) | stated | dict(config)
     if (path := source.folder / side_files.GENERATION_CONFIG).exists():
         files[path.name] = side_files.readable(path)
+    config = with_stop_tokens(config, files, source.config_file)
     if class_file := models.model_file(config):
         config["model_file"], files[class_file[0]] = class_file
     return Checkpoint(family, config, tensors, files, source.origin(source.weights.files))

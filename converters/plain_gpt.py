@@ -6,7 +6,7 @@ from typing import Any
 from mlxq import limits
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.fields import Fields, refuse_other_settings
-from mlxq.converters.own_class import checkpoint_with_class
+from mlxq.converters.own_class import TOKEN_IDS, checkpoint_with_class
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
 from mlxq.converters.wording import listed
@@ -64,7 +64,7 @@ def survey(source: Source) -> Survey:
 
 def read(source: Source) -> Checkpoint:
     spellings = [name for key, others in _SPELLINGS.items() for name in (key, *others)]
-    refuse_other_settings(source, [*spellings, "bos_token_id", "eos_token_id"])
+    refuse_other_settings(source, [*spellings, *TOKEN_IDS])
     if missing := missing_from(source.tensors):
         raise MlxqError(f"{source.path} lacks {listed(folded(missing))}.")
     config = _sizes(source) | _stated(source)

@@ -55,7 +55,8 @@ def special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
 
     def ids(*tokens: Any) -> list[int]:
         texts = [token.get("content") if isinstance(token, dict) else token for token in tokens]
-        found = [tokenizer.token_to_id(text) for text in texts if isinstance(text, str)]
+        valid = [text.encode(errors="replace").decode() for text in texts if isinstance(text, str)]
+        found = [tokenizer.token_to_id(text) for text in valid]
         return sorted({token for token in found if token is not None})
 
     begin, ends = ids(roles.get("bos_token")), ids(roles.get("eos_token"), *_END_OF_TURN)

@@ -15,6 +15,7 @@ from mlxq.converters.config_translation import translated
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.lazy_ops import is_same
 from mlxq.converters.manifest_ranges import unlisted_bytes
+from mlxq.converters.own_class import TOKEN_IDS
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded, layer_count
 from mlxq.converters.tokenizer_conversion import special_ids
@@ -85,6 +86,8 @@ def read(source: Source) -> Checkpoint:
             f"{folder.manifest} stores {listed(folded(packed))} as "
             f"{folder.stored[packed[0]].stored_as}, which mlxq does not read. Convert the original."
         )
+    if source.options.base and source.options.config:
+        raise MlxqError("--base gives the config. Leave out --config.")
     if folder.missing and not source.options.base:
         no_index = "" if folder.index else f" There is no {_INDEX} beside it either."
         raise MlxqError(
@@ -129,20 +132,35 @@ def _alone(source: Source, folder: _Folder, tensors: dict[str, LazyTensor]) -> C
             f"{folder.manifest.with_name(_INDEX)} is missing. Add it, or --base SOURCE."
         )
     _check_unlisted(source, folder)
-    assumed = assumed_config(folder.index, folder.config)
-    refuse_other_settings(source, [*folder.config, *assumed, "bos_token_id", "eos_token_id"])
-    config = folder.config | assumed | {"tie_word_embeddings": _HEAD not in tensors}
+    files = find_tokenizer(source, folder.index.count("vocab_size"))
+    given = source.options.config
+    config = _given_config(source) if given else _completed_config(source, folder.index, folder)
+    config = {"tie_word_embeddings": True} | special_ids(files) | config
+    if _HEAD in folder.stored:  # a head equal to the embedding is dropped
+        config["tie_word_embeddings"] = _HEAD not in tensors
+    config = translated(
+        config, given or folder.index.file, source.listener, source.options.settings
+    )
+    named = {key if key == _HEAD else f"model.{key}": tensor for key, tensor in tensors.items()}
+    return Checkpoint(FAMILY, config, named, files, source.origin(()))
+
+
+def _given_config(source: Source) -> dict[str, Any]:
+    """The folder holds only the language part of a multimodal model."""
+    fields = Fields(source.config, source.config_file)
+    return source.with_settings(dict(fields.inner("text_config", source.config).values))
+
+
+def _completed_config(source: Source, index: Fields, folder: _Folder) -> dict[str, Any]:
+    assumed = assumed_config(index, folder.config)
+    refuse_other_settings(source, [*folder.config, *assumed, *TOKEN_IDS])
     if unset := {k: v for k, v in assumed.items() if k not in source.options.settings}:
         values = ", ".join(f"{key}={json.dumps(value)}" for key, value in unset.items())
         source.listener.warn(
-            f"{folder.index.file} does not hold the whole config. Assuming {values}. "
-            "Correct them with --set KEY=VALUE, or take the original's with --base SOURCE."
+            f"{index.file} does not hold the whole config. Assuming {values}. "
+            "Correct them with --set KEY=VALUE, or give the original's with --config FILE."
         )
-    files = find_tokenizer(source, config["vocab_size"])
-    config = source.with_settings(config | special_ids(files))
-    config = translated(config, folder.index.file, source.listener, source.options.settings)
-    named = {key if key == _HEAD else f"model.{key}": tensor for key, tensor in tensors.items()}
-    return Checkpoint(FAMILY, config, named, files, source.origin(()))
+    return source.with_settings(folder.config | assumed)
 
 
 def _check_unlisted(source: Source, folder: _Folder) -> None:

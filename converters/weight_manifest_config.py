@@ -62,9 +62,8 @@ def stated_config(index: Fields, shapes: Shapes) -> dict[str, Any]:
         same += ["query_pre_attn_scalar", "sliding_window_pattern"]
         config["rope_local_base_freq"] = model.number("rope_local_base", 10000)
     config |= {key: model.values[key] for key in same if model.has(key)}
-    if kind == "mistral":  # mlx-lm slides only the layers that are named
-        sliding = "sliding_attention" if config.setdefault("sliding_window", None) else None
-        config["layer_types"] = [sliding or "full_attention"] * index.count("num_layers")
+    if kind == "mistral":
+        config.setdefault("sliding_window", None)  # or transformers' default would give it one
     if kind.startswith("qwen"):
         config.pop("sliding_window", None)  # stated by every Qwen, and used by none
     if kind == "gemma4_text":

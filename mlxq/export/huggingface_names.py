@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlxq.converters import olmo
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.own_class import TOKEN_IDS
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network
@@ -24,7 +25,6 @@ _UNCHANGED = (
     *("bitnet", "gemma3_text", "gemma4_text", "glm", "granite", "hunyuan_v1_dense", "internlm2"),
     *("internlm3", "llama", "mimo", "olmo2", "phi3small", "qwen2", "qwen3", "seed_oss", "smollm3"),
 )
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def in_transformers_form(network: Network, listener: Listener) -> Form:
@@ -51,7 +51,7 @@ def in_transformers_form(network: Network, listener: Listener) -> Form:
 
 def _language_part(network: Network, kind: str) -> Form:
     outer = network.config
-    config = {key: outer[key] for key in _TOKEN_IDS if key in outer} | dict(outer["text_config"])
+    config = {key: outer[key] for key in TOKEN_IDS if key in outer} | dict(outer["text_config"])
     tensors = {n.removeprefix("language_model."): t for n, t in network.weights.items()}
     return config | {
         "architectures": [f"{kind.capitalize()}ForCausalLM"],
@@ -143,7 +143,7 @@ def _olmo(args: Any, config: dict[str, Any], tensors: Tensors, listener: Listene
                 count = rows.get(part.partition(".")[2], args.d_model)
                 restored[f"model.layers.{n}.{part}.weight"] = _rows(fused, start, count)
                 start += count
-    return {key: config[key] for key in _TOKEN_IDS if key in config} | {
+    return {key: config[key] for key in TOKEN_IDS if key in config} | {
         "architectures": ["OlmoForCausalLM"],
         "model_type": "olmo",
         **{theirs: getattr(args, ours) for ours, theirs in olmo.CONFIG_NAMES.items()},

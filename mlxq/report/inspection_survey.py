@@ -13,7 +13,7 @@ from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.config_translation import translated
 from mlxq.converters.listing import listing_of, survey_listing
 from mlxq.converters.sanitize import sanitized
-from mlxq.converters.source import FORMATS, read_source
+from mlxq.converters.source import FORMATS, read_source, require_tokenizer
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of
 from mlxq.errors import MlxqError
@@ -49,6 +49,7 @@ def examine(source: Source) -> Findings:
         return _refused(_survey_unread(source, refusal), refusal, source)
     survey = _own_survey(source) or _survey_of(checkpoint)
     try:
+        require_tokenizer(source, checkpoint)
         return Findings(survey, build_network(checkpoint, source.listener))
     except MlxqError as refusal:
         return _refused(replace(survey, missing=_missing(checkpoint)), refusal, source)

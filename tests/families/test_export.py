@@ -20,14 +20,14 @@ ARCHITECTURES = {
     "phi3": {},
     "gemma3_text": {"head_dim": 16, "sliding_window": 16, "num_hidden_layers": 6},
     "gpt2": {},
-    "gpt_neox": {"num_key_value_heads": 4, "hidden_act": "gelu_new"},
+    "gpt_neox": {"num_key_value_heads": 4, "hidden_act": "gelu_new", "intermediate_size": 256},
     "olmo": {"clip_qkv": 1.0},
     "mixtral": {"num_local_experts": 4},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_moe": EXPERTS | {"head_dim": 16},
     "olmoe": EXPERTS,
     "mamba": {},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "block_dim": 64},
 }
 
 

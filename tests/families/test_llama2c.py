@@ -14,6 +14,7 @@ def test_each_layout_matches_the_reference(source, convert, version, table_type,
     weights = tiny.write_llama2c(source, version, tied, table_type=table_type)
     assert_close(stock_logits(convert(source)), meta_logits(weights))
     assert ("already quantized" in convert.err) == (version in ("v2", "u8"))
+    assert ("read as tied" in convert.err) == (tied and table_type == "<f4")
 
 
 def test_training_checkpoint(source, convert):

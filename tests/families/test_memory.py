@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 import tiny_families as tiny
 
+from mlxq import limits
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.export.export import export
@@ -26,7 +27,8 @@ def peak_of(work):
 
 
 @pytest.fixture
-def meta(source):
+def meta(source, monkeypatch):
+    monkeypatch.setattr(limits, "TEXT_FILE_BYTES", 2**16)  # reserved for a read, never touched
     weights = tiny.meta_weights(WIDTH, WIDTH, kv_heads=8, layers=LAYERS)
     tiny.write_meta(source, weights, shards=2, dim=WIDTH, n_layers=LAYERS, n_kv_heads=8)
     assert sum(weight.nbytes for weight in weights.values()) > 50 * LARGEST

@@ -1,4 +1,8 @@
 import json
+import runpy
+import string
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,3 +156,10 @@ def test_faults_are_named(source, refusal, damage, message):
 def test_a_setting_that_nothing_reads_is_refused(source, refusal):
     tiny.write_meta(source)
     assert "--set n_head is not a setting" in refusal(source, "--set", "n_head=4")
+
+
+def test_the_example_writes_the_alphabet(monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples" / "convert_pth.py"
+    monkeypatch.setattr(sys, "argv", [example.name])
+    runpy.run_path(str(example))
+    assert capsys.readouterr().out == string.ascii_lowercase + "\n"

@@ -140,3 +140,8 @@ def test_a_setting_that_the_class_lacks_is_refused_by_name(source, refusal, sett
 def test_tensors_that_do_not_fit(source, refusal, model, message):
     tiny.write_olmo(source, model)
     assert message in refusal(source)
+
+
+def test_a_setting_of_the_other_layout_is_refused(source, refusal):
+    tiny.write_olmo(source)
+    assert "--set num_attention_heads is not" in refusal(source, "--set", "num_attention_heads=2")

@@ -10,7 +10,7 @@ from reference_networks import (
     transformers_logits,
     weights_of,
 )
-from tiny_checkpoints import cut, llama, write_tokenizer
+from tiny_checkpoints import cut, llama, save
 
 SIZES = {
     "vocab_size": 320,
@@ -48,7 +48,7 @@ GEMMA_4_INDEX = {
     [
         ("llama", {"rms_norm_eps": 1e-5, "rope_theta": 5e5}, {"rope_base": 5e5}),
         ("llama", {"rms_norm_eps": 1e-5, "tie_word_embeddings": True}, {}),
-        ("mistral", {"rms_norm_eps": 1e-5, "sliding_window": 16}, {"sliding_window": 16}),
+        ("mistral", {"rms_norm_eps": 1e-5, "sliding_window": None}, {}),
         ("qwen2", {}, {}),
         ("qwen3", {}, {}),
         (
@@ -76,11 +76,26 @@ def test_two_bytes_are_float16(source, convert):
     assert_close(stock_logits(folder), transformers_logits(model))
 
 
-def test_gemma_4_takes_what_it_lacks_from_the_base(tmp_path, source, convert, refusal):
+def test_the_originals_config_replaces_the_assumptions(tmp_path, source, convert):
+    scaled = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    model = random_model("llama", **SIZES, rms_norm_eps=1e-2, rope_parameters=scaled)
+    tiny.write_weight_manifest(source, (model.config.to_dict(), weights_of(model)))
+    model.config.save_pretrained(tmp_path)
+    folder = convert(source, "--config", tmp_path / "config.json")
+    assert_close(stock_logits(folder), transformers_logits(model))
+    assert "warning" not in convert.err
+
+
+@pytest.mark.parametrize("multimodal", [False, True])
+def test_gemma_4_takes_what_it_lacks_from_the_base(tmp_path, source, convert, refusal, multimodal):
     model, base = random_model("gemma4_text", **GEMMA_4), tmp_path / "base"
-    model.save_pretrained(base)
-    write_tokenizer(base)
-    weights = weights_of(model)
+    config, weights = model.config.to_dict(), weights_of(model)
+    if multimodal:
+        named = {n.replace("model.", "model.language_model.", 1): w for n, w in weights.items()}
+        named["model.vision_tower.patch_embedder.input_proj.weight"] = np.ones((4, 4))
+        save(base, ({"model_type": "gemma4", "text_config": config}, named))
+    else:
+        save(base, (config, weights))
     weights["model.layers.1.mlp.gate_proj.weight"] *= -1  # the folder's own tensors must win
     kept = {n: w for n, w in weights.items() if "per_layer" not in n and "scalar" not in n}
     kept["model.layers.3.self_attn.k_proj.weight"] = np.ones((64, 64))  # written, but never used
@@ -148,6 +163,11 @@ FAULTS = {
     "misshapen": (_entry(1, shape=[256, 64]), "q_proj"),
     "outside": (_entry(1, file="../secret.bin"), "not a file inside its folder"),
     "absolute": (_entry(1, file="/secret.bin"), "not a file inside its folder"),
+    "long name": (_entry(1, file="a" * 300), "too long for a file's name"),
+    "lost window": (
+        _index(lambda i: i["model_config"].update(model_type="mistral", sliding_window=16)),
+        "sliding_window",
+    ),
     "Q4_K": (_entry(1, kind="tensor_q4k"), "tensor_q4k"),
     "tensor missing": (_without("layers.1.mlp.up_proj.weight"), "layers.1.mlp.up_proj.weight"),
     "head dropped": (_without("lm_head.weight"), "model_weights.bin may hold one"),
