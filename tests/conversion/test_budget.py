@@ -1,0 +1,63 @@
+import re
+
+import pytest
+from converted import layers, snapshot, stock_error, weight_bytes
+from tiny_checkpoints import llama
+
+import mlxq
+from mlxq.errors import MlxqError
+
+PARAMETERS = sum(weight.size for weight in llama()[1].values())
+
+
+def bits_per_weight(folder):
+    return 8 * sum(map(len, weight_bytes(folder))) / PARAMETERS
+
+
+@pytest.mark.parametrize("bpw", [2.6, 3.5, 5.1, 7])
+def test_the_files_fill_the_budget_and_never_pass_it(source, out, bpw, listener):
+    mlxq.convert(source, out, bpw=bpw, listener=listener)
+    assert bpw - 0.03 < bits_per_weight(out) <= bpw
+
+
+def test_a_budget_beats_uniform_bits_of_the_same_size(source, tmp_path):
+    uniform = mlxq.convert(source, tmp_path / "uniform")
+    mixed = mlxq.convert(source, tmp_path / "mixed", bpw=bits_per_weight(uniform))
+    assert stock_error(mixed, source) < 0.9 * stock_error(uniform, source)
+
+
+def test_max_size_holds_the_whole_folder_and_layer_rules_stand(source, out):
+    mlxq.convert(source, out, max_size="300kB", layers={"*.k_proj": 8, "*.v_proj": None})
+    assert 250_000 < sum(file.stat().st_size for file in out.iterdir()) <= 300_000
+    attention = "model.layers.1.self_attn"
+    assert [layers(out)[f"{attention}.{kind}_proj"]["bits"] for kind in "kv"] == [8, None]
+
+
+@pytest.mark.parametrize("flags", [("--bpw", "1.5"), ("--max-size", "10kB")])
+def test_too_small_a_budget_names_one_that_works(cli, source, out, flags):
+    refused = cli("convert", source, "-o", out, *flags)
+    assert refused.status == 1
+    assert not out.exists()
+    least = re.search(r"fits is (\S+) (\S+)\.$", refused.err).groups()
+    assert cli("convert", source, "-o", out, *least).status == 0
+    assert {layer["bits"] for layer in layers(out).values()} == {2}
+
+
+def test_a_model_without_gradients_still_fits(source, out, listener, monkeypatch):
+    def refuse(*_):
+        raise MlxqError("No derivative.")
+
+    monkeypatch.setattr("mlxq.conversion.budget.measure_sensitivities", refuse)
+    mlxq.convert(source, out, bpw=5, listener=listener)
+    assert 4.9 < bits_per_weight(out) <= 5
+    assert "weight error alone" in listener.warnings[0]
+
+
+@pytest.mark.parametrize("flags", [(), ("--bpw", "3.9")])
+def test_a_dry_run_writes_nothing_and_knows_the_size(cli, source, out, flags):
+    before = snapshot(source.parent)
+    planned = cli("convert", source, "-o", out, "--dry-run", *flags).out
+    assert snapshot(source.parent) == before
+    assert cli("convert", source, "-o", out, *flags).status == 0
+    assert f"({sum(map(len, weight_bytes(out))):,} bytes)" in planned
+    assert "Memory" in planned

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from converted import weight_bytes
+from tiny_checkpoints import EMBED, HEAD, llama, save
+
+
+def test_mlx_lms_flags_are_aliases(cli, source, tmp_path):
+    theirs = ("--hf-path", source, "--mlx-path", tmp_path / "a", "-q", "--q-bits", 3)
+    assert cli("convert", *theirs, "--q-group-size", 32).status == 0
+    assert cli("convert", source, "-o", tmp_path / "b", "--bits", 3, "--group-size", 32).status == 0
+    assert weight_bytes(tmp_path / "a") == weight_bytes(tmp_path / "b")
+
+
+def test_the_summary_and_the_default_output(cli, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = cli("convert", source)
+    report = json.loads((tmp_path / "source-4bit/mlxq-report.json").read_text())
+    assert f"{report['bits_per_weight']:.2f} bits per weight" in result.out
+    assert f"KL {report['quality']['kl']:.4f}" in result.out
+    assert "mlxq generate source-4bit" in result.out
+    assert report["command"] == "mlxq convert source --bits 4 --method imatrix"
+    assert not result.err
+
+
+def test_a_damaged_model_gets_a_warning_with_the_layer_to_blame(cli, tmp_path, out):
+    config, weights = llama()
+    weights[HEAD] *= 4
+    weights[HEAD][:, ::32] += 300  # the same for every token, so only quantizing makes it matter
+    save(tmp_path / "source", (config, weights))
+    result = cli("convert", tmp_path / "source", "-o", out)
+    assert result.status == 0
+    assert "warning: This model is damaged" in result.err
+    assert "--layer 'lm_head=8'" in result.err
+
+
+def test_a_tokenizer_too_large_for_the_model_is_refused(cli, tmp_path, out):
+    config, weights = llama(vocab_size=64, bos_token_id=0, eos_token_id=0)
+    save(tmp_path / "source", (config, weights | {k: weights[k][:64] for k in (EMBED, HEAD)}))
+    result = cli("convert", tmp_path / "source", "-o", out)
+    assert result.status == 1
+    assert "tokenizer" in result.err
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--bits 7", "--bits must be"),
+        ("--method awq", "--method must be"),
+        ("--dtype int8", "--dtype must be"),
+        ("--layer mlp", "takes a pair"),
+        ("--layer nothing=8", "matches no layer"),
+        ("--layer *=many", "number of bits"),
+        ("--layer *=float", "nothing to quantize"),
+        ("--bpw nan", "above zero"),
+        ("--bpw 4 --max-size 1GB", "not both"),
+        ("--bpw 4 --method rtn", "needs calibration"),
+        ("--max-size large", "large"),
+        ("--calibration absent.txt", "absent.txt"),
+        ("--no-quantize --bits 4", "cannot go with"),
+        ("--private", "needs --upload-repo"),
+    ],
+)
+def test_bad_flags_get_one_message_and_write_nothing(cli, source, out, flags, cause):
+    result = cli("convert", source, "-o", out, *flags.split())
+    assert (result.status, result.err.count("\n")) == (1, 1)
+    assert cause in result.err
+    assert list(out.parent.iterdir()) == [source]
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys; from mlxq.cli.app import run; run(['--help']); run(['convert', '--help']);"
+        "sys.exit(len({'mlx', 'numpy', 'transformers', 'huggingface_hub'} & sys.modules.keys()))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

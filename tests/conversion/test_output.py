@@ -1,0 +1,138 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from converted import layers, snapshot, weight_bytes
+from loopback_ranks import finish, mlxq_command, run_commands, run_ranks, started_ranks
+
+import mlxq
+from mlxq.staging import staged_folder
+
+GPTQ = {"method": "gptq", "calibration_tokens": 1024}
+
+
+class Interrupter(mlxq.Listener):
+    def __init__(self, after):
+        self.after, self.notes, self.quantized = after, [], 0
+
+    def note(self, message):
+        self.notes.append(message)
+
+    def progress(self, task, done, total):
+        self.quantized += task == "Quantizing"
+        if task == "Quantizing" and done == self.after:
+            raise KeyboardInterrupt
+
+
+def interrupt(source, out, after, **options):
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.convert(source, out, listener=Interrupter(after), **options)
+
+
+def test_a_stopped_gptq_run_resumes_to_the_same_files(source, out, tmp_path):
+    interrupt(source, out, 6, **GPTQ)
+    assert not out.exists()
+    mlxq.convert(source, out, listener=(second := Interrupter(None)), **GPTQ)
+    assert (second.notes, second.quantized) == (["Resuming: 6 of 16 layers are done."], 10)
+    whole = mlxq.convert(source, tmp_path / "whole", **GPTQ)
+    assert weight_bytes(out) == weight_bytes(whole)
+    assert layers(out) == layers(whole)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source", "whole"]
+
+
+@pytest.mark.parametrize("change", ["flags", "source", "lost weights"])
+def test_work_that_no_longer_holds_is_done_again(source, out, change):
+    interrupt(source, out, 6, **GPTQ)
+    if change == "source":
+        (source / "model.safetensors").touch()
+    if change == "lost weights":
+        next(out.parent.glob(".out.partial/*/model.safetensors")).write_bytes(b"")
+    second = Interrupter(None)
+    mlxq.convert(source, out, bits=5 if change == "flags" else 4, listener=second, **GPTQ)
+    assert second.quantized == 16
+
+
+def test_force_keeps_the_old_model_until_the_new_is_whole(source, out):
+    mlxq.convert(source, out, method="rtn")
+    before = snapshot(out.parent)
+    interrupt(source, out, 9, bits=8, force=True)
+    assert snapshot(out.parent) == before
+
+
+@pytest.mark.parametrize("stop_at", [1, 2])
+def test_a_stop_between_the_renames_loses_no_model(source, out, stop_at, monkeypatch):
+    mlxq.convert(source, out, method="rtn")
+    before, rename, calls = snapshot(out.parent), Path.rename, []
+
+    def failing(path, target):
+        calls.append(path)
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.convert(source, out, method="rtn", bits=8, force=True)
+    assert snapshot(out.parent) == before
+
+
+@pytest.mark.parametrize("target", ["source", ".", "notes", "link", "notes/todo.txt"])
+def test_force_never_replaces_the_source_or_other_files(cli, source, tmp_path, target):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/todo.txt").write_text("keep")
+    (tmp_path / "link").symlink_to(source)
+    before = snapshot(tmp_path)
+    assert cli("convert", source, "-o", tmp_path / target, "--force").status == 1
+    assert snapshot(tmp_path) == before
+
+
+def test_force_keeps_an_edited_card_and_renews_another(source, out, listener):
+    card = mlxq.convert(source, out, method="rtn") / "README.md"
+    mlxq.convert(source, out, method="rtn", bits=8, force=True)
+    assert "8-bit" in card.read_text()
+    assert str(source.parent) not in card.read_text()
+    card.write_text(edited := card.read_text() + "\nMy own notes.\n")
+    mlxq.convert(source, out, method="rtn", force=True, listener=listener)
+    assert card.read_text() == edited
+
+
+def test_two_runs_to_one_output_do_not_mix(cli, source, out):
+    with staged_folder(out, force=False, sources=[]) as folder:
+        (folder / "mine").touch()
+        assert "Another run is writing" in cli("convert", source, "-o", out).err
+    assert [path.name for path in out.iterdir()] == ["mine"]
+
+
+def test_a_disk_too_small_is_refused_before_any_work(source, out, monkeypatch):
+    usage = shutil.disk_usage(source)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(mlxq.MlxqError, match=r"100\.0 kB free"):
+        mlxq.convert(source, out, listener=Interrupter(1))
+    assert list(out.parent.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+def test_two_ranks_write_the_same_weights_as_one(source, out, tmp_path, method):
+    flags = ("--method", method, "--calibration-tokens", 1024)
+    assert [r.returncode for r in run_ranks(2, "convert", source, "-o", out, *flags)] == [0, 0]
+    alone = mlxq.convert(source, tmp_path / "alone", method=method, calibration_tokens=1024)
+    assert weight_bytes(out) == weight_bytes(alone)
+
+
+def test_ranks_that_disagree_write_nothing(source, out):
+    commands = [mlxq_command("convert", source, "-o", out, "--bits", bits) for bits in (4, 8)]
+    assert all("ranks differ" in result.stderr for result in run_commands(commands))
+    assert list(out.parent.iterdir()) == [source]
+
+
+def test_when_a_rank_dies_the_other_fails_and_leaves_nothing(source, out):
+    command = mlxq_command("convert", source, "-o", out, "--method", "gptq")
+    with started_ranks([command] * 2) as (first, second):
+        while first.poll() is None and not any(out.parent.glob(".out.partial/*/*")):
+            pass
+        second.kill()
+        result = finish(first)
+    assert result.returncode == 1
+    assert "another rank" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert list(out.parent.iterdir()) == [source]
