@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -136,3 +138,10 @@ def test_when_a_rank_dies_the_other_fails_and_leaves_nothing(source, out):
     assert "another rank" in result.stderr
     assert "Traceback" not in result.stderr
     assert list(out.parent.iterdir()) == [source]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Metal does not survive a fork")
+def test_kills_at_random_moments_lose_nothing(source, tmp_path):
+    script = Path(__file__).with_name("killer.py")
+    result = finish(subprocess.Popen([sys.executable, script, source, tmp_path / "work", "4"]), 600)
+    assert result.returncode == 0
