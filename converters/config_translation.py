@@ -11,8 +11,9 @@ from typing import Any
 from mlxq import models
 from mlxq.config_values import check_values
 from mlxq.converters import class_sources
+from mlxq.converters.class_quirks import WRAPPED_AS, derived_keys, respelt_keys
 from mlxq.converters.ignored_keys import check_ignored_keys
-from mlxq.converters.rope_config import ROPE_KEYS, check_scaling, rope_for_mlx, with_one_rope
+from mlxq.converters.rope_config import check_scaling, rope_for_mlx, with_one_rope
 from mlxq.converters.transformers_config import Resolved, language_config_class, resolve
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -27,28 +28,40 @@ def translated(
     """`config` as the MLX class should get it. `settings` are the keys that came from --set."""
     if config.get("model_file") is not None or models.installed_classes(config):
         return dict(config)
+    if wrapper := WRAPPED_AS.get(str(config.get("model_type"))):
+        shared = {key: value for key, value in config.items() if key.endswith("_token_id")}
+        config = {"model_type": wrapper, **shared, "text_config": dict(config)}
     arguments_class = model_classes(config)[1]
-    config = decode_floats(config)
-    check_values(config, str(where))
+    check_values(config := decode_floats(config), str(where))
+    try:
+        return _translated(config, arguments_class, str(where), listener, settings or {})
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _invalid(config, where, error) from error  # a value of the wrong kind
+
+
+def _translated(
+    config: dict[str, Any], arguments_class: Any, where: str, listener: Listener, settings: Values
+) -> dict[str, Any]:
     nested = isinstance(config.get("text_config"), dict)
-    section = with_one_rope(config["text_config"] if nested else config, settings or {})
+    section = with_one_rope(config["text_config"] if nested else config, settings)
     declared, read = _keys_of(arguments_class, section)
-    resolved = _resolved(config, section, where)
-    rope = (resolved.values if resolved else section).get("rope_parameters")
-    if resolved:
-        section |= _filled_in(section, resolved.values, declared)
-    section |= rope_for_mlx(rope, declared)
+    if resolved := _resolved(config, section, where):
+        rope, section = (
+            resolved.values.get("rope_parameters"),
+            _filled_in(section, resolved, declared),
+        )
+        check_ignored_keys(section, resolved, read, where, listener)
+    else:
+        rope = section.get("rope_parameters")
+        section |= rope_for_mlx(rope, section, declared)
+    result = section
     if nested:
-        outer = class_sources.declared_keys(arguments_class) - {"model_type"}
-        section = (
+        outer = class_sources.declared_keys(arguments_class)  # Gemma 3 has vocab_size there too
+        result = (
             {k: v for k, v in section.items() if k in outer} | config | {"text_config": section}
         )
-    result = encode_floats(section)
-    if resolved:
-        shown = section["text_config"] if nested else section
-        check_ignored_keys(shown, resolved, read, str(where), listener)
-    check_scaling(rope or config.get("rope_scaling"), build_model(result), str(where), listener)
-    return result
+    check_scaling(rope or section.get("rope_scaling"), read, build_model(result), where, listener)
+    return encode_floats(result)
 
 
 def _keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]:
@@ -74,35 +87,24 @@ def _resolved(config: Values, section: Values, where: Path | str) -> Resolved | 
     except Exception as error:  # its checks raise many kinds
         if "auto_map" in config:
             return None
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise MlxqError(
-            f"{where} is not a valid {config['model_type']} config: {cause}. "
-            "--set KEY=VALUE corrects a key."
-        ) from error
+        raise _invalid(config, where, error) from error
 
 
-def _filled_in(section: Values, values: Values, declared: set[str]) -> dict[str, Any]:
-    """Each key that the class takes and the config leaves out, as transformers has it."""
-    known = _derived(values) | {key: value for key, value in values.items() if value is not None}
-    wanted = (declared - ROPE_KEYS - {"model_type"}) | {"tie_word_embeddings"}
-    filled = {k: known[k] for k in sorted(wanted & set(known)) if section.get(k) is None}
-    return filled | {k: None for k in sorted(wanted & set(values) - set(known) - set(section))}
+def _invalid(config: Values, where: Path | str, error: Exception) -> MlxqError:
+    cause = " ".join(str(error).split())[:300].rstrip(".")
+    return MlxqError(
+        f"{where} is not a valid {config['model_type']} config: {cause}. "
+        "--set KEY=VALUE corrects a key."
+    )
 
 
-def _derived(values: Values) -> dict[str, Any]:
-    """Keys that mlx-lm asks for and that transformers no longer has, or works out when it runs."""
-    derived = {"n_ctx": values.get("n_positions")}
-    width, heads = values.get("hidden_size"), values.get("num_attention_heads")
-    if type(width) is int and type(heads) is int and heads > 0:
-        derived["head_dim"] = width // heads
-    if "full_attention" in (kinds := values.get("layer_types") or []):
-        period = kinds.index("full_attention") + 1
-        derived |= {"sliding_window_pattern": period, "full_attention_interval": period}
-    elif kinds:
-        derived["sliding_window_pattern"] = len(kinds) + 1
-    for full_layer in list((values.get("per_layer_config") or {}).values())[:1]:  # Gemma 4's
-        derived["global_head_dim"] = full_layer.get("head_dim")
-        derived["num_global_key_value_heads"] = full_layer.get("num_key_value_heads")
-    if type(width) is int and values.get("expand"):
-        derived["intermediate_size"] = width * values["expand"]
-    return {key: value for key, value in derived.items() if value is not None}
+def _filled_in(section: Values, resolved: Resolved, declared: set[str]) -> dict[str, Any]:
+    """`section` with each key that the class takes and it leaves out, as transformers has it."""
+    values, model_type = resolved.values, resolved.config_class.model_type
+    stated = {key: value for key, value in values.items() if value is not None}
+    known = {**values, **derived_keys(model_type, values), **stated}
+    wanted = (declared - {"model_type", "rope_parameters"}) | {"tie_word_embeddings"}
+    gaps = {key: known[key] for key in sorted(wanted & set(known)) if section.get(key) is None}
+    filled = {**section, **gaps}
+    filled |= rope_for_mlx(values.get("rope_parameters"), section, declared)
+    return filled | respelt_keys(model_type, filled, values)

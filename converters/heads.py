@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.class_quirks import NEVER_TIED
 from mlxq.converters.lazy_ops import is_same
 from mlxq.converters.tensor_names import Fitting
 from mlxq.errors import MlxqError
@@ -58,8 +59,9 @@ def settle_head(
     bare = {name: tensor for name, tensor in tensors.items() if name != head}
     file = tensors[embedding].file
     if head is None and not tied:
-        if head_in(own.missing(bare)):
-            return config, tensors  # refused as any missing tensor is
+        missing = own.missing(bare)
+        if missing and missing != [head_in(missing)]:
+            return config, tensors  # refused later, with all that it lacks
         raise MlxqError(
             f"{file} lacks {head_beside(embedding)}, though its config says that the head is not "
             f"tied. If it is, add --set {_KEY}=true."
@@ -68,8 +70,8 @@ def settle_head(
     if head and not tied and can_untie:
         return own.config, tensors
     if head is None or is_same(tensors[head], tensors[embedding]):
-        if head_in(shared.missing(bare)):  # this class always has a head of its own
-            return shared.config, bare | {head or head_beside(embedding): tensors[embedding]}
+        if config["model_type"] in NEVER_TIED or head_in(shared.missing(bare)):
+            return own.config, bare | {head or head_beside(embedding): tensors[embedding]}
         return shared.config, bare
     if not can_untie:
         raise MlxqError(

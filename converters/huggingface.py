@@ -6,6 +6,7 @@ from typing import Any
 from mlxq import models
 from mlxq.converters import side_files
 from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.class_quirks import refuse_known_differences
 from mlxq.converters.config_translation import translated
 from mlxq.converters.heads import says_tied, settle_head
 from mlxq.converters.mlx_quantized import expand_mlx
@@ -40,6 +41,7 @@ def read(source: Source) -> Checkpoint:
         return Checkpoint("MLX", config, tensors, files, origin, quantized)
     tensors = expand_quantized(source)
     config = translated(config, source.config_file, source.listener, source.options.settings)
+    refuse_known_differences(config, tensors, source.config_file)
     fitting = Fitting(config, code)
     listener = source.listener if says_tied(source.config) else None
     settled, tensors = settle_head(fitting, fitted_names(fitting, tensors), listener)

@@ -1,6 +1,6 @@
 """Refuses config keys that change transformers' result and that the MLX class would pass over.
 
-A class that does not read a key has one value built in: transformers' default, unless `_BUILT_IN`
+A class that does not read a key has one value built in: transformers' default, unless `BUILT_IN`
 says otherwise. So transformers is shown only the keys that the MLX class reads, and each setting
 that then comes out differently is one that would be lost.
 """
@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mlxq.converters.class_quirks import ALSO_READ, BUILT_IN
 from mlxq.converters.rope_config import ROPE_KEYS
 from mlxq.converters.transformers_config import Resolved, resolve
 from mlxq.errors import MlxqError
@@ -29,8 +30,7 @@ _HARMLESS = re.compile(
     r"|first_k_dense_replace|per_layer_config|tie_word_embeddings"
 )
 _WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
-# Where an MLX class does not compute transformers' default, by transformers' model type.
-_BUILT_IN: dict[str, dict[str, Any]] = {}
+_WINDOW_SIZES = {"sliding_window", "sliding_window_size", "attention_window_size"}
 _GELUS = {"gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python", "gelu_accurate"}
 _ALIKE = (_GELUS, {"silu", "swish"})  # the GELUs differ by at most 0.0005
 _SHORTEST_WINDOW = 1024  # a model that is right for fewer tokens than this is of no use
@@ -40,12 +40,13 @@ def check_ignored_keys(
     section: Mapping[str, Any], resolved: Resolved, read: set[str], where: str, listener: Listener
 ) -> None:
     """`section` is the config as the MLX class gets it, and `read` the keys that it uses."""
+    read = read | ALSO_READ.get(resolved.config_class.model_type, set())
     kept = {key: value for key, value in section.items() if key in read or _HARMLESS.fullmatch(key)}
     try:
         assumed = dict(resolve(resolved.config_class, kept).values)
     except Exception:  # without the other keys, these need not make a valid config
         assumed = dict(resolve(resolved.config_class, {}).values)
-    assumed |= _BUILT_IN.get(resolved.config_class.model_type, {})
+    assumed |= BUILT_IN.get(resolved.config_class.model_type, {})
     windowed = _check_window(resolved.values, read, where, listener)
     for key, value in resolved.values.items():
         if (
@@ -53,6 +54,7 @@ def check_ignored_keys(
             and key not in ROPE_KEYS | _WINDOW_KEYS
             and not (key == "layer_types" and windowed)
             and not _HARMLESS.fullmatch(key)
+            and (key, value) != ("use_bidirectional_attention", "vision")
             and not _is_alike(value, assumed.get(key))
             and resolved.affects_result(key)
         ):
@@ -69,7 +71,7 @@ def _check_window(values: Mapping[str, Any], read: set[str], where: str, out: Li
     if type(window) is not int or window <= 0 or (kinds and "sliding_attention" not in kinds):
         return False
     # mlx-lm's Llama, which also runs Mistral, has a window only in the layers that are named.
-    if "sliding_window" in read and (kinds or "layer_types" not in read):
+    if not read.isdisjoint(_WINDOW_SIZES) and (kinds or "layer_types" not in read):
         return False
     if window < (values.get("max_position_embeddings") or window + 1):
         lost = f"{where} has a sliding_window of {window:,} tokens, which mlx-lm's class ignores"

@@ -1,6 +1,7 @@
 """Rotary position settings, from transformers 5's `rope_parameters` to the keys that mlx-lm reads."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,20 +23,30 @@ def with_one_rope(section: Mapping[str, Any], settings: Mapping[str, Any]) -> di
     rope, scaling = section.get("rope_parameters"), section.get("rope_scaling")
     if not isinstance(rope, dict) or _is_by_layer(rope):
         return dict(section)
-    added: dict[str, Any] = {}
-    if isinstance(scaling, dict) and scaling:
-        kept = {key: value for key, value in rope.items() if key in _OTHER_NAMES}
-        rope = kept | scaling
-    for key in _OTHER_NAMES:
-        added |= {key: v for name, v in settings.items() if name in (key, f"text_config.{key}")}
+    if isinstance(scaling, dict) and _kind(scaling) != "default":
+        same_kind = _kind(scaling) == _kind(rope)
+        kept = {key: value for key, value in rope.items() if same_kind or key in _OTHER_NAMES}
+        rope = kept | {k: v for k, v in scaling.items() if k != "type" or not same_kind}
+    given = {name.removeprefix("text_config."): value for name, value in settings.items()}
     others = {key: value for key, value in section.items() if key != "rope_scaling"}
-    return others | {"rope_parameters": rope | added}
+    return others | {"rope_parameters": rope | {k: given[k] for k in _OTHER_NAMES if k in given}}
 
 
-def rope_for_mlx(rope: Any, declared: set[str]) -> dict[str, Any]:
-    """The keys that say what `rope` does, for a class that takes the keys `declared`."""
+def rope_for_mlx(rope: Any, section: Mapping[str, Any], declared: set[str]) -> dict[str, Any]:
+    """The keys to put into `section` to say what `rope` does, for a class that takes `declared`."""
     if not isinstance(rope, dict) or not rope:
         return {}
+    keys = _flattened(rope, declared)
+    if section.get("rope_parameters"):
+        return keys
+    # An older config is in the form that the class was written for, and only has its gaps filled.
+    kept = {key: section[key] for key in keys if section.get(key) is not None}
+    if keys.get("rope_scaling") and isinstance(kept.get("rope_scaling"), dict):
+        kept["rope_scaling"] = keys["rope_scaling"] | kept["rope_scaling"]
+    return keys | kept
+
+
+def _flattened(rope: dict[str, Any], declared: set[str]) -> dict[str, Any]:
     keys: dict[str, Any] = {"rope_parameters": rope} if "rope_parameters" in declared else {}
     if _is_by_layer(rope):
         if "rope_local_base_freq" in declared and rope.get("sliding_attention"):
@@ -49,7 +60,7 @@ def rope_for_mlx(rope: Any, declared: set[str]) -> dict[str, Any]:
     scaling = {key: value for key, value in rope.items() if key not in _OTHER_NAMES}
     if kind != "default":
         # Some classes look under one name and some under the other.
-        keys["rope_scaling"] = scaling | {"rope_type": kind, "type": rope.get("type", kind)}
+        keys["rope_scaling"] = scaling | {"rope_type": kind, "type": kind}
         if "original_max_position_embeddings" in declared & set(rope):
             keys["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
     elif "rope_scaling" in declared:
@@ -57,11 +68,18 @@ def rope_for_mlx(rope: Any, declared: set[str]) -> dict[str, Any]:
     return keys
 
 
-def check_scaling(rope: Any, model: nn.Module, where: str, listener: Listener) -> None:
+def check_scaling(
+    rope: Any, read: set[str], model: nn.Module, where: str, listener: Listener
+) -> None:
     """Refuse a scaling that `model` was built without, and warn of one that it approximates."""
     if not isinstance(rope, dict):
         return
-    rotations = [m for m in model.modules() if "rope" in type(m).__name__.lower()]
+    if "rope_parameters" not in read and not _has_plain_local_layers(rope, read):
+        raise MlxqError(
+            f"{where} gives its sliding layers a RoPE that mlx-lm's class for this model ignores. "
+            "It would compute something else."
+        )
+    rotations = [m for m in model.modules() if re.search("(?i)rope|rotary", type(m).__name__)]
     for each in rope.values() if _is_by_layer(rope) else [rope]:
         if not each or (kind := _kind(each)) in _UNSCALED:
             continue
@@ -83,6 +101,15 @@ def check_scaling(rope: Any, model: nn.Module, where: str, listener: Listener) -
                 f"{where}: mlx-lm uses RoPE's long_factor at every length, where transformers "
                 "uses short_factor for short texts. Their results differ somewhat."
             )
+
+
+def _has_plain_local_layers(rope: Mapping[str, Any], read: set[str]) -> bool:
+    """Older keys can say of sliding layers only that they are unscaled, and perhaps their theta."""
+    local, full = rope.get("sliding_attention"), rope.get("full_attention")
+    if not (local and full):
+        return True
+    own_theta = not read.isdisjoint({"rope_local_base_freq", "swa_rope_theta", "yarn_only_types"})
+    return _kind(local) == "default" and (own_theta or local["rope_theta"] == full["rope_theta"])
 
 
 def _is_usual_attention_factor(rope: Mapping[str, Any], rotations: list[nn.Module]) -> bool:

@@ -13,9 +13,23 @@ from mlxq.converters.class_sources import used_by_transformers
 
 # They say how to run or load the model, not what it computes; some start work when set.
 _NOT_SHOWN = frozenset(
-    "num_labels id2label label2id dtype torch_dtype quantization quantization_config auto_map "
-    "attn_implementation _attn_implementation output_attentions problem_type "
-    "bos_token_id eos_token_id pad_token_id".split()
+    [
+        "num_labels",
+        "id2label",
+        "label2id",
+        "dtype",
+        "torch_dtype",
+        "quantization",
+        "quantization_config",
+        "auto_map",
+        "attn_implementation",
+        "_attn_implementation",
+        "output_attentions",
+        "problem_type",
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+    ]
 )
 
 

@@ -29,6 +29,7 @@ _TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 _NOT_THE_MODEL = re.compile(
     r"(adapter|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|openvino|\.).*"
 )
+_LONGEST_NAME = 255  # of a file, on common file systems
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 # What DataParallel, torch.compile and FSDP put into names.
 _WRAPPERS = re.compile(
@@ -85,6 +86,8 @@ def file_inside(folder: Path, name: str, named_by: Path) -> Path:
         raise MlxqError(f"{named_by} names {name!r}, which is not a file inside its folder.")
     if any(len(part.encode()) > _LONGEST_NAME for part in parts):
         raise MlxqError(f"{named_by} names {listed([name])}, which is too long for a file's name.")
+    if len(name.encode()) > _LONGEST_NAME:
+        raise MlxqError(f"{named_by} names a file by more than {_LONGEST_NAME} bytes.")
     if any(folder.joinpath(*parts[:n]).is_symlink() for n in range(1, len(parts))):
         raise MlxqError(f"{named_by} names {name!r}, which lies behind a link to another folder.")
     return folder / name

@@ -1,0 +1,141 @@
+"""Merged weights against what PEFT and mlx-lm compute with the adapter still apart."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny_checkpoints as tiny
+import torch
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import load_model
+from tiny_transformers import TOKENS, distance, save_model, tiny_model, torch_logits
+
+from mlxq.errors import MlxqError
+
+TIED = {"tie_word_embeddings": True}
+PEFT = {
+    "plain": ("llama", {}, {"target_modules": "all-linear"}),
+    "rslora": ("llama", {}, {"use_rslora": True}),
+    "dora": ("llama", {}, {"use_dora": True, "target_modules": ["q_proj", "down_proj"]}),
+    "patterns": (
+        "llama", {},
+        {"rank_pattern": {"layers.1.self_attn.q_proj": 2}, "alpha_pattern": {"v_proj": 3}},
+    ),
+    "biases": ("qwen2", {}, {"bias": "all"}),
+    "embedding": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "tied": ("llama", TIED, {}),
+    "tied_embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
+    "tied_head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "tied_saved_head": ("llama", TIED, {"modules_to_save": ["lm_head", "norm"]}),
+    "tied_saved_embedding": ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
+    "kept_tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "fused_qkv": ("gpt_neox", {"intermediate_size": 256}, {}),
+}  # fmt: skip
+
+
+def logits(network):
+    return np.asarray(network.model(mx.array(TOKENS)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", [*PEFT, "added_tokens"])
+def test_a_peft_adapter_computes_what_peft_does(name, tmp_path, read):
+    peft = pytest.importorskip("peft")
+    grown = ("llama", {}, {"modules_to_save": ["embed_tokens", "lm_head"]})
+    model_type, config, lora = PEFT.get(name, grown)
+    base = tiny_model(model_type, **config)
+    save_model(base, tmp_path / "base")
+    if name == "added_tokens":
+        base.resize_token_embeddings(tiny.VOCAB + 8, mean_resizing=False)
+    before = torch_logits(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=12, **lora)).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape)
+    model.save_pretrained(tmp_path / "adapter", safe_serialization=name != "rslora")
+    assert distance(before, torch_logits(model)) > 0.1
+    merged = read(tmp_path / "base", adapter=tmp_path / "adapter")
+    assert distance(logits(merged), torch_logits(model)) < 2e-3
+    if name in ("tied", "kept_tied"):
+        assert "lm_head.weight" not in merged.weights
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "keys"),
+    [
+        ("llama", "lora", None),
+        ("llama", "dora", None),
+        ("llama", "full", None),
+        ("llama", "lora", ["model.embed_tokens", "self_attn.o_proj"]),
+        ("mixtral", "lora", None),
+    ],
+)
+def test_an_mlx_lm_adapter_computes_what_mlx_lm_does(model_type, kind, keys, tmp_path, read):
+    base = save_model(tiny_model(model_type, **TIED), tmp_path / "base")
+    model = load_model(base)[0]
+    before = np.asarray(model(mx.array(TOKENS)))
+    model.freeze()
+    lora = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    if kind == "full":
+        model.layers[-1].unfreeze()
+    else:
+        linear_to_lora_layers(model, 1, lora, use_dora=kind == "dora")
+    mx.random.seed(0)
+    trainable = tree_flatten(model.trainable_parameters())
+    trained = {name: array + 0.1 * mx.random.normal(array.shape) for name, array in trainable}
+    model.load_weights(list(trained.items()), strict=False)
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), trained)
+    settings = {"fine_tune_type": kind, "num_layers": 1, "lora_parameters": lora}
+    tiny.write_json(tmp_path / "adapter_config.json", settings)
+    wanted = np.asarray(model(mx.array(TOKENS)))
+    assert distance(before, wanted) > 0.1
+    assert distance(logits(read(base, adapter=tmp_path)), wanted) < 1e-4
+
+
+@pytest.fixture
+def pair(tmp_path):
+    tiny.save(tmp_path / "src")
+    tiny.lora(tmp_path / "src")
+    return tmp_path / "src", tmp_path / "adapter"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"r": 8}, "rank of 8"),
+        ({"use_dora": True}, "lora_magnitude_vector"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"lora_alpha": "8"}, "lora_alpha"),
+        ({"rank_pattern": {"(a+)+b": 2}}, "plain names"),
+    ],
+)
+def test_an_adapter_that_would_merge_wrongly_is_refused(change, message, pair, read):
+    file = pair[1] / "adapter_config.json"
+    tiny.write_json(file, json.loads(file.read_text()) | change)
+    with pytest.raises(MlxqError, match=message):
+        read(pair[0], adapter=pair[1])
+
+
+@pytest.mark.parametrize("other", [tiny.llama(96, 160), tiny.gpt2()])
+def test_another_models_adapter_is_refused(other, pair, read, tmp_path):
+    tiny.save(tmp_path / "other", other)
+    with pytest.raises(MlxqError, match=r"adapter_model\.safetensors.*trained on"):
+        read(tmp_path / "other", adapter=pair[1])
+
+
+def test_an_adapter_given_as_the_source_points_to_the_flag(pair, read):
+    with pytest.raises(MlxqError, match="--adapter"):
+        read(pair[1])
+
+
+def test_the_tokenizer_saved_with_an_adapter_is_used(pair, cli, tmp_path):
+    tiny.write_tokenizer(pair[1])
+    (pair[1] / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    result = cli("convert", pair[0], "--adapter", pair[1], "-o", tmp_path / "out", "--no-quantize")
+    assert result.status == 0, result.err
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "{{ messages[0].content }}"

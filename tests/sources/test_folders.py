@@ -1,0 +1,139 @@
+"""Weight files, tensors, heads and side files of a Hugging Face folder."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny_checkpoints as tiny
+from tiny_checkpoints import EMBED, HEAD, INDEX, add, drop, gpt2, llama
+
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.converters.source import open_checkpoint
+from mlxq.errors import MlxqError
+
+ONES = np.ones(128, np.float32)
+TABLE = gpt2()[1]["wte.weight"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model=None, **options):
+        tiny.save(tmp_path / "src", model, **options)
+        return tmp_path / "src"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (llama(num_hidden_layers=1), "model.layers.1.*no place"),
+        (llama(num_hidden_layers=3), "lacks.*model.layers.2"),
+        (add(llama(), {"model.layers.0.self_attn.q_proj.bias": ONES}), "q_proj.bias.*no place"),
+        (add(llama(), {"model.layers.0.self_attn.q_norm.weight": ONES}), "q_norm.*no place"),
+        (add(llama(), {"lm_head.bias": np.ones(320, np.float32)}), "lm_head.bias.*no place"),
+        (add(llama(), {tiny.UP: llama()[1][tiny.UP].T}), r"up_proj.*\[128, 256\]"),
+        (drop(llama(), HEAD), "lacks lm_head.weight.*tie_word_embeddings=true"),
+        (drop(llama(), EMBED), "lacks.*embed_tokens"),
+        (add(gpt2(), {HEAD: TABLE + 1}), "lm_head.weight differs"),
+        (gpt2(tie_word_embeddings=False), "lacks lm_head.weight"),
+        (tiny.poke(llama(), HEAD, (319, 127), -np.inf), "lm_head.weight holds NaN or infinity"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(model, message, saved, read):
+    with pytest.raises(MlxqError, match=message):
+        read(saved(model))
+
+
+def renamed(model, old, new):
+    return model[0], {name.replace(old, new, 1): array for name, array in model[1].items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "plain"),
+    [
+        (renamed(llama(tied=True), EMBED, HEAD), llama(tied=True)),
+        (renamed(llama(tied=True), "model.", ""), llama(tied=True)),
+        (add(gpt2("transformer."), {HEAD: TABLE}), gpt2()),
+        (add(gpt2(tie_word_embeddings=False), {HEAD: TABLE}), gpt2()),
+        (add(llama(), {"model.layers.0.self_attn.rotary_emb.inv_freq": ONES}), llama()),
+        (add(llama(num_nextn_predict_layers=1), {"model.layers.2.enorm.weight": ONES}), llama()),
+    ],
+    ids=["only_the_head", "bare_body", "head_twice", "untied_but_equal", "buffer", "draft_layer"],
+)
+def test_other_ways_to_save_a_model_give_the_same(model, plain, tmp_path, weights, listener):
+    tiny.save(tmp_path / "odd", model)
+    tiny.save(tmp_path / "plain", plain)
+    np.testing.assert_equal(weights(tmp_path / "odd"), weights(tmp_path / "plain"))
+    assert listener.warnings == []
+
+
+def test_shards_without_their_index_are_found_or_missed_by_name(saved, weights):
+    source = saved(shards=2)
+    (source / INDEX).unlink()
+    np.testing.assert_equal(weights(source), llama()[1])
+    (source / tiny.SHARD2).unlink()
+    with pytest.raises(MlxqError, match=f"{tiny.SHARD2} is missing"):
+        weights(source)
+
+
+def test_two_whole_saves_in_one_folder_are_not_chosen_between(saved, read):
+    source = saved()
+    tiny.write_shards(source, llama(seed=1)[1], 2)
+    with pytest.raises(MlxqError, match="two saves"):
+        read(source)
+
+
+def test_an_index_of_another_save_is_refused(saved, read):
+    source = saved(shards=2)
+    tiny.write_shards(source, dict(reversed(llama()[1].items())) | {"x": ONES}, 2, index=False)
+    tiny.write_safetensors(source / tiny.SHARD2, {"x": ONES})
+    with pytest.raises(MlxqError, match="different saves"):
+        read(source)
+
+
+def test_files_may_be_links_as_in_the_hub_cache(saved, tmp_path, weights):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for number, file in enumerate(list(saved(shards=2).iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(tmp_path / f"blob{number}"))
+    np.testing.assert_equal(weights(snapshot), llama()[1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_files_read_the_same_in_any_encoding(encoding, saved, listener):
+    source = saved(shards=2)
+    tiny.write_json(source / "generation_config.json", {"eos_token_id": [1, 2]})
+    plain = open_checkpoint(str(source), SourceOptions(), listener)
+    for file in source.glob("*.json"):
+        text = file.read_text(encoding="utf-8").replace("\n", "\r\n")
+        file.write_bytes(text.encode(encoding))
+    odd = open_checkpoint(str(source), SourceOptions(), listener)
+    assert (odd.config, odd.files) == (plain.config, plain.files)
+    assert odd.tensors.keys() == plain.tensors.keys()
+
+
+def test_every_stop_token_reaches_the_config(saved, read):
+    source = saved(llama(eos_token_id=[7, 8]))
+    tiny.write_json(source / "generation_config.json", {"eos_token_id": [8, 9]})
+    assert read(source).config["eos_token_id"] == [7, 8, 9]
+    tiny.write_json(source / "generation_config.json", {"eos_token_id": "</s>"})
+    with pytest.raises(MlxqError, match=r"generation_config\.json: eos_token_id"):
+        read(source)
+
+
+def test_code_travels_and_runs_only_when_trusted(saved, tmp_path, read, listener):
+    source = saved(llama(model_file="mine.py"))
+    mark = tmp_path / "ran"
+    code = f"from mlx_lm.models.llama import *\nopen({json.dumps(str(mark))}, 'w').close()"
+    (source / "mine.py").write_text(code)
+    (source / "train.py").write_text("")
+    with pytest.raises(MlxqError, match="--trust-remote-code"):
+        read(source)
+    assert not mark.exists()
+    files = open_checkpoint(str(source), SourceOptions(trust_remote_code=True), listener).files
+    assert [name for name in files if name.endswith(".py")] == ["mine.py"]
+
+
+def test_base_is_refused_where_nothing_reads_it(saved, read):
+    with pytest.raises(MlxqError, match="--base"):
+        read(saved(), base="other")
