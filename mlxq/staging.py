@@ -53,7 +53,9 @@ def check_output(
 
 
 def check_free_space(folder: Path, needed: int, output: Path) -> None:
-    free = shutil.disk_usage(folder).free
+    """What a run that resumes has already written into `folder` counts as free."""
+    written = sum(512 * file.stat().st_blocks for file in folder.iterdir())
+    free = shutil.disk_usage(folder).free + written
     if needed > free:
         raise MlxqError(
             f"{output} needs {format_size(needed)}, and its disk has {format_size(free)} free."

@@ -60,7 +60,8 @@ class Inputs:
             cross += actual.T @ (aim * root)
         if self.looked_up:
             np.fill_diagonal(inputs, inputs.diagonal() + ISO * np.median(inputs.diagonal()))
-        return Moments(inputs, cross) if self.target is None else Moments(inputs, target=cross)
+        shift, target = (cross, None) if self.target is None else (None, cross)
+        return Moments(stop - start, inputs, shift, target)
 
 
 def token_weights(magnitudes: Floats) -> Floats:

@@ -46,7 +46,7 @@ class Solver:
         methods, parts = set(), []
         for matrix, seen, importance in _matrices(weight, inputs):
             solver = None
-            if moments and seen and importance is not None and 0 < seen.fitted < len(seen.clean):
+            if moments and seen and importance is not None:
                 solver = gptq_solver(matrix, *moments(seen), importance, precision, self.storage)
             methods.add("gptq" if solver else UNWEIGHTED if importance is None else "imatrix")
             solver = solver or self._searcher(matrix, importance, precision)

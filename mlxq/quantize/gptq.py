@@ -18,6 +18,7 @@ from mlxq.quantize.storage import Storage
 DAMPINGS = (0.01, 0.05, 0.25, 1.5)
 _FLOOR = 0.01  # of the median diagonal entry, for channels that the text never woke
 _SWEEPS = 2
+_FEWEST_CHECKS = 32  # on fewer tokens, the winner is chance
 
 RowSolver = Callable[[slice], Quantized]
 
@@ -26,6 +27,7 @@ RowSolver = Callable[[slice], Quantized]
 class Moments:
     """Sums over tokens. Layers that read the same inputs can share those that have no `target`."""
 
+    tokens: int
     inputs: Floats  # Z'Z, [columns, columns]
     shift: Floats | None = None  # Z'(X - Z), to aim at X W'
     target: Floats | None = None  # or Z'Y, [columns, rows], to aim at any Y
@@ -33,7 +35,7 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         pairs = ((self.shift, other.shift), (self.target, other.target))
         sums = (None if a is None or b is None else a + b for a, b in pairs)
-        return Moments(self.inputs + other.inputs, *sums)
+        return Moments(self.tokens + other.tokens, self.inputs + other.inputs, *sums)
 
     def pull(self, weight: Floats, rows: slice) -> Floats:
         """Z'(wanted output - Z W') for these rows of the weight, [columns, rows]."""
@@ -70,6 +72,8 @@ def gptq_solver(
     Some rows are fitted to `fit` at each damping and scored on `check`, which that fit has not
     seen. The best damping is then used with all the text. `importance` is imatrix's.
     """
+    if min(fit.tokens, check.tokens) < _FEWEST_CHECKS:
+        return None
     sample = slice(0, None, -(-len(weight) // native.ROWS))
     fit_pull, check_pull = fit.pull(weight, sample) / fit.unit, check.pull(weight, sample)
 

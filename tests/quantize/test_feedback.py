@@ -63,7 +63,7 @@ HARD_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("count", [2, 16, 2000])
+@pytest.mark.parametrize("count", [2, 256, 2000])
 @pytest.mark.parametrize("kind", HARD_INPUTS)
 def test_hard_inputs_are_no_worse_than_under_imatrix(kind, count):
     ours, plain = solve(HARD_INPUTS[kind](tokens(count, 2)))
