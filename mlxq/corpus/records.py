@@ -34,6 +34,8 @@ def parse_record(value: Any, where: str) -> Record:
         if not isinstance(fields["text"], str):
             raise MlxqError(f'"text" in {where} must be a string.')
         return fields["text"]
+    if isinstance(value, dict) and "text" in map(str.lower, value):
+        return ""  # a null: an empty cell of an exported table
     found = f" It has {', '.join(map(repr, list(fields)[:8]))[:200]}." if fields else ""
     raise MlxqError(
         f'{where} must be an object with "text", "messages", or "prompt" and "completion".{found}'

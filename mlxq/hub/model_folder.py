@@ -102,8 +102,10 @@ def _code(folder: Path) -> list[Path]:
 
 
 def _card(folder: Path, listener: Listener) -> str:
-    path = next((path for path in folder.iterdir() if path.name.lower() == CARD.lower()), None)
-    card = read_text(folder / CARD if (folder / CARD).exists() else path).lstrip() if path else ""
+    named = (path for path in sorted(folder.iterdir()) if path.name.lower() == CARD.lower())
+    path = next(named, None)
+    card = read_text(path).lstrip() if path else ""
+    card = re.sub(r"(?m)^---[ \t]+$", "---", card)  # else the front matter is taken for text
     if not card:
         listener.warn(f"{folder} has no card in {CARD}, so the repo gets one with no licence.")
         return stamped(_BARE_CARD)

@@ -1,9 +1,7 @@
 """The model card, README.md: where the model came from, what it lost, and how to run it."""
 
 import html
-import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +18,6 @@ from mlxq.report.verdict import grade
 from mlxq.sizes import format_size
 from mlxq.textfiles import decode_text, read_bytes
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_OUTPUT_FLAGS = ("-o", "--output", "--mlx-path")
 _LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
 _TAG = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)
 
@@ -51,27 +47,6 @@ def edited_card(folder: Path) -> bytes | None:
     except MlxqError:  # mlxq writes UTF-8, so an editor saved this
         return data
     return None if is_as_written(card) or _is_stub(card) else data
-
-
-def without_paths(command: str) -> str:
-    """A command line with each local path cut down to its last part."""
-    try:
-        words = shlex.split(command)
-    except ValueError:  # an open quote, so not from a shell
-        words = command.split()
-    return shlex.join(map(_without_path, words, ["", *words]))
-
-
-def _without_path(word: str, flag: str) -> str:
-    prefix = match[0] if (match := re.match(r"[\w.-]+=|-o(?=.)", word)) else ""
-    value = word.removeprefix(prefix)
-    if os.path.lexists(word):
-        prefix, value = "", word
-    elif prefix.startswith("--") and "=" in value and not os.path.lexists(value):
-        return prefix + _without_path(value, prefix[:-1])  # --set=KEY=VALUE
-    is_output = (prefix.rstrip("=") or flag) in _OUTPUT_FLAGS
-    is_hub_id = _HUB_ID.fullmatch(value) and not is_output and not os.path.lexists(value)
-    return word if "/" not in value or is_hub_id else prefix + (Path(value).name or ".")
 
 
 def _is_stub(card: str) -> bool:
@@ -179,7 +154,7 @@ def _usage(model_file: str | None) -> str:
 def _provenance(report: Report) -> str:
     if not report.command:
         return ""
-    command = _one_line(without_paths(report.command))
+    command = _one_line(report.command)
     if re.search(r"[<`]", command):  # could end a fence, or be a tag to a careless renderer
         block = f"<pre>{html.escape(command)}</pre>"
     else:

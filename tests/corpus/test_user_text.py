@@ -41,6 +41,7 @@ def test_a_file_reads_the_same_however_it_was_saved(seen, encoding, newline):
         ('\n{"text": "one"}\n\n  \n{"text": "two"}', "a.jsonl"),
         ('{"text": "one"}\n{"text": "two"}\n', "a.txt"),
         ('{"Text": "one"}\n\ufeff{"text": "two", "messages": null}\n', "a.jsonl"),
+        ('{"text": "one"}\n{"text": null}\n{"text": ""}\n{"text": "two"}', "a.jsonl"),
         ('"one"\n"two"\n', "a.ndjson"),
         ('[\n {"text": "one"},\n {"text": "two"}\n]', "a.json"),
     ],

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from mlxq.converters.checkpoint import Origin
-from mlxq.report.card import edited_card, model_card, without_paths
+from mlxq.report.card import edited_card, model_card
 from mlxq.report.record import Calibration, Quality, Report, Source
 
 COMMIT = "ab" * 20
@@ -98,23 +98,14 @@ def test_a_name_stays_text(name):
     assert odd.text.count(name.replace("\n", " ")) == plain.text.count("plain") == 4
 
 
-@pytest.mark.parametrize(
-    ("typed", "shown"),
-    [
-        ("/home/me/tiny/ -o out/tiny-4bit", "tiny -o tiny-4bit"),
-        ("them/tiny --mlx-path=out/q --tokenizer them/words", None),
-        ("runs/best --calibration=/home/me/a.txt", "best --calibration=a.txt"),
-        ("'~/my models/a b' -o/home/me/q", "'a b' -oq"),
-        ("a --set vocab=/home/me/v --set=b=/home/me/c", "a --set vocab=v --set=b=c"),
-        ("lr=3/last --layer '*.mlp.*=8'", "last --layer '*.mlp.*=8'"),
-    ],
-)
-def test_local_paths_leave_the_command(typed, shown, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for folder in ("runs/best", "lr=3/last"):
-        (tmp_path / folder).mkdir(parents=True)
-    shown = shown or typed.replace("out/q", "q")
-    assert without_paths(f"mlxq convert {typed}") == f"mlxq convert {shown}"
+def test_no_local_path_is_in_what_convert_writes(cli, source, tmp_path):
+    text, out = tmp_path / "mine.txt", tmp_path / "out"
+    text.write_text("Some words of my own. " * 20)
+    flags = ("--calibration", text, "--calibration-tokens", 256, "--tokenizer", source)
+    assert cli("convert", source, "-o", out, *flags).status == 0
+    assert "--calibration mine.txt" in (out / "README.md").read_text()
+    for path in out.iterdir():
+        assert str(tmp_path.parent).encode() not in path.read_bytes()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
