@@ -1,7 +1,7 @@
 """The `mlxq` program. Each command imports what it needs when it runs, so --help is instant."""
 
 import importlib
-import importlib.util
+import io
 import os
 import sys
 from typing import Annotated
@@ -21,8 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in COMMANDS:
-    if importlib.util.find_spec(f"mlxq.cli.{_name}"):
-        app.command(_name)(importlib.import_module(f"mlxq.cli.{_name}").command)
+    app.command(_name)(importlib.import_module(f"mlxq.cli.{_name}").command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -58,6 +57,8 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a locale may lack a character that we print
     if "--trust-remote-code" not in sys.argv:
         # transformers spends seconds importing PyTorch wherever it finds it; mlxq never uses it.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

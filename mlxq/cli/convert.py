@@ -114,7 +114,7 @@ def _run(
     from mlxq.cli.upload import print_upload
     from mlxq.conversion.convert import run_conversion
     from mlxq.conversion.job import prepare
-    from mlxq.hub.upload import check_destination, upload_folder
+    from mlxq.publish.upload import check_destination, upload_folder
     from mlxq.ranks import join_ranks
 
     ranks = join_ranks()

@@ -1,1 +1,1 @@
-"""Download from and upload to the Hugging Face Hub."""
+"""The Hugging Face Hub: its client, and downloads from it."""

@@ -13,9 +13,9 @@ from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.hub import card_stamp, client
 from mlxq.hub.checksums import is_same_file
-from mlxq.hub.destination import Destination, check_repo_id, find_destination, look_up
-from mlxq.hub.model_folder import ModelFolder, is_model_file, read_model_folder
 from mlxq.listener import Listener
+from mlxq.publish.destination import Destination, check_repo_id, find_destination, look_up
+from mlxq.publish.model_folder import ModelFolder, is_model_file, read_model_folder
 from mlxq.textfiles import read_text
 from mlxq.version import __version__
 

@@ -1,0 +1,1 @@
+"""A finished folder on its way to the Hugging Face Hub."""
