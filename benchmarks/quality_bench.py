@@ -13,7 +13,9 @@ import judge
 import mlx.core as mx
 import mlx_lm
 import numpy as np
+import torch
 from huggingface_hub import snapshot_download
+from quality_blas import NumPyProducts
 from quality_rows import (
     CHAT,
     CODE,
@@ -42,6 +44,7 @@ class Bench:
     def __init__(self, work: Path, text: Path, calibration: Path) -> None:
         self._work, self._text, self._calibration = work, text, calibration
         mx.set_cache_limit(2**29)  # fresh buffers cost more than the arithmetic
+        torch.set_num_threads(1)  # its idle threads would spin against NumPy's
 
     def make(self, row: Row, folder: Path) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +57,8 @@ class Bench:
             with contextlib.redirect_stdout(sys.stderr):
                 mlx_lm.convert(str(_source(row.model)), partial, quantize=True, q_bits=row.bits)
         elif row.series == LLAMA_CPP:
-            self._llama_cpp.make(row, self._matching_windows(row), partial)
+            with NumPyProducts():
+                self._llama_cpp.make(row, self._matching_windows(row), partial)
         else:
             windows = folder.with_name("windows.npy")
             np.save(windows, self._matching_windows(row))
@@ -67,12 +71,13 @@ class Bench:
 
     def score(self, row: Row, folder: Path, kind: str) -> Figures:
         text = self._text if kind == PROSE else self._written_text(row.model, kind)
-        reference = judge.reference_of(
-            MODELS[row.model], text, _WINDOWS[kind], WINDOW_TOKENS, self._work / "references"
-        )
-        if row.series == LLAMA_CPP:
-            return self._llama_cpp.score(folder, reference)
-        score = reference.score(folder)
+        with NumPyProducts():
+            reference = judge.reference_of(
+                MODELS[row.model], text, _WINDOWS[kind], WINDOW_TOKENS, self._work / "references"
+            )
+            if row.series == LLAMA_CPP:
+                return self._llama_cpp.score(folder, reference)
+            score = reference.score(folder)
         figures = (score.bits_per_weight, score.kl, score.perplexity, score.top1)
         return Figures(*figures, reference.perplexity)
 

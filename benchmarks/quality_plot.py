@@ -31,8 +31,8 @@ _STYLES = {
     GPTQ: ("#D55E00", "o"),
     PEER_GPTQ: ("#000000", "^"),
     PEER_AWQ: ("#CC79A7", "v"),
-    LLAMA_CPP: ("#009E73", "s"),
 }
+_GGUF_COLOUR, _GGUF_MARKERS = "#009E73", "sP<>X"
 
 
 def draw_plot(results: Mapping[Row, Result], text: str, file: Path) -> None:
@@ -45,8 +45,11 @@ def draw_plot(results: Mapping[Row, Result], text: str, file: Path) -> None:
         return
     figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.subplots()
-    _draw_series(axes, points)
-    _name_gguf_types(axes, points)
+    gguf_points = {row: points.pop(row) for row in list(points) if row.series == LLAMA_CPP}
+    if points:
+        _draw_series(axes, points)
+    if gguf_points:
+        _draw_gguf_types(axes, gguf_points)
     axes.set_title(f"{MODELS[MAIN_MODEL].partition('/')[2]} on {text}", loc="left")
     axes.set(xlabel="Bits per weight, with scales and biases", yscale="log")
     axes.set_ylabel("KL from the unquantized model, in nats per token (lower is better)")
@@ -56,7 +59,6 @@ def draw_plot(results: Mapping[Row, Result], text: str, file: Path) -> None:
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
     figure.savefig(file, dpi=150)
 
 
@@ -75,16 +77,17 @@ def _draw_series(axes: Axes, points: Mapping[Row, Point]) -> None:
             style |= {"marker": "*", "markersize": 11}
         sizes, losses = zip(*sorted(groups[series, detail]), strict=True)
         axes.plot(sizes, losses, label=SERIES[series] + detail, **style)
+    axes.add_artist(axes.legend(frameon=False, loc="upper right"))
 
 
-def _name_gguf_types(axes: Axes, points: Mapping[Row, Point]) -> None:
-    """Types that fall back to much the same file share a label."""
-    labels: dict[Point, list[str]] = {}
-    for row, (size, kl) in points.items():
-        if row.gguf_type:
-            near = (at for at in labels if abs(at[0] - size) < 0.1 and 0.9 < at[1] / kl < 1.1)
-            name = row.gguf_type + (" pure" if row.pure else "")
-            labels.setdefault(next(near, (size, kl)), []).append(name)
-    for point, names in labels.items():
-        style = {"color": _STYLES[LLAMA_CPP][0], "fontsize": 8, "va": "center"}
-        axes.annotate(", ".join(names), point, (7, 0), textcoords="offset points", **style)
+def _draw_gguf_types(axes: Axes, points: Mapping[Row, Point]) -> None:
+    """They lie too close together to be labelled in place, so they get a legend of their own."""
+    kinds = list(dict.fromkeys(row.gguf_type for row in points))
+    marks = []
+    for row, point in points.items():
+        label = row.gguf_type + (" --pure" if row.pure else "")
+        style = {"marker": _GGUF_MARKERS[kinds.index(row.gguf_type)], "color": _GGUF_COLOUR}
+        fill = "none" if row.pure else "full"
+        marks += axes.plot(*point, linestyle="none", fillstyle=fill, label=label, **style)
+    title = f"{SERIES[LLAMA_CPP]}, matching text"
+    axes.legend(handles=marks, title=title, alignment="left", frameon=False, loc="lower left")
