@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import mlx.core as mx
@@ -111,4 +111,4 @@ def _by_expert(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
 def _custom(forward: Callable[..., mx.array], backward: Any) -> Callable[..., mx.array]:
     function = mx.custom_function(forward)
     function.vjp(backward)
-    return function
+    return cast(Callable[..., mx.array], function)

@@ -28,7 +28,7 @@ def with_layer_losses(
     model: Network,
     tokenizer: Tokenizer,
     listener: Listener,
-    tokens: int = 1024,
+    tokens: int = 512,
 ) -> Report:
     """`report` with each layer's `kl`; as it was, after a warning, if they cannot be had."""
     limit = context_limit(source.network.model, source.network.config)

@@ -16,7 +16,7 @@ from mlxq.report.layer_stats import measure_layer
 from mlxq.report.models import Model, check_same_tokens, open_model, open_source, why_unrelated
 from mlxq.report.record import REPORT_FILE, LayerRecord, Report, Source, read_report
 
-_QUALITY_WINDOWS, _QUALITY_LENGTH = 8, 256
+_QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
 
 
 def measured_report(

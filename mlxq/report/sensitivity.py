@@ -56,7 +56,7 @@ class Sensitivity:
 def measure_sensitivities(
     streamed: StreamedNetwork, windows: Windows, listener: Listener
 ) -> dict[str, Sensitivity]:
-    """Of each layer that a gradient reaches. The cost grows with the square of a window's length."""
+    """Of each layer that a gradient reaches. Keep the windows short: the cost is quadratic."""
     uses: dict[str, dict[str, Use]] = {}
 
     def use_of(name: str, role: str) -> Use:

@@ -1,0 +1,186 @@
+import csv
+import io
+import json
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from tiny_checkpoints import DOWN, EMBED, gpt2, llama, save
+
+from mlxq.errors import MlxqError
+from mlxq.report.layer_stats import measure_layer
+from mlxq.report.record import REPORT_FILE, read_report
+from mlxq.report.verdict import damage_warning
+
+FLOAT = {"bits": None, "group_size": None, "method": None, "stored_bytes": 0}
+
+
+def as_json(cli, *arguments):
+    result = cli("report", *arguments, "--json")
+    assert result.status == 0, result.err
+    return json.loads(result.out)
+
+
+@pytest.mark.parametrize(("maker", "bits", "group"), [("ours", 4, 64), ("theirs", 3, 32)])
+def test_each_layer_s_figures_are_those_of_its_files(cli, request, source, maker, bits, group):
+    folder = request.getfixturevalue(maker)
+    report = as_json(cli, folder, *(("--source", source) if maker == "theirs" else ()))
+    weights, stored = llama(tied=True)[1], mx.load(str(folder / "model.safetensors"))
+    assert (report["format_version"], report["bits"], report["group_size"]) == (1, bits, group)
+    assert report["bytes_after"] == (folder / "model.safetensors").stat().st_size
+    assert len(report["layers"]) == 15
+    for layer in report["layers"]:
+        weight = weights[f"{layer['name']}.weight"]
+        parts = [stored[f"{layer['name']}.{part}"] for part in ("weight", "scales", "biases")]
+        grid = (part.astype(mx.float32) for part in parts[1:])
+        dense = np.asarray(mx.dequantize(parts[0], *grid, group_size=group, bits=bits))
+        step = np.ptp(weight) / 255
+        rounded = weight.min() + step * np.rint((weight - weight.min()) / step)
+        errors = [np.linalg.norm(weight - w) / np.linalg.norm(weight) for w in (dense, rounded)]
+        assert (layer["bits"], layer["group_size"]) == (bits, group)
+        assert layer["bytes"] == sum(part.nbytes for part in parts)
+        assert [layer[k] for k in ("min", "max", "scale", "weight_error", "one_scale_error")] == (
+            pytest.approx([weight.min(), weight.max(), step, *errors], rel=1e-3)
+        )
+
+
+def test_the_source_adds_kl_and_keeps_what_the_conversion_knew(cli, source, ours):
+    stored, measured = as_json(cli, ours), as_json(cli, ours, "--source", source)
+    shares = [layer.pop("kl") for layer in measured["layers"]]
+    assert [layer.pop("kl") for layer in stored["layers"]] == [None] * 15
+    assert measured == stored
+    whole = cli("eval", ours, "--source", source, "--windows", 8, "--length", 64, "--json")
+    assert sum(shares) == pytest.approx(json.loads(whole.out)["results"][0]["kl"], rel=0.25)
+
+
+def test_the_layer_to_blame_is_found_where_weight_error_misses_it(cli, tmp_path):
+    config, weights = llama()
+    weights[DOWN] *= 30  # the same relative error, in a layer that now rules the output
+    save(tmp_path / "source", (config, weights))
+    cli("convert", tmp_path / "source", "-o", tmp_path / "out", "--method", "rtn")
+    layers = as_json(cli, tmp_path / "out", "--source", tmp_path / "source")["layers"]
+    kl = {f"{layer['name']}.weight": layer["kl"] for layer in layers}
+    assert kl[DOWN] > 5 * kl[DOWN.replace(".1.", ".0.")]
+    assert np.ptp([layer["weight_error"] for layer in layers]) < 0.01
+
+
+def test_a_stored_report_of_other_weights_is_left_out(cli, ours, tmp_path):
+    save(tmp_path / "other", llama(tied=True, seed=1))
+    result = cli("report", ours, "--source", tmp_path / "other", "--json")
+    assert "--source is not what the model was made from" in result.err
+    assert json.loads(result.out)["layers"][0]["weight_error"] > 1
+
+
+def test_another_network_is_refused(cli, ours, tmp_path):
+    save(tmp_path / "other", gpt2())
+    result = cli("report", ours, "--source", tmp_path / "other")
+    assert (result.status, result.out) == (1, "")
+    assert "is not a conversion of" in result.err
+
+
+def test_the_table_is_by_kind_and_worst_first_in_80_columns(cli, edited, monkeypatch):
+    def widen(report):
+        for place, layer in enumerate(report["layers"]):
+            layer.update(kl=place + 10.0, min=-1.23e-4, max=1.23e-4, scale=1.2e-4)
+        report["layers"][0].update(bits=None, group_size=None, weight_error=1.5, output_error=1.5)
+
+    monkeypatch.chdir(edited(widen))
+    text = cli("report", ".").out
+    assert max(map(len, text.splitlines())) <= 80
+    tables = [table.splitlines() for table in text.split("\n\n")[1:-1]]
+    assert tables[0][0] == "model.layers.*.mlp.down_proj  128x256"
+    assert [row.split()[0] for row in tables[0][3:]] == ["1", "0"]
+    assert tables[-1][0] == "model.embed_tokens  320x128"
+    assert tables[-1][3].split()[:3] == ["-", "float", "-"]
+    assert sum(len(table) - 3 for table in tables) == 15
+
+
+def test_csv_holds_the_json_s_figures(cli, ours):
+    rows = list(csv.DictReader(io.StringIO(cli("report", ours, "--csv").out)))
+    for row, layer in zip(rows, as_json(cli, ours)["layers"], strict=True):
+        assert (row["name"], row["kl"]) == (layer["name"], "")
+        assert (float(row["min"]), int(row["bits"])) == (layer["min"], layer["bits"])
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@a", "\t=1", "\r=1", ' =1,"2"'])
+def test_a_name_like_a_formula_stays_text_in_csv(cli, edited, name):
+    folder = edited(lambda report: report["layers"][0].update(name=name, method=name))
+    rows = list(csv.DictReader(io.StringIO(cli("report", folder, "--csv").out)))
+    assert len(rows) == 15
+    assert rows[0]["name"] == rows[0]["method"] == "'" + name.replace("\r", r"\r")
+
+
+@pytest.mark.parametrize("flags", [(), ("--csv",), ("--json",)])
+def test_a_name_cannot_drive_the_terminal(cli, edited, flags):
+    folder = edited(lambda report: report["layers"][0].update(name="[red]\x1b[2J\x9b"))
+    text = cli("report", folder, *flags).out
+    assert "[red]" in text
+    assert not {"\x1b", "\x9b"} & set(text)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda report: report.update(format_version=2), "Upgrade mlxq"),
+        (lambda report: report.pop("format_version"), "no valid format_version"),
+        (lambda report: report.update(parameters=0), "parameters"),
+        (lambda report: report["layers"][3].pop("min"), "layers[3]"),
+        (lambda report: report["layers"][3].update(weight_error=float("nan")), "weight_error"),
+    ],
+)
+def test_a_damaged_report_is_named(cli, edited, change, cause):
+    result = cli("report", edited(change))
+    assert (result.status, result.out) == (1, "")
+    assert REPORT_FILE in result.err
+    assert cause in result.err
+
+
+def test_a_report_with_new_fields_or_saved_as_utf16_opens(cli, ours, edited):
+    file = edited(lambda report: report.update(added_later=1)) / REPORT_FILE
+    file.write_text(file.read_text(), encoding="utf-16", newline="\r\n")
+    assert as_json(cli, file.parent) == as_json(cli, ours)
+
+
+def test_a_folder_with_no_report_points_to_the_source_flag(cli, theirs):
+    result = cli("report", theirs)
+    assert result.status == 1
+    assert "--source" in result.err
+
+
+def test_the_page_does_not_replace_another_kind_of_file(cli, ours, tmp_path):
+    config = shutil.copy(ours / "config.json", tmp_path)
+    assert cli("report", ours, "--html", config).status == 1
+    assert (tmp_path / "config.json").read_bytes() == (ours / "config.json").read_bytes()
+    assert "no folder" in cli("report", ours, "--html", tmp_path / "a" / "b.html").err
+    assert cli("report", ours, "--json", "--csv").status == 2
+
+
+def test_only_a_damaged_model_is_warned_of_with_its_culprit_and_flags(ours, edited):
+    def damage(report):
+        report["quality"]["kl"] = 2.5
+        for layer in report["layers"]:
+            layer["kl"] = 2.4 if f"{layer['name']}.weight" == EMBED else 0.01
+
+    assert damage_warning(read_report(ours)) is None
+    warning = damage_warning(read_report(edited(damage)))
+    assert "model.embed_tokens (94% of the KL)" in warning
+    assert "--layer 'model.embed_tokens=8', or --method gptq" in warning
+
+
+def test_outliers_are_counted_exactly_and_kept_out_of_the_bins():
+    weight = np.random.default_rng(0).uniform(-1, 1, (600, 256)).astype(np.float32)
+    weight[7, 9], weight[599, 1] = 40, -25
+    histogram = measure_layer("a", weight, None, **FLOAT).histogram
+    assert (histogram.outliers, histogram.extremes) == (2, (-25, 40))
+    assert sum(histogram.counts) == pytest.approx(weight.size, abs=40)
+    assert -5 < histogram.low < -1 < 1 < histogram.high < 5
+
+
+@pytest.mark.parametrize("value", [0, 1, 1e-38, 1e37])
+def test_a_constant_layer_of_any_size_has_finite_figures(value):
+    weight = np.full((4, 32), value, np.float32)
+    layer = measure_layer("a", weight, weight / 2, **FLOAT)
+    assert (layer.weight_error, layer.one_scale_error) == pytest.approx((0.5 if value else 0, 0))
+    with pytest.raises(MlxqError, match="NaN"):
+        measure_layer("a", weight, weight * np.nan, **FLOAT)
