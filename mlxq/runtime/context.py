@@ -20,6 +20,7 @@ class Context:
     def __init__(self, network: Any, kv_bits: int | None = None) -> None:
         self._network = network
         self._kv_bits = kv_bits
+        self._mark: tuple[int, dict[int, Any]] | None = None
         self._clear()
 
     def run(self, tokens: Sequence[int]) -> mx.array:
@@ -109,7 +110,7 @@ class Context:
         self.tokens: list[int] = []
         self._fed = 0  # differs from len(tokens) while a step is under way
         self._cache: list[Any] = make_prompt_cache(self._network)
-        self._mark: tuple[int, dict[int, Any]] | None = None
+        self._mark = None
 
     def _forward(self, call: Callable[..., Any], tokens: mx.array) -> Any:
         is_first = self._fed == 0
@@ -124,7 +125,8 @@ class Context:
 
     def failure(self, error: Exception) -> MlxqError:
         advice = " Not every architecture takes --kv-bits: try without it." if self._kv_bits else ""
-        return MlxqError(f"The model failed to run: {str(error).rstrip('.')}.{advice}")
+        cause = str(error).partition("\n")[0].rstrip(".:")
+        return MlxqError(f"The model failed to run: {cause}.{advice}")
 
 
 def _as_batch(tokens: Sequence[int]) -> mx.array:
@@ -151,7 +153,7 @@ def _quantized(cache: list[Any], bits: int) -> list[Any]:
     """Full-attention layers in `bits`. The other kinds do not grow with the context."""
 
     def group_size(layer: Any) -> int | None:
-        if type(layer) is not KVCache or layer.keys is None:
+        if type(layer) is not KVCache or layer.keys is None or layer.values is None:
             return None
         widths = (layer.keys.shape[-1], layer.values.shape[-1])
         return next((size for size in (64, 32) if not any(w % size for w in widths)), None)

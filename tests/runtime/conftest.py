@@ -1,4 +1,5 @@
 import functools
+import importlib
 import sys
 
 import mlx.core as mx
@@ -25,9 +26,8 @@ def cpu():
 @pytest.fixture
 def gpu(monkeypatch):
     """The GPU's code path. Where there is no GPU, it runs on MLX's own CPU ops."""
-    import mlxq.runtime.team
-    import mlxq.runtime.generation  # noqa: F401  # isort: skip
-
+    for name in ("team", "generation"):  # and so every module that asks which device it is on
+        importlib.import_module(f"mlxq.runtime.{name}")
     for name, module in list(sys.modules.items()):
         if name.startswith("mlxq.") and "on_cpu" in vars(module):
             monkeypatch.setattr(module, "on_cpu", lambda: False)
