@@ -92,7 +92,8 @@ def _family(names: Mapping[str, str]) -> tuple[str, tuple[str, ...]]:
 
 def _in_shards(index: Path, where: Mapping[str, str]) -> tuple[dict[str, Entry], tuple[str, ...]]:
     """The tensors of those shards that lie beside the index, and what is wrong with the others."""
-    entries, gone, problems = {}, [], []
+    entries: dict[str, Entry] = {}
+    gone, problems = [], []
     for name in sorted(set(where.values())):
         file = file_inside(index.parent, name, index)
         try:

@@ -163,8 +163,8 @@ def _join(
 def _copies_differ(name: str, first: LazyTensor, other: LazyTensor) -> bool:
     """Training lets the copies of a norm drift a little apart. More than that is refused."""
     one, two = (tensor.load().astype(mx.float32).reshape(-1) for tensor in (first, other))
-    distance = mx.linalg.norm(one - two).item()
-    if not distance <= 0.1 * mx.linalg.norm(one).item():
+    distance = mx.linalg.norm(one - two)
+    if not distance <= 0.1 * mx.linalg.norm(one):
         raise MlxqError(
             f"{other.file} and {first.file.name} hold different values of {name}. "
             "One is damaged, or they are shards of different models."

@@ -169,9 +169,9 @@ def _fused(source: Source, layers: int) -> dict[str, LazyTensor]:
     made_of = {EMBEDDING: ["model.embed_tokens.weight"]}
     made_of |= {HEAD: ["lm_head.weight"]} if "lm_head.weight" in left else {}
     for n in range(layers):
-        for kind, parts in FUSED.items():
+        for kind, stacked in FUSED.items():
             made_of[f"{ROOT}blocks.{n}.{kind}.weight"] = [
-                f"model.layers.{n}.{part}.weight" for part in parts
+                f"model.layers.{n}.{part}.weight" for part in stacked
             ]
     if missing := [part for parts in made_of.values() for part in parts if part not in left]:
         raise MlxqError(f"{source.path} lacks {listed(folded(missing))}.")

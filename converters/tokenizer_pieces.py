@@ -59,7 +59,7 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
 
     damaged = MlxqError(f"{path} is a damaged or cut-short SentencePiece model. Download it again.")
     try:
-        proto = sentencepiece_model_pb2.ModelProto.FromString(data)
+        proto = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
         processor = SentencePieceProcessor(model_proto=data)
     except (DecodeError, RuntimeError, ValueError) as error:
         raise damaged from error

@@ -53,7 +53,7 @@ class ModelArgs(BaseModelArgs):
         for key, values in SUPPORTED.items():
             if params.get(key) is not None and params[key] not in values:
                 raise ValueError(f"this OLMo class does not compute {key}={params[key]!r}.")
-        args: ModelArgs = super().from_dict(params)
+        args: ModelArgs = super().from_dict(params)  # type: ignore[no-untyped-call]
         if args.n_heads < 1 or args.d_model % args.n_heads or args.n_heads % args.kv_heads:
             raise ValueError("n_heads must divide d_model and be a multiple of n_kv_heads.")
         return args
@@ -70,7 +70,7 @@ def layer_norm(args: ModelArgs) -> nn.LayerNorm:
 
 class Block(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.args = args
         self.head_size = args.d_model // args.n_heads
         width, bias = args.d_model, args.include_bias
@@ -116,7 +116,7 @@ class Block(nn.Module):
 
 class Transformer(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.args = args
         rows = args.embedding_size or args.vocab_size
         self.wte = nn.Embedding(rows, args.d_model)
@@ -145,13 +145,13 @@ class Olmo(nn.Module):
     """Only a level of AI2's tensor names."""
 
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.transformer = Transformer(args)
 
 
 class Model(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.args = args
         self.model_type = args.model_type
         self.model = Olmo(args)

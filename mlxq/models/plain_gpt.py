@@ -43,7 +43,7 @@ class ModelArgs(BaseModelArgs):
 
 class Attention(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         width = args.hidden_size
         self.head_size = width // args.num_attention_heads
         self.q_proj = nn.Linear(width, width)
@@ -66,7 +66,7 @@ class Attention(nn.Module):
 
 class Block(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.norm_first = args.norm_first
         self.attention = Attention(args)
         self.layer_norm1 = nn.LayerNorm(args.hidden_size, args.layer_norm_eps)
@@ -85,14 +85,16 @@ class Block(nn.Module):
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         if self.norm_first:
             x = x + self.attention(self.layer_norm1(x), mask, cache)
-            return x + self.feed_forward(self.layer_norm2(x))
-        x = self.layer_norm1(x + self.attention(x, mask, cache))
-        return self.layer_norm2(x + self.feed_forward(x))
+            x = x + self.feed_forward(self.layer_norm2(x))
+        else:
+            x = self.layer_norm1(x + self.attention(x, mask, cache))
+            x = self.layer_norm2(x + self.feed_forward(x))
+        return x
 
 
 class Model(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.args = args
         self.model_type = args.model_type
         self.embedding = nn.Embedding(args.vocab_size, args.hidden_size)

@@ -67,8 +67,8 @@ def _survey_unread(source: Source, refusal: MlxqError) -> Survey:
             return survey
     config: Mapping[str, Any] = {}
     with suppress(MlxqError):
-        config = source.config if source.path.is_dir() or source.options.config else {}
-        config = translated(config, source.config_file, source.listener)
+        if source.path.is_dir() or source.options.config:
+            config = translated(source.config, source.config_file, source.listener)
     if listing := listing_of(source):
         return survey_listing(listing, config)
     with suppress(MlxqError):
@@ -100,7 +100,7 @@ def _missing(checkpoint: Checkpoint) -> tuple[str, ...]:
     with suppress(MlxqError):
         model = build_model(checkpoint.config)
         present, _ = sanitized(model, checkpoint.tensors)
-        return tuple(name for name, _ in tree_flatten(model.parameters()) if name not in present)
+        return tuple(name for name in dict(tree_flatten(model.parameters())) if name not in present)
     return ()
 
 
