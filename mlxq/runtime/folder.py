@@ -1,6 +1,7 @@
 """An MLX model's folder: finding it, and which of its files hold the weights."""
 
 import fnmatch
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from mlxq.tokenizer import is_tokenizer_file
 
 CONVERT_IT = "If it is a checkpoint in another format, run `mlxq convert` on it first."
 _WEIGHTS = "model*.safetensors"  # all that mlx-lm reads
+_ADVICE_TO_SET = re.compile(r"(?<=\.) [^.]*--set .*")  # a flag that only `convert` has
 _TIED = "tie_word_embeddings"
 _INDEX = "model.safetensors.index.json"
 
@@ -79,8 +81,12 @@ def _config(file: Path, listener: Listener) -> dict[str, Any]:
     try:
         rewritten = translated(config, file, listener)
     except MlxqError as error:
-        build_model(config)  # if mlx-lm cannot read it either, that is the error
-        listener.warn(f"The text may not be the original model's. {error}")
+        fault = _ADVICE_TO_SET.sub("", str(error))
+        try:
+            build_model(config)
+        except MlxqError:
+            raise MlxqError(fault) from error
+        listener.warn(f"The text may not be the original model's. {fault}")
         return config
     if _TIED not in config:  # the folder has a head, or none, by the class's own default
         rewritten.pop(_TIED, None)

@@ -48,7 +48,7 @@ class _Disguise(nn.Module):
     """Answers for a block's attributes, which models read to choose masks and caches."""
 
     def __init__(self, block: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.__dict__["original"] = block  # not a child, so its weights are not this module's
 
     def __getattr__(self, name: str) -> Any:

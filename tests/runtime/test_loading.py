@@ -38,6 +38,7 @@ def refusal(cli, folder, *flags):
     result = cli("generate", folder, "--prompt", "a", *flags)
     assert result.status == 1 and not result.out
     assert result.err.startswith("error: ") and result.err.count("\n") == 1
+    assert "--set" not in result.err
     return result.err
 
 
