@@ -58,7 +58,7 @@ def _without_dropped_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 def _with_code(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The config, and the Python files that the converted folder needs: ours, or trusted ones."""
     if own := models.model_file(config):
-        return config | {"model_file": own[0]}, dict([own])
+        return models.with_model_file(config, own[0]), dict([own])
     if not source.options.trust_remote_code:
         return config, {}
     return config, side_files.code_files(source.folder, config, source.config_file)

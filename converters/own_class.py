@@ -29,6 +29,6 @@ def checkpoint_with_class(
     if (path := source.folder / side_files.GENERATION_CONFIG).exists():
         files[path.name] = side_files.readable(path)
     config = with_stop_tokens(config, files, source.config_file)
-    if class_file := models.model_file(config):
-        config["model_file"], files[class_file[0]] = class_file
+    if own := models.model_file(config):
+        config, files = models.with_model_file(config, own[0]), files | dict([own])
     return Checkpoint(family, config, tensors, files, source.origin(source.weights.files))

@@ -130,7 +130,7 @@ def _olmo(args: Any, config: dict[str, Any], tensors: Tensors, listener: Listene
     plain = args.rope and args.activation_type == "swiglu" and args.layer_norm_eps == 1e-5
     if not plain or args.include_bias or args.layer_norm_with_affine or args.scale_logits:
         listener.warn("transformers' OLMo lacks this one's settings. It stays in AI2's layout.")
-        return config | {"model_type": "hf_olmo"}, dict(tensors)
+        return config, dict(tensors)
     outer = {olmo.EMBEDDING: "model.embed_tokens.weight", olmo.HEAD: "lm_head.weight"}
     restored = {theirs: tensors[ours] for ours, theirs in outer.items() if ours in tensors}
     hidden = tensors[f"{olmo.ROOT}blocks.0.ff_out.weight"].shape[1]

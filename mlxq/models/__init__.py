@@ -31,6 +31,14 @@ def model_file(config: Mapping[str, Any]) -> tuple[str, bytes] | None:
     return None if module is None else (_path(module).name, _path(module).read_bytes())
 
 
+def with_model_file(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """`config` such that stock mlx-lm runs the file `name`, and nothing else."""
+    kept = {key: value for key, value in config.items() if key != "auto_map"}
+    # To load a tokenizer, mlx-lm imports its own module of the model's type. Its olmo exits.
+    kind = "hf_olmo" if config["model_type"] == "olmo" else config["model_type"]
+    return kept | {"model_type": kind, "model_file": name}
+
+
 def _module_for(config: Mapping[str, Any]) -> ModuleType | None:
     module: ModuleType
     if config.get("model_type") in ("olmo", "hf_olmo") and "d_model" in config:
