@@ -109,10 +109,15 @@ class Report:
         """How it was made, such as 'imatrix, 4 bits, groups of 64, bfloat16'."""
         if self.bits is None:
             return f"not quantized, {self.dtype}"
-        widths = {layer.bits for layer in self.layers if layer.bits}
-        bits = f"{min(widths)} to {max(widths)}" if len(widths) > 1 else self.bits
-        settings = f"{bits} bits, groups of {self.group_size}, {self.dtype}"
+        bits = _span({layer.bits for layer in self.layers}, self.bits)
+        groups = _span({layer.group_size for layer in self.layers}, self.group_size)
+        settings = f"{bits} bits, groups of {groups}, {self.dtype}"
         return f"{self.method}, {settings}" if self.method else settings
+
+
+def _span(values: set[int | None], usual: int | None) -> str:
+    known = sorted(value for value in values if value)
+    return f"{known[0]} to {known[-1]}" if len(known) > 1 else str(usual)
 
 
 def report_json(report: Report) -> str:

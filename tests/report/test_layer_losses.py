@@ -20,8 +20,8 @@ WINDOWS = np.random.default_rng(0).integers(0, 256, (8, 12)).astype(np.int32)
 # Every expert is in use, as a gradient cannot see a token change its expert.
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_hidden_layers": 1}
 LATENT = {
-    "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32, "v_head_dim": 16,
-    "num_key_value_heads": 2, "first_k_dense_replace": 1, "num_hidden_layers": 1,
+    "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32,
+    "v_head_dim": 16, "num_key_value_heads": 2, "first_k_dense_replace": 1, "num_hidden_layers": 1,
 }  # fmt: skip
 CAPPED = {"query_pre_attn_scalar": 32, "final_logit_softcapping": 0.2, "tie_word_embeddings": True}
 MODELS = {

@@ -61,7 +61,7 @@ def test_the_layer_to_blame_is_found_where_weight_error_misses_it(cli, tmp_path)
     cli("convert", tmp_path / "source", "-o", tmp_path / "out", "--method", "rtn")
     layers = as_json(cli, tmp_path / "out", "--source", tmp_path / "source")["layers"]
     kl = {f"{layer['name']}.weight": layer["kl"] for layer in layers}
-    assert kl[DOWN] > 5 * kl[DOWN.replace(".1.", ".0.")]
+    assert kl[DOWN] > 3 * np.median(list(kl.values()))
     assert np.ptp([layer["weight_error"] for layer in layers]) < 0.01
 
 

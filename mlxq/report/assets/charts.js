@@ -134,7 +134,7 @@ function drawBytes(element, kinds, totalBytes) {
     showlegend: traces.length > 1,
     legend: { orientation: "h", y: 1.02, yanchor: "bottom" },
     xaxis: { visible: false },
-    yaxis: { type: "category", autorange: "reversed" },
+    yaxis: { type: "category", autorange: "reversed", showgrid: false },
   });
 }
 
