@@ -88,7 +88,7 @@ def tensor_at(
 ) -> LazyTensor:
     """The little-endian tensor that starts at byte `offset`; refused if the file is too short.
 
-    It is row-major unless `strides` gives the step of each axis in elements. `name` is for messages.
+    It is row-major unless `strides` gives the step of each axis in elements.
     """
     shape = checked_shape(shape, file, name)
     steps = None if strides is None or _is_row_major(shape, strides) else tuple(strides)

@@ -13,13 +13,16 @@ from mlxq.config_values import check_values
 from mlxq.converters import class_sources
 from mlxq.converters.class_quirks import WRAPPED_AS, derived_keys, respelt_keys
 from mlxq.converters.ignored_keys import check_ignored_keys
-from mlxq.converters.rope_config import check_scaling, rope_for_mlx, with_one_rope
+from mlxq.converters.rope_config import ROPE_KEYS, check_scaling, rope_for_mlx, with_one_rope
 from mlxq.converters.transformers_config import Resolved, language_config_class, resolve
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.mlx_lm_bridge import build_model, decode_floats, encode_floats, model_classes
 
 Values = Mapping[str, Any]
+
+# They describe a model's files, so no class declares them.
+_FILE_KEYS = {"model_type", "auto_map", "quantization", "quantization_config", "text_config"}
 
 
 def translated(
@@ -51,6 +54,10 @@ def _translated(
             _filled_in(section, resolved, declared),
         )
         check_ignored_keys(section, resolved, read, where, listener)
+        for name in settings:
+            key = name.removeprefix("text_config.").partition(".")[0]
+            if not (key in declared | ROPE_KEYS | _FILE_KEYS or resolved.declares(key)):
+                listener.warn(f"--set {name} changes nothing: this model has no such setting.")
     else:
         rope = section.get("rope_parameters")
         section |= rope_for_mlx(rope, section, declared)

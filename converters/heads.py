@@ -30,8 +30,7 @@ def embedding_in(names: Iterable[str]) -> str | None:
 
 
 def says_tied(config: Mapping[str, Any]) -> bool:
-    inner = config.get("text_config")
-    return bool(config.get(_KEY) or (isinstance(inner, dict) and inner.get(_KEY)))
+    return any(_stated_ties(config))
 
 
 def head_beside(embedding: str) -> str:
@@ -53,7 +52,7 @@ def settle_head(
     if head and not embedding and tied:  # safetensors keeps only one of two tensors that are one
         embedding = embedding_in(fitting.missing(tensors))
         tensors = tensors | ({embedding: tensors[head]} if embedding else {})
-    if not embedding or (_KEY not in config and "text_config" not in config):
+    if not embedding or (head is None and all(tie is None for tie in _stated_ties(config))):
         return config, tensors
     own, shared = (fitting.with_config(_with_tie(config, tie)) for tie in (False, True))
     bare = {name: tensor for name, tensor in tensors.items() if name != head}
@@ -84,6 +83,11 @@ def settle_head(
             "The stored head is used, untied."
         )
     return own.config, tensors
+
+
+def _stated_ties(config: Mapping[str, Any]) -> list[Any]:
+    inner = config.get("text_config")
+    return [config.get(_KEY), inner.get(_KEY) if isinstance(inner, dict) else None]
 
 
 def _with_tie(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:

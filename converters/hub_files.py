@@ -1,6 +1,7 @@
 """Which files of a Hub repository a source needs. Repositories often hold a model several times."""
 
 from mlxq.converters import side_files
+from mlxq.converters.quantized_sources import SETTINGS_FILES
 from mlxq.converters.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights, read_index
 from mlxq.hub.download import Located, locate
 from mlxq.listener import Listener
@@ -35,7 +36,7 @@ def locate_tokenizer(name: str, with_code: bool, listener: Listener) -> Located:
 
 def _is_small_file(name: str) -> bool:
     return (
-        name in ("config.json", side_files.GENERATION_CONFIG, side_files.CARD)
+        name in ("config.json", side_files.GENERATION_CONFIG, side_files.CARD, *SETTINGS_FILES)
         or side_files.is_tokenizer_file(name)
         or side_files.is_licence_file(name)
     )

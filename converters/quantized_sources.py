@@ -24,7 +24,7 @@ _METHODS: dict[str, Callable[[Tensors, Settings], Tensors]] = {
     "mxfp4": expand_mxfp4,
 }
 # Where tools kept their settings before config.json had a place for them.
-_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def expand_quantized(source: Source) -> Tensors:
@@ -73,7 +73,7 @@ def _settings(source: Source) -> Settings:
                 if not isinstance(stated, dict):
                     raise MlxqError(f"{source.config_file}: {key} must be an object.")
                 return stated
-    for name, method in _SETTINGS_FILES.items():
+    for name, method in SETTINGS_FILES.items():
         if (source.folder / name).is_file():
             return {"quant_method": method} | read_json_object(source.folder / name)
     return {}

@@ -1,4 +1,4 @@
-"""Rotary position settings, from transformers 5's `rope_parameters` to the keys that mlx-lm reads."""
+"""RoPE settings, from transformers 5's `rope_parameters` to the keys that mlx-lm reads."""
 
 import math
 import re

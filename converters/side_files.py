@@ -1,4 +1,4 @@
-"""The small files that travel with a model: tokenizer, chat template, generation config, licence."""
+"""The small files that travel with a model: tokenizer, generation config, licence, trusted code."""
 
 import json
 import re

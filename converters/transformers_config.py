@@ -12,25 +12,11 @@ from transformers.utils import logging
 from mlxq.converters.class_sources import used_by_transformers
 
 # They say how to run or load the model, not what it computes; some start work when set.
-_NOT_SHOWN = frozenset(
-    [
-        "num_labels",
-        "id2label",
-        "label2id",
-        "dtype",
-        "torch_dtype",
-        "quantization",
-        "quantization_config",
-        "auto_map",
-        "attn_implementation",
-        "_attn_implementation",
-        "output_attentions",
-        "problem_type",
-        "bos_token_id",
-        "eos_token_id",
-        "pad_token_id",
-    ]
-)
+_NOT_SHOWN = {
+    "num_labels", "id2label", "label2id", "problem_type", "dtype", "torch_dtype", "auto_map",
+    "quantization", "quantization_config", "attn_implementation", "_attn_implementation",
+    "output_attentions", "bos_token_id", "eos_token_id", "pad_token_id",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -44,11 +30,14 @@ class Resolved:
         main = aliases.get(key, key)
         return {key, main, *(alias for alias, name in aliases.items() if name == main)}
 
+    def declares(self, key: str) -> bool:
+        return any(name in self.config_class.__dataclass_fields__ for name in self.names_of(key))
+
     def affects_result(self, key: str) -> bool:
         """Whether the class declares `key` and its network reads it."""
-        names = self.names_of(key)
-        declared = any(name in self.config_class.__dataclass_fields__ for name in names)
-        return declared and not names.isdisjoint(used_by_transformers(self.config_class))
+        if not self.declares(key):
+            return False
+        return not self.names_of(key).isdisjoint(used_by_transformers(self.config_class))
 
 
 def language_config_class(config: Mapping[str, Any]) -> Any:
@@ -61,7 +50,7 @@ def language_config_class(config: Mapping[str, Any]) -> Any:
         return outer
     inner = section.get("model_type") if isinstance(section, dict) else None
     if isinstance(inner, str) and inner != config["model_type"]:
-        return CONFIG_MAPPING[inner] if inner in CONFIG_MAPPING else None
+        return CONFIG_MAPPING[inner] if inner in CONFIG_MAPPING else None  # noqa: SIM401 (lazy)
     stated = outer.sub_configs["text_config"]
     return stated if hasattr(stated, "attribute_map") else None
 

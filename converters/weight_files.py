@@ -24,7 +24,6 @@ USUAL_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_LONGEST_NAME = 255
 _TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
 _NOT_THE_MODEL = re.compile(
     r"(adapter|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|openvino|\.).*"
@@ -84,10 +83,8 @@ def file_inside(folder: Path, name: str, named_by: Path) -> Path:
     parts = PurePosixPath(name).parts
     if not parts or name.startswith("/") or ".." in parts or "\\" in name or not name.isprintable():
         raise MlxqError(f"{named_by} names {name!r}, which is not a file inside its folder.")
-    if any(len(part.encode()) > _LONGEST_NAME for part in parts):
-        raise MlxqError(f"{named_by} names {listed([name])}, which is too long for a file's name.")
     if len(name.encode()) > _LONGEST_NAME:
-        raise MlxqError(f"{named_by} names a file by more than {_LONGEST_NAME} bytes.")
+        raise MlxqError(f"{named_by} names {listed([name])}, which is too long for a file's name.")
     if any(folder.joinpath(*parts[:n]).is_symlink() for n in range(1, len(parts))):
         raise MlxqError(f"{named_by} names {name!r}, which lies behind a link to another folder.")
     return folder / name

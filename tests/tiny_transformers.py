@@ -1,4 +1,4 @@
-"""Tiny random models as transformers builds and saves them, and their logits there and in mlx-lm."""
+"""Tiny random models as transformers saves them, and their logits there and in mlx-lm."""
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +11,7 @@ from transformers.utils import logging
 logging.disable_progress_bar()
 
 TOKENS = np.random.RandomState(0).randint(0, 256, (1, 24))
-SMALL = dict(
+SMALL = dict(  # noqa: C408
     vocab_size=VOCAB, bos_token_id=EOS, eos_token_id=EOS, pad_token_id=None,
     hidden_size=64, n_embd=64, intermediate_size=128, num_hidden_layers=2, n_layer=2,
     num_attention_heads=4, n_head=4, num_key_value_heads=2, head_dim=16,

@@ -1,4 +1,4 @@
-"""Pairs a checkpoint's tensors with the network of its config, and refuses those that do not fit."""
+"""Pairs a checkpoint's tensors with the network of its config, and refuses any that misfit."""
 
 import re
 from collections.abc import Mapping
@@ -77,7 +77,7 @@ def _check_fit(name: str, tensor: LazyTensor, parameter: mx.array) -> None:
     if mx.issubdtype(parameter.dtype, mx.floating) and tensor.dtype not in _INFINITY:
         kind = str(tensor.dtype).rpartition(".")[2]
         raise MlxqError(
-            f"{tensor.file}: {name} is {kind}, with no scales that mlxq knows to make floats of it. "
+            f"{tensor.file}: {name} is {kind}, with no scales that mlxq can apply. "
             "Convert from the model's float weights."
         )
 

@@ -30,7 +30,9 @@ PEFT = {
     "tied_head": ("llama", TIED, {"target_modules": ["lm_head"]}),
     "tied_saved_head": ("llama", TIED, {"modules_to_save": ["lm_head", "norm"]}),
     "tied_saved_embedding": ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
-    "kept_tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "kept_tied": (
+        "llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
     "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "fused_qkv": ("gpt_neox", {"intermediate_size": 256}, {}),
 }  # fmt: skip

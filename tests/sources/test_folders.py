@@ -2,6 +2,7 @@
 
 import json
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import tiny_checkpoints as tiny
@@ -10,6 +11,7 @@ from tiny_checkpoints import EMBED, HEAD, INDEX, add, drop, gpt2, llama
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
+from mlxq.network.build import build_network
 
 ONES = np.ones(128, np.float32)
 TABLE = gpt2()[1]["wte.weight"]
@@ -56,10 +58,11 @@ def renamed(model, old, new):
         (renamed(llama(tied=True), "model.", ""), llama(tied=True)),
         (add(gpt2("transformer."), {HEAD: TABLE}), gpt2()),
         (add(gpt2(tie_word_embeddings=False), {HEAD: TABLE}), gpt2()),
+        (drop(llama(model_type="xverse"), "tie_word_embeddings"), llama()),
         (add(llama(), {"model.layers.0.self_attn.rotary_emb.inv_freq": ONES}), llama()),
         (add(llama(num_nextn_predict_layers=1), {"model.layers.2.enorm.weight": ONES}), llama()),
     ],
-    ids=["only_the_head", "bare_body", "head_twice", "untied_but_equal", "buffer", "draft_layer"],
+    ids=["only_head", "bare_body", "head_twice", "untied_but_equal", "no_key", "buffer", "draft"],
 )
 def test_other_ways_to_save_a_model_give_the_same(model, plain, tmp_path, weights, listener):
     tiny.save(tmp_path / "odd", model)
@@ -137,3 +140,26 @@ def test_code_travels_and_runs_only_when_trusted(saved, tmp_path, read, listener
 def test_base_is_refused_where_nothing_reads_it(saved, read):
     with pytest.raises(MlxqError, match="--base"):
         read(saved(), base="other")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_loading_stacked_experts_reads_only_their_own_tensors(fused, saved, listener):
+    config, tensors = llama(model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    tensors = {name: array for name, array in tensors.items() if ".mlp." not in name}
+    shapes = {"block_sparse_moe.gate.weight": (8, 128)}
+    for expert in range(8):
+        for name, shape in {"w1": (256, 128), "w2": (128, 256), "w3": (256, 128)}.items():
+            shapes[f"block_sparse_moe.experts.{expert}.{name}.weight"] = shape
+    if fused:
+        shapes = {"mlp.experts.gate_up_proj": (8, 512, 128), "mlp.experts.down_proj": (8, 128, 256)}
+        shapes["mlp.gate.weight"] = (8, 128)
+    for layer in range(2):
+        tensors |= {f"model.layers.{layer}.{n}": np.ones(s, np.float32) for n, s in shapes.items()}
+    source = str(saved((config, tensors)))
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    network = build_network(open_checkpoint(source, SourceOptions(), listener), listener)
+    for tensor in network.weights.values():
+        mx.eval(tensor.load())
+    largest = max(tensor.nbytes for tensor in network.weights.values())  # a seventh of the model
+    assert mx.get_peak_memory() - before < (3.2 if fused else 2.2) * largest

@@ -76,7 +76,8 @@ def test_other_layouts_are_refused_by_name(name, settings, message, tmp_path, re
     [
         ("weight_scale_inv", (96, 48), {"quant_method": "fp8", "weight_block_size": [96, 48]}),
         ("weight_scale", (256, 128), {"quant_method": "fp8"}),
-        ("weight_scale", (1, 128), {"quant_method": "compressed-tensors", "format": "float-quantized"}),
+        ("weight_scale", (1, 128),
+         {"quant_method": "compressed-tensors", "format": "float-quantized"}),
     ],
 )  # fmt: skip
 def test_fp8_is_multiplied_by_its_scales(scale_name, block, settings, tmp_path, weights, listener):
