@@ -1,6 +1,5 @@
 """Makes a loaded model fast on a CPU."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -16,7 +15,7 @@ from mlxq.cpu.swap import fast_ops
 _HEAD_NAMES = ("lm_head", "embed_out", "output_head")
 
 
-def accelerate(model: nn.Module, config: Mapping[str, Any] | None = None, whole_step: bool = True) -> Any:
+def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
     """`model` on the CPU kernels; on a GPU, `model` as it is.
 
     Its weights are moved, one at a time, so lazy ones are never in memory twice. Without

@@ -31,7 +31,8 @@ def floats(array: mx.array) -> Floats:
 def widen(values: NDArray[Any]) -> Floats:
     """Float32 from a `view` of any float type."""
     if values.dtype == np.uint16:
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        bits: NDArray[np.uint32] = np.left_shift(values, 16, dtype=np.uint32)
+        return bits.view(np.float32)
     return values.astype(np.float32, copy=False)
 
 

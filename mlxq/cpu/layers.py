@@ -73,7 +73,7 @@ class TiledLinear(TiledLayer):
 
 class TiledEmbedding(TiledLayer):
     def __call__(self, x: mx.array) -> mx.array:
-        indices = mx.array(x) if not isinstance(x, mx.array) else x
+        indices = mx.asarray(x)
         result, out = output((*indices.shape, self.matrix.columns))
         if indices.size:
             look_up(self.matrix, indices, out.reshape(indices.size, -1))

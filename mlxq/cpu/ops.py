@@ -56,7 +56,7 @@ def rope(
         return None
     if freqs is not None and freqs.shape != (dims // 2,):
         return None
-    speeds = _base_speeds(base, dims) if freqs is None else 1 / floats(freqs)
+    speeds = _base_speeds(base, dims) if freqs is None else np.reciprocal(floats(freqs))
     turns = _turns(offsets[:, None, None] + np.arange(a.shape[-2]), speeds, scale)
     result, out = output(a.shape)
     x = _unit_stride(a)

@@ -112,7 +112,7 @@ def stock_and_fast(settings, whole_step=True, **options):
     model = random_model(settings, **options)
     stock = copy.deepcopy(model)
     stock.set_dtype(mx.float32)
-    return stock, accelerate(model, settings, whole_step)
+    return stock, accelerate(model, whole_step)
 
 
 def text(length, seed=0):
@@ -157,7 +157,7 @@ def test_a_long_text_outgrows_the_cache_and_the_table_of_angles():
 
 @pytest.mark.parametrize("settings", [WHOLE_STEP["mistral"], SWAPPED["gpt2"]])
 def test_logits_do_not_depend_on_the_size_of_a_step_or_on_the_threads(native, settings):
-    fast, tokens = accelerate(random_model(settings), settings), text(45)
+    fast, tokens = accelerate(random_model(settings)), text(45)
     in_steps = logits_in_steps(fast, tokens, [2, 3, 4, 5, 6, 7, 8, 10])
     _kernels.configure(_kernels.instruction_sets().index(_kernels.settings()[0]), 1)
     np.testing.assert_array_equal(in_steps, logits_in_steps(fast, tokens, [1] * 45))
@@ -165,14 +165,14 @@ def test_logits_do_not_depend_on_the_size_of_a_step_or_on_the_threads(native, se
 
 def test_attention_that_is_cut_up_for_the_threads_gives_the_same_logits(native):
     settings = WHOLE_STEP["mistral"] | {"sliding_window": 150, "head_dim": 24}
-    fast, tokens = accelerate(random_model(settings), settings), text(300)
+    fast, tokens = accelerate(random_model(settings)), text(300)
     in_steps = logits_in_steps(fast, tokens, [280, 1, 1, 2, 3, 5, 8])
     np.testing.assert_array_equal(in_steps, logits_in_steps(fast, tokens, [300]))
 
 
 @pytest.mark.parametrize("settings", [llama(), SWAPPED["gpt2"], SWAPPED["mixtral"]])
 def test_prefill_and_trim_leave_the_cache_as_plain_steps_do(settings):
-    fast, tokens = accelerate(random_model(settings), settings), text(30)
+    fast, tokens = accelerate(random_model(settings)), text(30)
     cache = make_prompt_cache(fast)
     fast.prefill(mx.concatenate([tokens[:, :20], text(9, seed=1)], axis=1), cache=cache)
     assert {(layer.trim(9), layer.offset) for layer in cache} == {(9, 20)}
@@ -209,7 +209,7 @@ def test_a_model_with_a_block_of_its_own_is_not_given_to_the_decoder():
     model = random_model(llama(), dtype=mx.float32)
     model.layers[1] = Skipped()
     expected = logits_in_steps(model, text(5), [5])
-    assert_agree(logits_in_steps(accelerate(model, {}), text(5), [5]), expected)
+    assert_agree(logits_in_steps(accelerate(model), text(5), [5]), expected)
 
 
 def test_an_architecture_that_reads_a_weight_itself_still_gets_it():
@@ -220,7 +220,7 @@ def test_an_architecture_that_reads_a_weight_itself_still_gets_it():
 
 @pytest.mark.parametrize("token", [-1, VOCABULARY])
 def test_a_token_outside_the_vocabulary_is_refused(token):
-    fast = accelerate(random_model(llama()), {})
+    fast = accelerate(random_model(llama()))
     with pytest.raises(ValueError, match="out of range"):
         fast(mx.array([[token]]), cache=make_prompt_cache(fast))
 

@@ -21,7 +21,8 @@ static Py_buffer *take(struct views *views, PyObject *object, const char *format
     bool typed = strlen(view->format) == 1 && strchr(formats, *view->format);
     require(typed || !*formats, "an array has the wrong type");
     require(view->ndim > 0 && view->len > 0, "an array is empty");
-    return require((uintptr_t)view->buf % view->itemsize == 0, "an array is unaligned") ? view : NULL;
+    return require((uintptr_t)view->buf % view->itemsize == 0, "an array is unaligned") ? view
+                                                                                        : NULL;
 }
 
 long last_count(const struct views *views) {
@@ -34,21 +35,24 @@ long last_width(const struct views *views) {
     return views->held[views->count - 1].shape[views->held[views->count - 1].ndim - 1];
 }
 
-void *take_array(struct views *views, PyObject *object, const char *formats, long count, int access) {
+void *take_array(struct views *views, PyObject *object, const char *formats, long count,
+                 int access) {
     Py_buffer *view = take(views, object, formats, PyBUF_C_CONTIGUOUS, access);
     if (!view) return NULL;
     long found = *formats ? view->len / view->itemsize : view->len;
-    return require(count == ANY || found == count, "an array has the wrong size") ? view->buf : NULL;
+    return require(count == ANY || found == count, "an array has the wrong size") ? view->buf
+                                                                                  : NULL;
 }
 
 struct tensor take_tensor(struct views *views, PyObject *object, int access) {
     Py_buffer *view = take(views, object, "f", PyBUF_STRIDES, access);
     if (!view || !require(view->ndim == 4, "an array needs four axes")) return (struct tensor){0};
     Py_ssize_t *shape = view->shape, *strides = view->strides, size = sizeof(float);
-    require((strides[3] == size || shape[3] == 1) && (strides[0] | strides[1] | strides[2]) % size == 0,
-            "an array's rows are not contiguous");
-    return (struct tensor){view->buf, shape[0], shape[1], shape[2], shape[3],
-                           strides[0] / size, strides[1] / size, strides[2] / size};
+    require(
+        (strides[3] == size || shape[3] == 1) && (strides[0] | strides[1] | strides[2]) % size == 0,
+        "an array's rows are not contiguous");
+    return (struct tensor){view->buf, shape[0],          shape[1],          shape[2],
+                           shape[3],  strides[0] / size, strides[1] / size, strides[2] / size};
 }
 
 bool require_packing(int bits, int group) {
@@ -72,7 +76,8 @@ struct matrix take_matrix(struct views *views, PyObject *tuple, int access) {
                  "a matrix is empty or too large"))
         return (struct matrix){0};
     matrix.type = type;
-    matrix.data = take_array(views, data, "B", pieces(matrix.rows, TILE) * tile_bytes(&matrix), access);
+    matrix.data =
+        take_array(views, data, "B", pieces(matrix.rows, TILE) * tile_bytes(&matrix), access);
     matrix.bias = take_array(views, bias, "f", matrix.rows, OPTIONAL);
     return matrix;
 }

@@ -22,7 +22,8 @@ struct views {
 bool require(bool condition, const char *message);
 
 // A contiguous array of `count` items, or ANY. `formats` lists struct codes; "" takes any bytes.
-void *take_array(struct views *views, PyObject *object, const char *formats, long count, int access);
+void *take_array(struct views *views, PyObject *object, const char *formats, long count,
+                 int access);
 
 // The number of items in the array taken last, and the size of its last axis.
 long last_count(const struct views *views);

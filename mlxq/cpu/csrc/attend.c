@@ -35,8 +35,9 @@ static void score(const struct query_panel *panel, long first_tile, long end_til
 }
 
 static void weigh(struct query_panel *panel, int q) {
-    panel->factors[q] = 1 / isa->softmax(panel->scores + q * panel->stride,
-                                         panel->first / TILE * TILE, panel->stride, panel->queries + q);
+    panel->factors[q] =
+        1 / isa->softmax(panel->scores + q * panel->stride, panel->first / TILE * TILE,
+                         panel->stride, panel->queries + q);
 }
 
 static void mix(const struct query_panel *panel, long tile) {

@@ -63,7 +63,8 @@ struct layer {
     struct views views;
 };
 
-static void take_layer(struct layer *layer, PyObject *tuple, struct step step, long width, long turns) {
+static void take_layer(struct layer *layer, PyObject *tuple, struct step step, long width,
+                       long turns) {
     PyObject *capsule, *keys, *values;
     if (!require(PyTuple_Check(tuple), "a layer must be a tuple") ||
         !PyArg_ParseTuple(tuple, "OOO", &capsule, &keys, &values))
@@ -79,6 +80,13 @@ static void take_layer(struct layer *layer, PyObject *tuple, struct step step, l
             "the cache has no room");
     long padded = block->key.rows / block->head_width * pieces(block->head_width, TILE) * TILE;
     layer->cache.values = take_array(&layer->views, values, "e", capacity * padded, WRITE);
+}
+
+static bool run_layers(const struct layer *layers, long count, struct step step, bool cache_only) {
+    for (long i = 0; i < count; i++)
+        if (!run_block(layers[i].block, layers[i].cache, step, cache_only && i == count - 1))
+            return false;
+    return true;
 }
 
 static PyObject *bind_run_blocks(PyObject *module, PyObject *arguments) {
@@ -99,8 +107,7 @@ static PyObject *bind_run_blocks(PyObject *module, PyObject *arguments) {
     for (long i = 0; i < count; i++)
         take_layer(layers + i, PyTuple_GET_ITEM(tuples, i), step, width, last_count(&views));
     bool done = true;
-    COMPUTE(for (long i = 0; done && i < count; i++)
-                done = run_block(layers[i].block, layers[i].cache, step, cache_only && i == count - 1))
+    COMPUTE(done = run_layers(layers, count, step, cache_only))
     for (long i = 0; i < count; i++) release(&layers[i].views);
     PyMem_Free(layers);
     return finish(&views, done);

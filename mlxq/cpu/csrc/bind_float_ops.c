@@ -9,7 +9,8 @@ static PyObject *bind_norm(PyObject *module, PyObject *arguments) {
     PyObject *x, *weight, *bias, *out;
     struct norm op;
     int center;
-    if (!PyArg_ParseTuple(arguments, "OOOfpO", &x, &weight, &bias, &op.eps, &center, &out)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOfpO", &x, &weight, &bias, &op.eps, &center, &out))
+        return NULL;
     struct views views = {0};
     op.center = center;
     op.x = take_array(&views, x, "f", ANY, READ);
@@ -55,8 +56,8 @@ static PyObject *bind_rope(PyObject *module, PyObject *arguments) {
 
 static bool attention_fits(const struct attention *op) {
     struct tensor q = op->queries, k = op->keys, v = op->values;
-    return has_shape(k, q.batch, v.heads, v.tokens, q.width) && v.batch == q.batch &&
-           k.heads > 0 && q.heads % k.heads == 0 && (!op->causal || q.tokens <= k.tokens) &&
+    return has_shape(k, q.batch, v.heads, v.tokens, q.width) && v.batch == q.batch && k.heads > 0 &&
+           q.heads % k.heads == 0 && (!op->causal || q.tokens <= k.tokens) &&
            has_shape(op->out, q.batch, q.heads, q.tokens, v.width) &&
            (!op->mask.data || has_shape(op->mask, q.batch, q.heads, q.tokens, k.tokens));
 }
@@ -65,8 +66,8 @@ static PyObject *bind_attention(PyObject *module, PyObject *arguments) {
     PyObject *queries, *keys, *values, *mask, *sinks, *out;
     struct attention op;
     int causal;
-    if (!PyArg_ParseTuple(arguments, "OOOfpOOO", &queries, &keys, &values, &op.scale, &causal, &mask,
-                          &sinks, &out))
+    if (!PyArg_ParseTuple(arguments, "OOOfpOOO", &queries, &keys, &values, &op.scale, &causal,
+                          &mask, &sinks, &out))
         return NULL;
     struct views views = {0};
     op.causal = causal;

@@ -7,7 +7,8 @@ static struct stored take_stored(struct views *views, const struct matrix *matri
     struct stored stored = {0};
     PyObject *weight, *scales, *biases;
     const long size = float_bytes(matrix->type), count = rows * matrix->columns;
-    if (PyErr_Occurred() || !PyArg_ParseTuple(arrays, matrix->bits ? "OOO" : "O", &weight, &scales, &biases))
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(arrays, matrix->bits ? "OOO" : "O", &weight, &scales, &biases))
         return stored;
     long weight_bytes = matrix->bits ? count * matrix->bits / 8 : count * size;
     stored.weight = take_array(views, weight, "", weight_bytes, access);
@@ -66,7 +67,8 @@ static PyObject *bind_multiply(PyObject *module, PyObject *arguments) {
     const float *inputs = take_array(&views, x, "f", ANY, READ);
     const long tokens = last_count(&views) / last_width(&views);
     require(last_width(&views) == matrix.columns, "the input is not as wide as the matrix");
-    struct product product = {&matrix, take_array(&views, out, "f", tokens * matrix.rows, WRITE), false};
+    struct product product = {&matrix, take_array(&views, out, "f", tokens * matrix.rows, WRITE),
+                              false};
     bool had_memory = true;
     COMPUTE(had_memory = multiply(inputs, tokens, &product, 1))
     return finish(&views, had_memory);

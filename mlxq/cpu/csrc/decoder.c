@@ -130,7 +130,8 @@ static bool add_mlp(const struct state *state) {
     struct product down = {&block->down, state->step.x, true};
     normalize(state, block->mlp_norm);
     if (!multiply(state->normed, tokens, inner, 2)) return false;
-    run_activate((struct activate){SILU, state->gate, state->up, tokens * block->up.rows, state->gate});
+    run_activate(
+        (struct activate){SILU, state->gate, state->up, tokens * block->up.rows, state->gate});
     return multiply(state->gate, tokens, &down, 1);
 }
 
@@ -147,7 +148,8 @@ bool run_block(const struct block *block, struct cache cache, struct step step, 
     state.values = state.keys + step.tokens * block->key.rows;
     state.attended = state.values + step.tokens * block->value.rows;
     state.up = state.gate + step.tokens * block->gate.rows;
-    bool done = project_and_cache(&state) && (cache_only || (add_attention(&state) && add_mlp(&state)));
+    bool done =
+        project_and_cache(&state) && (cache_only || (add_attention(&state) && add_mlp(&state)));
     free(state.normed);
     return done;
 }

@@ -21,7 +21,8 @@ static void activate_run(const void *context, long index, void *scratch) {
 }
 
 void run_activate(struct activate op) {
-    run_job((struct job){activate_run, &op, pieces(op.count, ACTIVATION_RUN), ACTIVATION_RUN / 2, 0});
+    run_job(
+        (struct job){activate_run, &op, pieces(op.count, ACTIVATION_RUN), ACTIVATION_RUN / 2, 0});
 }
 
 static void rope_token(const void *context, long index, void *scratch) {
@@ -35,7 +36,8 @@ static void rope_token(const void *context, long index, void *scratch) {
 }
 
 void run_rope(struct rope op) {
-    run_job((struct job){rope_token, &op, op.x.batch * op.x.tokens, op.x.heads * op.x.width / 2, 0});
+    run_job(
+        (struct job){rope_token, &op, op.x.batch * op.x.tokens, op.x.heads * op.x.width / 2, 0});
 }
 
 struct attention_job {
@@ -58,7 +60,8 @@ static void tile_head(const struct attention *op, long batch, long head, struct 
             float *row = values + column * tiles->capacity + position * TILE;
             long left = tiles->value_width - column;
             if (left >= TILE) memcpy(row, value + column, TILE * sizeof *row);
-            else for (long i = 0; i < TILE; i++) row[i] = i < left ? value[column + i] : 0;
+            else
+                for (long i = 0; i < TILE; i++) row[i] = i < left ? value[column + i] : 0;
         }
     }
 }
@@ -78,7 +81,8 @@ static void attend_part(const void *context, long index, void *scratch) {
     const struct attention *op = &job->op;
     const long part = index % job->parts, head = index / job->parts % op->keys.heads;
     const long batch = index / job->parts / op->keys.heads;
-    const long shared_by = op->queries.heads / op->keys.heads, rows = shared_by * op->queries.tokens;
+    const long shared_by = op->queries.heads / op->keys.heads;
+    const long rows = shared_by * op->queries.tokens;
     struct query_panel panel = {.head = job->shape, .scale = op->scale};
     panel.head.keys = scratch;
     panel.head.values = panel.head.keys + job->key_bytes;
@@ -93,7 +97,8 @@ static void attend_part(const void *context, long index, void *scratch) {
 }
 
 bool run_attention(struct attention op) {
-    const long heads = op.keys.batch * op.keys.heads, capacity = pieces(op.keys.tokens, TILE) * TILE;
+    const long heads = op.keys.batch * op.keys.heads;
+    const long capacity = pieces(op.keys.tokens, TILE) * TILE;
     const long rows = op.queries.heads / op.keys.heads * op.queries.tokens;
     struct attention_job job = {
         .op = op,
@@ -103,7 +108,8 @@ bool run_attention(struct attention op) {
         .key_bytes = capacity * op.keys.width * sizeof(float),
         .value_bytes = capacity * pieces(op.values.width, TILE) * TILE * sizeof(float),
     };
-    size_t scratch = job.key_bytes + job.value_bytes + attend_scratch_bytes(op.keys.width, capacity);
+    size_t scratch =
+        job.key_bytes + job.value_bytes + attend_scratch_bytes(op.keys.width, capacity);
     long cost = capacity * op.keys.width * (1 + rows / job.parts / 16);
     return run_job((struct job){attend_part, &job, heads * job.parts, cost, scratch});
 }

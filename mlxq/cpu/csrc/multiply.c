@@ -24,7 +24,8 @@ static struct panel panel_from(const struct batch *batch, long token) {
 static void round_inputs(const void *context, long index, void *scratch) {
     const struct batch *batch = context;
     struct panel panel = panel_from(batch, index * PANEL);
-    isa->round_panel(batch->x + index * PANEL * batch->columns, batch->columns, batch->group, &panel);
+    isa->round_panel(batch->x + index * PANEL * batch->columns, batch->columns, batch->group,
+                     &panel);
 }
 
 INLINE void write_rows(const struct product *product, float *restrict sums, long token, long row,
@@ -61,7 +62,8 @@ static void multiply_tile(const void *context, long index, void *scratch) {
                             TILE);
         }
         for (int t = 0; t < tokens; t++) {
-            if (row + TILE <= matrix->rows) write_rows(product, sums + t * TILE, token + t, row, TILE);
+            if (row + TILE <= matrix->rows)
+                write_rows(product, sums + t * TILE, token + t, row, TILE);
             else write_rows(product, sums + t * TILE, token + t, row, matrix->rows - row);
         }
     }

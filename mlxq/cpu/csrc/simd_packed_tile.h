@@ -28,13 +28,15 @@ static void round_panel(const float *x, long columns, int group, const struct pa
             for (long column = start; column < start + group; column += BLOCK) {
                 words rounded[BLOCK / LANES];
                 UNROLL for (int v = 0; v < BLOCK / LANES; v++) {
-                    floats value = multiply_add(load(x + column + v * LANES), inverse, splat(ROUNDER));
+                    floats value = load(x + column + v * LANES);
+                    value = multiply_add(value, inverse, splat(ROUNDER));
                     rounded[v] = (words)value;
                     sum += value - ROUNDER;
                 }
                 store_block(rounded, panel->values + column * panel->tokens + token * BLOCK);
             }
-            panel->groups[index * panel->tokens + token] = (struct rounding){scale, scale * total(sum)};
+            panel->groups[index * panel->tokens + token] =
+                (struct rounding){scale, scale * total(sum)};
         }
     }
 }
@@ -87,7 +89,8 @@ INLINE void packed_tile_of(const struct matrix *matrix, const char *tile, const 
     // With few tokens, several vectors of rows at once keep the multipliers busy.
     const int vectors = smaller(TILE_VECTORS, tokens <= 2 ? 4 : tokens <= 4 ? 2 : 1);
     const enum float_type type = matrix->type;
-    const long blocks = matrix->group / BLOCK, group_bytes = TILE * (blocks * bits * 4 + 2 * float_bytes(type));
+    const long blocks = matrix->group / BLOCK;
+    const long group_bytes = TILE * (blocks * bits * 4 + 2 * float_bytes(type));
     const int16_t *inputs = panel->values, *end = inputs + tokens * matrix->columns;
     const struct rounding *rounding = panel->groups;
     memset(out, 0, tokens * TILE * sizeof *out);

@@ -2,7 +2,8 @@
 // to cross lanes. It holds the same bytes as MLX's arrays, in another order:
 //
 //   floats:  [columns][TILE]
-//   packed:  for each group, codes [group / BLOCK][bits][TILE][4 bytes], scales [TILE], biases [TILE]
+//   packed:  for each group, codes [group / BLOCK][bits][TILE][4 bytes], then scales [TILE] and
+//            biases [TILE]
 //
 // A row's BLOCK codes fill 4 * bits bytes. These are cut into equal streams, two or four as the
 // instruction set likes, and each 4-byte word holds the next `stream_bytes` of every stream.
@@ -16,7 +17,9 @@ struct move {
     const int64_t *rows;  // those to untile
 };
 
-static long row_code_bytes(const struct matrix *matrix) { return matrix->columns * matrix->bits / 8; }
+static long row_code_bytes(const struct matrix *matrix) {
+    return matrix->columns * matrix->bits / 8;
+}
 
 long tile_bytes(const struct matrix *matrix) {
     long floats = matrix->bits ? 2 * matrix->columns / matrix->group : matrix->columns;

@@ -1,0 +1,252 @@
+"""Generation speed on this CPU, beside llama.cpp and stock mlx-lm in the same run.
+
+    python benchmarks/speed.py [--work DIR] [--parts llama.cpp lookup mlx-lm kl] [--rounds 3]
+
+mlxq is timed through its generation loop, with sampling and text, on its default 4-bit conversion.
+llama.cpp runs pure Q4_0 on as many threads (OMP_NUM_THREADS sets both), with flash attention on
+and off, and the faster counts. Rounds alternate between the contenders; figures are medians.
+Stock mlx-lm, which uses one core, is timed once.
+"""
+
+import argparse
+import difflib
+import functools
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+from huggingface_hub import snapshot_download
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
+from scipy.special import log_softmax
+
+from mlxq.corpus.windows import held_out_windows
+from mlxq.cpu import backend
+from mlxq.cpu.threads import thread_count
+from mlxq.listener import Listener
+from mlxq.runtime.context import Context
+from mlxq.runtime.generation import Generation
+from mlxq.runtime.loading import load
+from mlxq.runtime.model import LoadedModel
+from mlxq.runtime.options import GenerationOptions
+from mlxq.runtime.prompts import Prompt, encode_prompt
+
+SMOLS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+GPT2 = "openai-community/gpt2"
+TOKENS = 256
+LONG_CONTEXT, TOKENS_AFTER_LONG_CONTEXT = 2048, 64
+STOCK_TOKENS = 16
+
+PASSAGE = (
+    "The ferry leaves the north pier at seven every morning, unless the wind is too strong. "
+    "Passengers with bicycles should arrive twenty minutes early and wait by the green gate. "
+    "Tickets are sold in the small office beside the bakery, and children under five travel "
+    "free. The crossing takes about fifty minutes, and there is a cafe on the upper deck that "
+    "serves soup, bread and coffee. On the island, a bus meets every ferry and goes on to the "
+    "lighthouse, the campsite and the old harbour. The last ferry back leaves at half past six, "
+    "and anyone who misses it will have to spend the night at the inn."
+)
+REQUEST = f'Repeat this text exactly, but change the word "ferry" to "boat".\n\n{PASSAGE}'
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path
+    rounds: int
+
+    def folder(self, hub_id: str) -> Path:
+        folder = self.work / f"{hub_id.partition('/')[2]}-4bit"
+        if not folder.exists():
+            command = [sys.executable, "-m", "mlxq", "convert", hub_id, "-o", folder]
+            subprocess.run(command, check=True, stdout=sys.stderr)
+        return folder
+
+    def medians(self, *contenders: Callable[[], float]) -> list[float]:
+        rounds = [[run() for run in contenders] for _ in range(self.rounds)]
+        return [statistics.median(figures) for figures in zip(*rounds, strict=True)]
+
+
+def generated(
+    model: LoadedModel,
+    prompt: Prompt | list[int],
+    count: int,
+    lookup: bool = False,
+    context: Context | None = None,
+) -> Generation:
+    """A prompt given as ids is continued past any end token."""
+    prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt, frozenset())
+    options = GenerationOptions(max_tokens=count, lookup=lookup)
+    generation = Generation(model, prompt, options, Listener(), context)
+    "".join(generation.pieces())
+    return generation
+
+
+def sample_text(model: LoadedModel, length: int) -> list[int]:
+    ids: list[int] = held_out_windows(model.tokenizer, 16, TOKENS).ravel().tolist()
+    assert len(ids) >= length
+    return ids[:length]
+
+
+def show(what: str, ours: float, peer: str, theirs: float) -> None:
+    print(f"  {what:<28}{ours:8.1f} tokens/s, {peer} {theirs:.1f}: {ours / theirs:.2f} x")
+
+
+def beside_llama_cpp(bench: Bench) -> None:
+    import llama_cpp_peer
+
+    print(llama_cpp_peer.build_description())
+    for hub_id in SMOLS:
+        folder = bench.folder(hub_id)
+        file = folder.with_suffix(".gguf")
+        if not file.exists():
+            source = snapshot_download(hub_id, allow_patterns=["model.safetensors", "*.json"])
+            llama_cpp_peer.write_q4_0(Path(source), file)
+        print(hub_id)
+        peers = [llama_cpp_peer.LlamaCpp(file, thread_count(), flash) for flash in (False, True)]
+        _race(bench, load(folder), peers)
+
+
+def _race(bench: Bench, model: LoadedModel, peers: Sequence) -> None:
+    def race(what: str, ours: Callable[[], float], theirs: Callable[..., float]) -> float:
+        rate, *rates = bench.medians(ours, *(functools.partial(theirs, peer) for peer in peers))
+        show(what, rate, "llama.cpp", max(rates))
+        return rate
+
+    text = sample_text(model, LONG_CONTEXT)
+    short, context = text[:TOKENS], model.new_context()
+    race(
+        f"prefill of {TOKENS}",
+        lambda: generated(model, short, 1).prefill_tps,
+        lambda peer: peer.prefill(short),
+    )
+    rate = race(
+        f"decode of {TOKENS}",
+        lambda: generated(model, short[:1], TOKENS).decode_tps,
+        lambda peer: peer.decode(0, short),
+    )
+    read = rate * sum(file.stat().st_size for file in model.path.glob("*.safetensors")) / 1e9
+    most = memory_bandwidth()
+    print(f"  decode reads {read:.1f} GB/s of weights: {read / most:.0%} of {most:.1f} GB/s")
+    show(
+        f"prefill of {LONG_CONTEXT}, once",
+        generated(model, text, 1, context=context).prefill_tps,
+        "llama.cpp",
+        max(peer.prefill(text) for peer in peers),
+    )
+    race(
+        f"decode after {LONG_CONTEXT}",
+        lambda: generated(model, text, TOKENS_AFTER_LONG_CONTEXT, context=context).decode_tps,
+        lambda peer: peer.decode(LONG_CONTEXT, text[:TOKENS_AFTER_LONG_CONTEXT]),
+    )
+
+
+def memory_bandwidth() -> float:
+    """GB/s at which the threads read 1 GB: the best of a vectorized maximum and BLAS's product."""
+    data, threads = np.ones((2**18, 2**10), np.float32), thread_count()
+    parts, best = np.array_split(data.view(np.uint32), threads), 0.0
+    with ThreadPoolExecutor(threads) as pool:
+        for read in [lambda: list(pool.map(np.max, parts))] * 5 + [lambda: data @ data[0]] * 5:
+            start = time.perf_counter()
+            read()
+            best = max(best, data.nbytes / (time.perf_counter() - start) / 1e9)
+    return best
+
+
+def with_lookup(bench: Bench) -> None:
+    for hub_id in SMOLS:
+        print(f"{hub_id}, asked to repeat a passage with one word changed")
+        _time_lookup(bench, load(bench.folder(hub_id)))
+
+
+def _time_lookup(bench: Bench, model: LoadedModel) -> None:
+    prompt, texts = encode_prompt(model.tokenizer, REQUEST), set()
+
+    def rate(lookup: bool) -> float:
+        generation = generated(model, prompt, TOKENS, lookup)
+        texts.add(generation.text)
+        return generation.decode_tps
+
+    on, off = bench.medians(lambda: rate(True), lambda: rate(False))
+    show("decode with lookup", on, "without", off)
+    likeness = difflib.SequenceMatcher(None, PASSAGE.split(), min(texts).split()).ratio()
+    verdict = "the same text" if len(texts) == 1 else "DIFFERENT TEXTS"
+    print(f"  {verdict} either way, {likeness:.0%} like the passage")
+
+
+def beside_mlx_lm(bench: Bench) -> None:
+    for hub_id in (SMOLS[0], GPT2):
+        print(hub_id)
+        _time_mlx_lm(bench, bench.folder(hub_id), with_prefill=hub_id != GPT2)
+
+
+def _time_mlx_lm(bench: Bench, folder: Path, with_prefill: bool) -> None:
+    model, stock = load(folder), mlx_lm.load(str(folder))[0]
+    text = sample_text(model, TOKENS)
+
+    def stock_times(prompt: list[int], count: int) -> list[float]:
+        steps = generate_step(mx.array(prompt), stock, max_tokens=count)
+        return [time.perf_counter(), *(time.perf_counter() for _ in steps)]
+
+    decode, prefill = bench.medians(
+        lambda: generated(model, text[:1], TOKENS).decode_tps,
+        lambda: generated(model, text, 1).prefill_tps,
+    )
+    # mlx-lm works a step ahead, so the gaps at either end are not whole steps.
+    gaps = np.diff(stock_times(text[:1], STOCK_TOKENS))[2:-1]
+    show("decode", decode, "mlx-lm", 1 / gaps.mean())
+    if with_prefill:
+        start, end = stock_times(text, 1)
+        show(f"prefill of {TOKENS}", prefill, "mlx-lm", TOKENS / (end - start))
+
+
+def added_kl(bench: Bench) -> None:
+    print(f"KL from stock mlx-lm in float32 to mlxq, on the same weights, over {TOKENS} tokens")
+    for hub_id in (SMOLS[0], GPT2):
+        folder = bench.folder(hub_id)
+        model, stock = load(folder), mlx_lm.load(str(folder))[0]
+        stock.set_dtype(mx.float32)
+        text = sample_text(model, TOKENS)
+        theirs = log_softmax(np.array(stock(mx.array([text]))[0], np.float64), axis=1)
+        cache, half = make_prompt_cache(model.network), TOKENS // 2
+        steps = [text[:half], *([token] for token in text[half:])]
+        logits = [np.array(model.network(mx.array([step]), cache=cache))[0] for step in steps]
+        ours = log_softmax(np.concatenate(logits, dtype=np.float64), axis=1)
+        kl = (np.exp(theirs) * (theirs - ours)).sum(axis=1)
+        print(f"  {hub_id}: mean {kl.mean():.1e}, worst token {kl.max():.1e}")
+
+
+PARTS = {
+    "llama.cpp": beside_llama_cpp,
+    "lookup": with_lookup,
+    "mlx-lm": beside_mlx_lm,
+    "kl": added_kl,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--work", type=Path, default=Path("build/speed"), help="keeps the models")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    mx.set_default_device(mx.cpu)
+    args.work.mkdir(parents=True, exist_ok=True)
+    sys.stdout.reconfigure(line_buffering=True)
+    print(backend.describe())
+    for part in args.parts:
+        PARTS[part](Bench(args.work, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
