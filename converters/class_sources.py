@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_SIBLING = re.compile(r"^from \.(\w+) import|^from \. import (\w+)", re.MULTILINE)
+_SIBLING = re.compile(r"^from \.(\w+) import|^from \. import (.+)", re.MULTILINE)
 _USE = re.compile(r"""\.(\w+)|["'](\w+)["']""")
 
 
@@ -30,6 +30,11 @@ def text_config_keys(arguments_class: Any) -> set[str]:
         if inspect.isclass(value) and dataclasses.is_dataclass(value)
     )
     return set().union(*map(declared_keys, classes))
+
+
+def builds_on(arguments_class: Any, other_class: Any) -> bool:
+    """Whether the file of one ModelArgs imports that of the other."""
+    return other_class.__module__ in _modules(arguments_class.__module__)[1:]
 
 
 def used_by_mlx(arguments_class: Any) -> set[str]:
@@ -55,6 +60,7 @@ def _modules(name: str) -> tuple[str, ...]:
     package, found = name.rpartition(".")[0], [name]
     for module in found:
         text = Path(inspect.getfile(sys.modules[module])).read_text("utf-8")
-        siblings = {f"{package}.{a or b}" for a, b in _SIBLING.findall(text)} - set(found)
+        names = (n for one, many in _SIBLING.findall(text) for n in (one or many).split(", "))
+        siblings = {f"{package}.{n}" for n in names} - set(found)
         found += sorted(s for s in siblings if hasattr(sys.modules.get(s), "Model"))
     return tuple(found)

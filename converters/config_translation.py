@@ -63,6 +63,7 @@ def _translated(
         section |= rope_for_mlx(rope, section, declared)
     result = section
     if nested:
+        section.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
         outer = class_sources.declared_keys(arguments_class)  # Gemma 3 has vocab_size there too
         result = (
             {k: v for k, v in section.items() if k in outer} | config | {"text_config": section}
@@ -79,7 +80,7 @@ def _keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]
             inner = model_classes({"model_type": section.get("model_type")})[1]
         except MlxqError:
             inner = arguments_class
-        if "text_config" not in class_sources.declared_keys(inner):
+        if class_sources.builds_on(arguments_class, inner):
             return _keys_of(inner, section)
         declared = class_sources.text_config_keys(arguments_class) - {"text_config"}
     return declared, declared & class_sources.used_by_mlx(arguments_class)

@@ -26,9 +26,14 @@ def check_values(config: Mapping[str, Any], where: str) -> None:
             check_values(value, where)
         elif key in ("layer_types", "layers_block_type") and isinstance(value, list):
             check_values({"num_layers": len(value)}, where)
-        elif isinstance(value, int | float):
-            ranges = ((a, b) for pattern, a, b in _RANGES if re.fullmatch(pattern, key))
-            least, most = next(ranges, (-math.inf, math.inf))
-            if not least <= value <= most:  # NaN is in no range
-                allowed = f" It must be from {least:,} to {most:,}." if most < math.inf else ""
-                raise MlxqError(f"{where} gives {key} as {str(value)[:40]}.{allowed}")
+        elif isinstance(value, int | float | str):
+            _check_number(key, value, where)
+
+
+def _check_number(key: str, value: float | str, where: str) -> None:
+    wrong = f"{where} gives {key} as {repr(value)[:40]}."
+    for pattern, least, most in _RANGES:
+        if re.fullmatch(pattern, key) and (isinstance(value, str) or not least <= value <= most):
+            raise MlxqError(f"{wrong} It must be a number from {least:,} to {most:,}.")
+    if isinstance(value, float) and math.isnan(value):
+        raise MlxqError(wrong)

@@ -200,6 +200,13 @@ def test_a_setting_that_changes_nothing_passes_in_silence(model_type, keys, list
     assert listener.warnings == []
 
 
+@pytest.mark.parametrize("model_type", ["gemma3n", "gemma4", "llama4", "llava", "qwen3_vl"])
+def test_a_multimodal_models_default_config_is_accepted(model_type, listener):
+    config = json.loads(CONFIG_MAPPING[model_type]().to_json_string())
+    found = translated(config, "config.json", listener)
+    assert found["text_config"]["hidden_size"] == config["text_config"]["hidden_size"]
+
+
 def test_a_misspelt_set_gets_a_warning(listener):
     settings = {"rope_thetta": 5.0, "rms_norm_eps": 1e-6}
     translated(config_of("llama") | settings, "config.json", listener, settings)
@@ -219,7 +226,12 @@ def test_what_the_user_adds_to_a_new_config_takes_effect(listener):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"rms_norm_eps": -1.0}, {"hidden_size": "64"}, rope(theta=0), rope(theta=float("nan"))]
+    "keys",
+    [
+        {"rms_norm_eps": -1.0},
+        {"hidden_size": "64"},
+        *(rope(theta=t) for t in (0, float("nan"), "n/a", None)),
+    ],
 )
 def test_a_value_that_no_model_has_is_refused(keys, listener):
     with pytest.raises(MlxqError, match=r"config\.json"):
