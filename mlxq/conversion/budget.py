@@ -21,6 +21,8 @@ from mlxq.report.sensitivity import Sensitivity, measure_sensitivities
 
 _FEWEST_ROWS = 32
 _ROW_SHARE = 64  # of a tall layer, one row in this many is tried
+# Under gptq, each layer makes up for some error of those before it. Nothing follows the head.
+_UNCORRECTED = 1.4
 
 # Room for the config, index, report and card, which are written after the plan is made.
 _TEXT_BYTES = 20_000
@@ -40,13 +42,17 @@ def fit_budget(
     smallest = {name: min(some, key=some.__getitem__) for name, some in sizes.items()}
     floor = replace(plan, precisions={**plan.precisions, **smallest})
     limit = _weight_limit(floor, recipe, files)
-    choices = _choices(plan, sizes, _sensitivities(streamed, windows(), listener), listener)
+    sensitivities = _sensitivities(streamed, windows(), listener)
+    choices = _choices(plan, sizes, sensitivities, listener)
+    if recipe.method == "gptq" and (head := streamed.head) in choices:
+        choices[head] = [replace(c, loss=c.loss * _UNCORRECTED) for c in choices[head]]
     room = limit - floor.size + sum(sizes[name][smallest[name]] for name in sizes)
     while True:
-        chosen = {name: choice.precision for name, choice in allocate(choices, room).items()}
-        plan = replace(plan, precisions={**plan.precisions, **chosen})
+        chosen = allocate(choices, room)
+        precisions = {name: choice.precision for name, choice in chosen.items()}
+        plan = replace(plan, precisions={**plan.precisions, **precisions})
         if (excess := plan.size - limit) <= 0:
-            return plan
+            return replace(plan, losses={n: chosen[n].loss for n in chosen if n in sensitivities})
         room -= excess  # the headers grow a little with the tensors
 
 

@@ -127,6 +127,10 @@ def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Rep
         report = with_layer_losses(
             report, job.streamed, written, job.tokenizer, listener, _BLAME_TOKENS
         )
+    elif total := sum(job.plan.losses.values()):
+        shares = {name: quality.kl * loss / total for name, loss in job.plan.losses.items()}
+        layers = tuple(replace(layer, kl=shares.get(layer.name)) for layer in report.layers)
+        report = replace(report, layers=layers)
     return replace(report, quality=quality)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -21,6 +21,8 @@ from mlxq.shards import TensorSpec, shard_bytes
 
 # Small, and every error in one reaches each layer after it.
 _POSITION_TABLE = re.compile(r"(.*\.)?(wpe|\w*position\w*|pos_emb\w*)")
+# A budget weighs layers by gradients, which cannot see a token go to another expert.
+_ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Plan:
     precisions: Mapping[str, Precision | None]  # by layer; None stays float
     fixed: frozenset[str]  # layers whose precision the user or the model's class has set
     storage: Storage = "float16"
+    losses: Mapping[str, float] = field(default_factory=dict)  # as a budget foresaw them
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -120,6 +123,7 @@ def _class_rules(
     network: Network, layers: Mapping[str, Layer], recipe: Recipe
 ) -> dict[str, Precision | None]:
     predicate = getattr(network.model, "quant_predicate", None) or (lambda name, module: True)
+    has_experts = any(layer.kind == "experts" for layer in layers.values())
     rules: dict[str, Precision | None] = {}
     for name, layer in layers.items():
         answer = predicate(name, layer.module)
@@ -130,6 +134,8 @@ def _class_rules(
         elif not answer:
             rules[name] = None
         elif layer.kind == "embedding" and _POSITION_TABLE.fullmatch(name):
+            rules[name] = Precision(8, recipe.group_size)
+        elif recipe.has_budget and has_experts and _ROUTER.fullmatch(name):
             rules[name] = Precision(8, recipe.group_size)
     return rules
 
