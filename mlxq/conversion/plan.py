@@ -123,19 +123,18 @@ def _class_rules(
     network: Network, layers: Mapping[str, Layer], recipe: Recipe
 ) -> dict[str, Precision | None]:
     predicate = getattr(network.model, "quant_predicate", None) or (lambda name, module: True)
-    has_experts = any(layer.kind == "experts" for layer in layers.values())
+    weighs_routers = recipe.has_budget and any(layer.kind == "experts" for layer in layers.values())
     rules: dict[str, Precision | None] = {}
     for name, layer in layers.items():
         answer = predicate(name, layer.module)
+        is_positions = layer.kind == "embedding" and _POSITION_TABLE.fullmatch(name)
         if isinstance(answer, dict):
             rules[name] = Precision(
                 answer.get("bits", recipe.bits), answer.get("group_size", recipe.group_size)
             )
         elif not answer:
             rules[name] = None
-        elif layer.kind == "embedding" and _POSITION_TABLE.fullmatch(name):
-            rules[name] = Precision(8, recipe.group_size)
-        elif recipe.has_budget and has_experts and _ROUTER.fullmatch(name):
+        elif is_positions or (weighs_routers and _ROUTER.fullmatch(name)):
             rules[name] = Precision(8, recipe.group_size)
     return rules
 

@@ -9,7 +9,7 @@ import numpy as np
 from mlxq.conversion.evidence import Inputs
 from mlxq.conversion.weight_files import Packed
 from mlxq.quantize.gptq import Moments, RowSolver, gptq_solver
-from mlxq.quantize.packing import Floats, Precision, Quantized, join_rows, pack
+from mlxq.quantize.packing import Floats, Precision, Words, pack
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.ranks import Ranks
@@ -51,13 +51,13 @@ class Solver:
             methods.add("gptq" if solver else UNWEIGHTED if importance is None else "imatrix")
             solver = solver or self._searcher(matrix, importance, precision)
             parts += self._in_pieces(solver, matrix.shape, precision)
-        quantized = join_rows(parts)
-        del parts
         lead, dtype = weight.shape[:-1], getattr(mx, self.storage)
+        table = np.concatenate(parts).reshape(*lead, -1)
+        groups = weight.shape[-1] // precision.group_size
+        grid = (table[..., :groups], table[..., groups : 2 * groups])
         packed = (
-            mx.array(pack(quantized.codes, precision.bits).reshape(*lead, -1)),
-            mx.array(quantized.scales.reshape(*lead, -1)).astype(dtype),
-            mx.array(quantized.biases.reshape(*lead, -1)).astype(dtype),
+            mx.array(table[..., 2 * groups :]),
+            *(mx.array(part.view(np.float32)).astype(dtype) for part in grid),
         )
         method = "gptq" if "gptq" in methods else methods.pop()
         return Solved(packed, method)
@@ -69,18 +69,25 @@ class Solver:
 
     def _in_pieces(
         self, solver: RowSolver, shape: tuple[int, ...], precision: Precision
-    ) -> list[Quantized]:
+    ) -> list[Words]:
+        """For each piece, a row of scales, biases and packed codes for each of its rows."""
+
+        def solved(piece: slice) -> Words:
+            found = solver(piece)
+            grid = (found.scales.view(np.uint32), found.biases.view(np.uint32))
+            return np.hstack([*grid, pack(found.codes, precision.bits)])
+
         rows, columns = shape
         step = -(-rows // max(_FEWEST_PIECES, rows * columns // _PIECE_WEIGHTS))
-        pieces = [slice(start, start + step) for start in range(0, rows, step)]
+        pieces = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
         if self.ranks is None:
-            return [solver(piece) for piece in pieces]
+            return [solved(piece) for piece in pieces]
         parts = []
         for first in range(0, len(pieces), self.ranks.size):
             turn = pieces[first : first + self.ranks.size]
-            mine = _encode(solver(turn[self.ranks.rank])) if self.ranks.rank < len(turn) else b""
-            gathered = self.ranks.all_gather(mine)[: len(turn)]
-            parts += [_decode(data, columns, columns // precision.group_size) for data in gathered]
+            mine = solved(turn[self.ranks.rank]).tobytes() if self.ranks.rank < len(turn) else b""
+            for piece, data in zip(turn, self.ranks.all_gather(mine), strict=False):
+                parts.append(np.frombuffer(data, np.uint32).reshape(piece.stop - piece.start, -1))
         return parts
 
 
@@ -96,14 +103,3 @@ def _matrices(
     for expert, matrix in enumerate(weight):
         seen = inputs.of_expert(expert)
         yield matrix, seen, seen.importance(pooled)
-
-
-def _encode(part: Quantized) -> bytes:
-    return part.scales.tobytes() + part.biases.tobytes() + part.codes.tobytes()
-
-
-def _decode(data: bytes, columns: int, groups: int) -> Quantized:
-    rows = len(data) // (columns + 8 * groups)
-    scales, biases = np.frombuffer(data, np.float32, 2 * rows * groups).reshape(2, rows, groups)
-    codes = np.frombuffer(data, np.uint8, offset=8 * rows * groups).reshape(rows, columns)
-    return Quantized(codes, scales, biases)

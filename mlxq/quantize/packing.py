@@ -13,6 +13,7 @@ GROUP_SIZES = (32, 64, 128)
 Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
+_PIECE = 2**17  # weights at a time, so that the temporaries stay in cache
 
 # Eight one-byte codes close up in three steps: in pairs, in fours, then all together.
 _STEPS = ((8, 0x0001000100010001), (16, 0x0000000100000001), (32, 1))
@@ -38,14 +39,6 @@ class Quantized:
         values *= self.scales[..., None]
         values += self.biases[..., None]
         return values.reshape(self.codes.shape)
-
-
-def join_rows(parts: Sequence[Quantized]) -> Quantized:
-    return Quantized(
-        np.concatenate([part.codes for part in parts]),
-        np.concatenate([part.scales for part in parts]),
-        np.concatenate([part.biases for part in parts]),
-    )
 
 
 def group_size_for(width: int, wanted: int) -> int | None:
@@ -85,4 +78,11 @@ def unpack(words: Words, bits: int) -> Codes:
 
 def dequantize(words: Words, scales: Floats, biases: Floats, bits: int) -> Floats:
     """The float32 values of a packed tensor of any rank."""
-    return Quantized(unpack(words, bits), scales, biases).dense()
+    lead, columns = words.shape[:-1], words.shape[-1] * 32 // bits
+    words, scales, biases = (a.reshape(-1, a.shape[-1]) for a in (words, scales, biases))
+    values = np.empty((len(words), columns), np.float32)
+    step = max(1, _PIECE // columns)
+    for start in range(0, len(words), step):
+        rows = slice(start, start + step)
+        values[rows] = Quantized(unpack(words[rows], bits), scales[rows], biases[rows]).dense()
+    return values.reshape(*lead, columns)

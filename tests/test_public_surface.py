@@ -1,0 +1,113 @@
+"""What has been released keeps working. Names may be added here, and never taken away."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import typer
+
+import mlxq
+from mlxq.cli.app import app
+
+FORMAT_V1 = Path(__file__).parent / "format_v1"
+
+SOURCE = "--config --tokenizer --set --revision"
+WHOLE_SOURCE = f"{SOURCE} --adapter --base --trust-remote-code"
+RUNNING = "--model --max-tokens -m --kv-bits --revision --trust-remote-code"
+SAMPLING = f"""{RUNNING} --system-prompt --temp --top-p --top-k --min-p --repetition-penalty --seed
+    --stop --lookup --no-lookup --draft --draft-model"""
+FLAGS = {
+    "convert": f"""{WHOLE_SOURCE} -o --output --bits --group-size --method --bpw --max-size --layer
+        --no-quantize --dtype --calibration --calibration-tokens --dry-run --force --upload-repo
+        --private --hf-path --model --mlx-path -q --quantize --q-bits --q-group-size""",
+    "generate": f"{SAMPLING} --prompt -p --raw --ignore-chat-template --json",
+    "chat": SAMPLING,
+    "inspect": f"{SOURCE} --stats --json",
+    "report": f"{WHOLE_SOURCE} --source --json --csv --html",
+    "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json",
+    "export": f"{SOURCE} -o --output --format --force",
+    "upload": "--private --dry-run",
+    "bench": f"{RUNNING} --prompt-tokens --compare --json",
+}
+FIELDS = {
+    "generate MODEL --prompt a -m 2": "text tokens finish_reason",
+    "bench MODEL --prompt-tokens 8 -m 4": """backend prefill_tps decode_tps first_token_seconds
+        peak_memory_bytes prompt_tokens max_tokens""",
+    "report MODEL": """format_version mlxq_version source.name source.hub_id source.revision command
+        method bits group_size dtype calibration.file calibration.tokens parameters bytes_before
+        bytes_after quality.kl quality.kl_standard_error quality.top1 quality.tokens bits_per_weight
+        layers.name layers.shape layers.bits layers.group_size layers.method layers.bytes layers.min
+        layers.max layers.scale layers.weight_error layers.one_scale_error layers.output_error
+        layers.kl layers.histogram.low layers.histogram.high layers.histogram.counts
+        layers.histogram.outliers layers.histogram.extremes""",
+    "eval MODEL --source MODEL --windows 1": """source_perplexity tokens results.model results.kl
+        results.bits_per_weight results.kl_standard_error results.kl_median results.kl_p99
+        results.top1 results.perplexity""",
+    "inspect MODEL --stats": """family model_type layers dimensions.width dimensions.mlp_width
+        dimensions.heads dimensions.kv_heads dimensions.vocabulary dimensions.context tensors
+        parameters stored_bytes types quantized missing problems sizes.bits sizes.bytes partial
+        sizes.bytes_with_float_embedding stats.name stats.layer stats.size stats.min stats.max
+        stats.scale""",
+}
+PARAMETERS = {
+    "convert": """source output bits group_size method bpw max_size layers quantize dtype calibration
+        calibration_tokens adapter base tokenizer config settings revision trust_remote_code force
+        listener""",
+    "load": "model revision draft kv_bits trust_remote_code listener",
+    "generate": "model prompt system_prompt raw listener",
+}
+
+
+def paths(value, prefix=""):
+    if isinstance(value, list):
+        return {path for item in value for path in paths(item, prefix)}
+    items = value.items() if isinstance(value, dict) else ()
+    return {p for key, item in items for p in (prefix + key, *paths(item, f"{prefix}{key}."))}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_flags(name):
+    parameters = typer.main.get_command(app).commands[name].params
+    flags = {flag for parameter in parameters for flag in parameter.opts + parameter.secondary_opts}
+    assert set(FLAGS[name].split()) <= flags
+
+
+def test_version_and_completion(cli):
+    assert cli("--version").out == f"mlxq {mlxq.__version__}\n"
+    assert "--install-completion" in cli("--help").out
+
+
+@pytest.mark.parametrize("line", FIELDS)
+def test_json_fields(cli, line):
+    result = cli(*(FORMAT_V1 if word == "MODEL" else word for word in line.split()), "--json")
+    assert set(FIELDS[line].split()) <= paths(json.loads(result.out))
+
+
+def test_python_names():
+    assert set(mlxq.__all__) == {"Listener", "MlxqError", "__version__", *PARAMETERS}
+    for name, wanted in PARAMETERS.items():
+        found = list(inspect.signature(getattr(mlxq, name)).parameters)
+        assert found[:1] == wanted.split()[:1]
+        assert set(wanted.split()) <= set(found)
+
+
+def test_a_version_1_folder_generates():
+    options = {"max_tokens": 8, "temp": 0, "top_p": 1, "top_k": 0, "min_p": 0, "seed": 0}
+    options |= {"repetition_penalty": 1, "stop": ["g"], "lookup": False}
+    assert mlxq.generate(mlxq.load(FORMAT_V1), "a", **options) == "bcdef"
+
+
+def test_a_version_1_report_opens_whole(cli, tmp_path):
+    def kept(stored, shown):
+        if isinstance(stored, dict):
+            return all(kept(value, shown[key]) for key, value in stored.items())
+        if isinstance(stored, list):
+            return all(kept(*pair) for pair in zip(stored, shown, strict=True))
+        return stored == shown
+
+    stored = json.loads((FORMAT_V1 / "mlxq-report.json").read_text())
+    assert stored.pop("format_version") == 1
+    assert kept(stored, json.loads(cli("report", FORMAT_V1, "--json").out))
+    assert "v_proj" in cli("report", FORMAT_V1).out
+    assert cli("report", FORMAT_V1, "--html", tmp_path / "page.html").status == 0
