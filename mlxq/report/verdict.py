@@ -66,7 +66,7 @@ def worst_layers(report: Report, count: int) -> list[tuple[str, str]]:
     total = sum(measure.of(layer) for layer in report.layers)
     worst = [layer for layer in worst_first(report) if layer.bits and measure.of(layer)][:count]
     if measure is KL:
-        return [(layer.name, f"{KL.of(layer) / total:.0%} of the KL") for layer in worst]
+        return [(layer.name, f"{KL.of(layer) / total:.1%} of the KL") for layer in worst]
     return [(layer.name, f"{measure.label} {measure.of(layer):.1%}") for layer in worst]
 
 

@@ -164,7 +164,7 @@ def test_only_a_damaged_model_is_warned_of_with_its_culprit_and_flags(ours, edit
 
     assert damage_warning(read_report(ours)) is None
     warning = damage_warning(read_report(edited(damage)))
-    assert "model.embed_tokens (94% of the KL)" in warning
+    assert "model.embed_tokens (94.5% of the KL)" in warning
     assert "--layer 'model.embed_tokens=8', or --method gptq" in warning
 
 
