@@ -3,3 +3,7 @@
 
 class MlxqError(Exception):
     """A fault that the user can act on. The message names the file and the cause."""
+
+
+# What MLX and a model's class raise when a config is inconsistent, or the GPU runs out.
+MODEL_FAULTS = (ValueError, TypeError, AttributeError, IndexError, RuntimeError)

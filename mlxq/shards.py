@@ -28,6 +28,12 @@ def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).removeprefix("mlx.core.")
 
 
+def _as_integers(tensor: mx.array) -> np.ndarray:
+    """NumPy lacks bfloat16. It does the flattening, as no axis in MLX can pass 2**31."""
+    tensor = mx.contiguous(tensor)
+    return np.asarray(tensor.view(mx.uint16) if tensor.dtype == mx.bfloat16 else tensor)
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     shape: tuple[int, ...]
@@ -102,7 +108,7 @@ class ShardWriter:
     def write(self, name: str, tensor: mx.array) -> None:
         if TensorSpec(tuple(tensor.shape), tensor.dtype) != self._specs[name]:
             raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, not {self._specs[name]}")
-        self.write_bytes(name, np.asarray(mx.contiguous(tensor.reshape(-1)).view(mx.uint8)).data)
+        self.write_bytes(name, _as_integers(tensor).reshape(-1).data)
 
     def write_bytes(self, name: str, data: memoryview) -> None:
         if data.nbytes != self._specs[name].nbytes:
@@ -115,10 +121,9 @@ class ShardWriter:
 
     def read(self, name: str) -> mx.array:
         spec, shard = self._specs[name], self._shard_of[name]
-        raw = np.fromfile(
-            self._folder / shard.file, np.uint8, spec.nbytes, offset=shard.offsets[name]
-        )
-        return mx.array(raw).view(spec.dtype).reshape(spec.shape)
+        kind, count = f"u{spec.dtype.size}", math.prod(spec.shape)
+        raw = np.fromfile(self._folder / shard.file, kind, count, offset=shard.offsets[name])
+        return mx.array(raw.reshape(spec.shape)).view(spec.dtype)
 
     def finish(self, parameters: int | None = None) -> None:
         if self._missing:

@@ -3,6 +3,7 @@
 Work goes on in a hidden folder beside the output, under a lock, and one rename publishes it.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -42,7 +43,9 @@ def check_output(
         return
     if not target.is_dir():
         raise MlxqError(f"{output} is a file. Choose another output with -o.")
-    if target == Path.cwd() or target in Path.cwd().parents:
+    if os.path.ismount(target):
+        raise MlxqError(f"{output} is a mount point. Name a folder inside it with -o.")
+    if any(map(target.samefile, (Path.cwd(), *Path.cwd().parents))):
         raise MlxqError(f"{output} holds the working directory. Name a folder inside it with -o.")
     if all(entry.name == ".DS_Store" for entry in target.iterdir()):
         return
@@ -52,20 +55,19 @@ def check_output(
         raise MlxqError(f"{output} already holds a model. Add --force to replace it.")
 
 
-def check_free_space(folder: Path, needed: int, output: Path) -> None:
+def check_free_space(folder: Path, needed: int) -> None:
     """What a run that resumes has already written into `folder` counts as free."""
     written = sum(512 * file.stat().st_blocks for file in folder.iterdir())
     free = shutil.disk_usage(folder).free + written
     if needed > free:
-        raise MlxqError(
-            f"{output} needs {format_size(needed)}, and its disk has {format_size(free)} free."
-        )
+        cause = f"it needs {format_size(needed)}, and its disk has {format_size(free)} free"
+        raise OSError(errno.ENOSPC, cause, str(folder))
 
 
 def progress_file(folder: Path) -> Path:
     """Where the run that fills the staged `folder` may note how far it has come.
 
-    While this file exists, an interrupted run's work is kept for the next.
+    Once it has a line after its first, a stopped run's work is kept for the next.
     """
     return folder.parent / _PROGRESS
 
@@ -102,8 +104,8 @@ def staged_folder(
                 yield new
                 check_output(output, force=force, sources=sources, replaceable=replaceable)
                 _publish(new, target, old)
-            except KeyboardInterrupt:
-                keep = progress_file(new).exists()
+            except (KeyboardInterrupt, MemoryError, OSError):
+                keep = _has_progress(new)
                 raise
             finally:
                 _restore(old, target)
@@ -126,6 +128,11 @@ def write_atomically(path: Path, data: bytes) -> None:
             draft.replace(path)
     except OSError as error:
         raise MlxqError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _has_progress(folder: Path) -> bool:
+    notes = progress_file(folder)
+    return notes.is_file() and notes.read_bytes().count(b"\n") > 1
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from mlxq.cli.app import run
 from mlxq.listener import Listener
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ["MLX_ENABLE_TF32"] = "0"  # some GPUs would round float32 products to 10 bits
 os.environ["HF_HUB_OFFLINE"] = "1"  # the Hub's own tests lift this, for a server on loopback
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

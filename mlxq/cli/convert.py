@@ -83,7 +83,10 @@ def command(
     from mlxq.conversion.request import Request
     from mlxq.converters.checkpoint import SourceOptions
 
-    pairs = flags.parse_pairs("--layer", "'*.down_proj=8'", layer)
+    layers: dict[str, int | None] = {}
+    for glob, value in flags.parse_pairs("--layer", "'*.down_proj=8'", layer):
+        layers.pop(glob, None)  # given again, it moves to the end, where it wins
+        layers[glob] = _bits(glob, value)
     recipe = Recipe(
         quantize=not no_quantize,
         bits=Recipe.bits if bits is None else bits,
@@ -91,7 +94,7 @@ def command(
         method=method.lower(),
         bpw=bpw,
         max_size=None if max_size is None else parse_size(max_size),
-        layers={glob: _bits(glob, value) for glob, value in pairs},
+        layers=layers,
         dtype=dtype and dtype.lower(),
         calibration=calibration and calibration.expanduser(),
         calibration_tokens=calibration_tokens,

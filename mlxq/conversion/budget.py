@@ -38,7 +38,7 @@ def fit_budget(
     listener: Listener,
 ) -> Plan:
     """`plan` with the layers that are not fixed given the precisions that lose least."""
-    sizes = {name: _sizes(plan, name) for name in plan.precisions if name not in plan.fixed}
+    sizes = {name: _sizes(plan, name) for name, precision in plan.precisions.items() if precision}
     smallest = {name: min(some, key=some.__getitem__) for name, some in sizes.items()}
     floor = replace(plan, precisions={**plan.precisions, **smallest})
     limit = _weight_limit(floor, recipe, files)
@@ -63,6 +63,7 @@ def _sizes(plan: Plan, name: str) -> dict[Precision, int]:
         for bits in BITS
         for group in GROUP_SIZES
         if shape[-1] % group == 0
+        and (name not in plan.fixed or Precision(bits, group) == plan.precisions[name])
     }
 
 

@@ -112,7 +112,6 @@ class CalibrationPass:
     ) -> None:
         precision, weight = self._plan.precisions[name], floats(source)
         assert precision is not None
-        self._files.check_range(f"{name}.weight", source)
 
         def moments(seen: Inputs) -> tuple[Moments, Moments]:
             """Layers that read the same array, as q, k and v do, share its sums."""
@@ -124,7 +123,7 @@ class CalibrationPass:
             return self._shared[1]
 
         solved = self._solver.solve(weight, precision, inputs, moments if self._feedback else None)
-        error = _output_error(weight, inputs) if inputs else None
+        error = _output_error(solved.aims, inputs) if inputs else None
         # Every row of a table is read alike, so there the unweighted search is no fallback.
         is_table = inputs is None and self._streamed.layers[name].kind == "embedding"
         method = "imatrix" if is_table else solved.method
@@ -132,19 +131,22 @@ class CalibrationPass:
         self._advance()
 
 
-def _output_error(weight: Floats, inputs: Inputs) -> Callable[[Floats], float]:
-    """|Y - Y'| / |Y| for a quantized weight alone, on tokens spread through the text."""
+def _output_error(aims: list[tuple[slice, Floats]], inputs: Inputs) -> Callable[[Floats], float]:
+    """|Y - Y'| / |Y| from this layer's rounding alone, on tokens spread through the text.
+
+    What gptq adds to a weight to correct earlier layers is no error of this one.
+    """
     sample = np.linspace(0, len(inputs.clean) - 1, _ERROR_ROWS + 2)[1:-1].astype(int)
     routes = np.zeros_like(sample) if inputs.experts is None else inputs.experts[sample]
     tokens = inputs.clean[sample]
 
     def measure(dense: Floats) -> float:
-        before, after = (array.reshape(-1, *array.shape[-2:]) for array in (weight, dense))
+        matrices = dense.reshape(len(aims), -1, dense.shape[-1])
         error = norm = 0.0
         for expert in np.unique(routes):
-            x = tokens[routes == expert]
-            output = x @ before[expert].T
-            error += float(np.square(x @ after[expert].T - output, dtype=np.float64).sum())
+            x, (some, aim) = tokens[routes == expert], aims[expert]
+            output = x @ aim.T
+            error += float(np.square(x @ matrices[expert, some].T - output, dtype=np.float64).sum())
             norm += float(np.square(output, dtype=np.float64).sum())
         return (error / norm) ** 0.5 if norm else 0.0
 

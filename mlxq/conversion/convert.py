@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import os
+import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from mlxq.conversion.job import Job, prepare
-from mlxq.conversion.memory import bounded_cache
+from mlxq.conversion.memory import bounded_cache, warn_if_short_of_memory
 from mlxq.conversion.request import Request
 from mlxq.conversion.weight_files import started_as
 from mlxq.conversion.weights import write_weights
@@ -39,6 +41,7 @@ def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report |
     job = prepare(request, listener, writes)
     if ranks and len(set(ranks.all_gather(job.fingerprint.encode()))) > 1:
         raise MlxqError("The ranks differ in their source, flags, text or version of mlxq.")
+    warn_if_short_of_memory(job, listener)
     if ranks and not writes:
         _assist(job, ranks, listener)
         return job.output, None
@@ -51,7 +54,7 @@ def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report |
         sources=sources,
         resume=lambda folder: journal is not None and started_as(folder, journal),
     ) as folder:
-        check_free_space(folder, job.plan.size, job.output)
+        check_free_space(folder, job.plan.size)
         layers = write_weights(job, folder, journal, ranks, listener)
         report = _complete(job, folder, layers)
         if job.windows is not None:
@@ -68,8 +71,17 @@ def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report |
 
 def _assist(job: Job, ranks: Ranks, listener: Listener) -> None:
     """Solve this rank's share of each layer, then wait until the first has published."""
-    with tempfile.TemporaryDirectory(prefix="mlxq-") as folder:
-        write_weights(job, Path(folder), None, ranks, listener)
+    if job.windows is not None:
+        # The same name each time, so that a rerun clears what a killed one left.
+        key = hashlib.sha256(f"{os.getuid()} {job.output.absolute()} {ranks.rank}".encode())
+        folder = Path(tempfile.gettempdir(), f"mlxq-{key.hexdigest()[:16]}")
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(mode=0o700)
+        try:
+            check_free_space(folder, job.plan.size)
+            write_weights(job, folder, None, ranks, listener)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
     _meet(ranks)
     _meet(ranks)
 
@@ -123,7 +135,8 @@ def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Rep
     count = -(-_HELD_OUT_TOKENS // job.window_length)
     windows = held_out_windows(job.tokenizer, count, job.window_length)
     quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
-    if quality.kl >= DAMAGED_KL:
+    # Swapped alone into the source, a gptq layer would be blamed for the errors that it corrects.
+    if quality.kl >= DAMAGED_KL and job.request.recipe.method != "gptq":
         report = with_layer_losses(
             report, job.streamed, written, job.tokenizer, listener, _BLAME_TOKENS
         )

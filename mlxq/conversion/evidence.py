@@ -10,11 +10,7 @@ from mlxq.quantize.packing import Floats
 
 _CHUNK = 2048  # rows at a time, to keep temporaries small
 _POOLED_ROWS = 16  # how many rows' worth of all experts' statistics each expert starts with
-import os
-
-ISO = float(os.environ.get("ISO", ".4"))
-TOKENW = os.environ.get("TOKENW", "after")
-POW = float(os.environ.get("POW", "1"))
+_LOOKUP_WEIGHT = 0.4  # of the median channel: a tied head is also read row by row, where all count
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,8 @@ class Inputs:
             aim = self.clean[rows] - self.actual[rows] if self.target is None else self.target[rows]
             cross += actual.T @ (aim * root)
         if self.looked_up:
-            np.fill_diagonal(inputs, inputs.diagonal() + ISO * np.median(inputs.diagonal()))
+            diagonal = inputs.diagonal()
+            np.fill_diagonal(inputs, diagonal + _LOOKUP_WEIGHT * np.median(diagonal))
         shift, target = (cross, None) if self.target is None else (None, cross)
         return Moments(stop - start, inputs, shift, target)
 
@@ -73,10 +70,4 @@ def token_weights(magnitudes: Floats) -> Floats:
     with np.errstate(over="ignore"):
         squares: Floats = np.einsum("nc,nc->n", magnitudes, magnitudes)
     typical = max(np.median(squares), np.float32(1e-30))
-    if TOKENW == "none":
-        return np.ones_like(squares)
-    return (
-        (2 * typical / (squares + typical)) ** POW
-        if TOKENW != "hard"
-        else (typical / np.maximum(squares, typical / 8)) ** POW
-    )
+    return 2 * typical / (squares + typical)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.cpu.arrays import floats
+from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
@@ -28,14 +29,35 @@ def choose_storage(
     sizes: Counter[str] = Counter()
     for tensor in streamed.network.weights.values():
         sizes[dtype_name(tensor.dtype)] += tensor.size
-    wanted = asked or max(sizes, key=sizes.__getitem__)
-    if asked or wanted in ("float16", "bfloat16"):
+    own = max(sizes, key=sizes.__getitem__)
+    wanted = asked or (own if own in ("float16", "bfloat16") else "float16")
+    if wanted == own == "float16":
+        _check_wider_tensors(streamed)
+    if wanted != "float16" or own == "float16":
         return next(storage for storage in STORAGES if storage == wanted)
     peak = _largest_value(streamed, sample(), listener)
     if peak * _HEADROOM < FLOAT16_MAX:
         return "float16"
-    listener.note(f"Storing bfloat16: values reach {peak:.3g}, too near float16's limit.")
-    return "bfloat16"
+    reach = f"the model's values reach {peak:.3g}, and float16 ends at {FLOAT16_MAX:.0f}"
+    if not asked:
+        listener.note(f"Storing bfloat16: {reach}.")
+        return "bfloat16"
+    if not peak < FLOAT16_MAX:
+        raise MlxqError(f"--dtype float16 would overflow: {reach}. Use --dtype bfloat16.")
+    listener.warn(f"Other text may overflow: {reach}. --dtype bfloat16 is safe.")
+    return "float16"
+
+
+def _check_wider_tensors(streamed: StreamedNetwork) -> None:
+    """The few that a float16 source keeps in another type."""
+    for name, tensor in streamed.network.weights.items():
+        if tensor.dtype in (mx.float32, mx.bfloat16) and tensor.size:
+            values = floats(tensor.load())
+            if (peak := max(values.max(), -values.min())) > FLOAT16_MAX:
+                raise MlxqError(
+                    f"{tensor.file}: {name} holds {peak:.3g}, which float16 cannot. "
+                    "Use --dtype bfloat16."
+                )
 
 
 def _largest_value(

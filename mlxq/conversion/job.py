@@ -77,7 +77,7 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
             return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
         return windows[:: max(1, windows.size // _RANGE_TOKENS)]
 
-    plan = plan_layers(network, streamed.layers, recipe, listener)
+    plan = plan_layers(network, streamed.layers, recipe, listener, streamed.wiring.float_only)
     plan = replace(plan, storage=choose_storage(streamed, recipe.dtype, sample, listener))
     if recipe.has_budget:
         probed = partial(

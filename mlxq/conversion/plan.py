@@ -87,11 +87,19 @@ class Plan:
 
 
 def plan_layers(
-    network: Network, layers: Mapping[str, Layer], recipe: Recipe, listener: Listener
+    network: Network,
+    layers: Mapping[str, Layer],
+    recipe: Recipe,
+    listener: Listener,
+    float_only: frozenset[str] = frozenset(),
 ) -> Plan:
     if not recipe.quantize:
         return Plan(network, dict.fromkeys(layers), frozenset())
     set_apart = _class_rules(network, layers, recipe) | _user_rules(layers, recipe)
+    if float_only:
+        set_apart |= dict.fromkeys(float_only)
+        names = listed(sorted(float_only), 3)
+        listener.warn(f"mlx-lm cannot run this model with {names} quantized: left as float.")
     precisions: dict[str, Precision | None] = dict.fromkeys(layers)
     narrowed, unfit = [], []
     for name, layer in layers.items():

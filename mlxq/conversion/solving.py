@@ -8,8 +8,8 @@ import numpy as np
 
 from mlxq.conversion.evidence import Inputs
 from mlxq.conversion.weight_files import Packed
-from mlxq.quantize.gptq import Moments, RowSolver, gptq_solver
-from mlxq.quantize.packing import Floats, Precision, Words, pack
+from mlxq.quantize.gptq import Moments, fit_layer
+from mlxq.quantize.packing import Floats, Precision, Quantized, Words, pack
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.ranks import Ranks
@@ -18,12 +18,16 @@ from mlxq.report.record import UNWEIGHTED
 # Rows are solved in pieces that depend on the layer alone, so any number of ranks gives the same.
 _PIECE_WEIGHTS = 2**22
 _FEWEST_PIECES = 2
+_AIM_ROWS = 128
+
+RowSolver = Callable[[slice], Quantized]
 
 
 @dataclass(frozen=True)
 class Solved:
     packed: Packed
     method: str
+    aims: list[tuple[slice, Floats]]  # for each matrix, some rows as they were before rounding
 
 
 def round_plainly(weight: mx.array, precision: Precision, dtype: mx.Dtype) -> Packed:
@@ -43,13 +47,15 @@ class Solver:
         moments: Callable[[Inputs], tuple[Moments, Moments]] | None = None,
     ) -> Solved:
         """By gptq given `moments`, else by imatrix given `inputs`, else unweighted."""
-        methods, parts = set(), []
+        methods, parts, aims = set(), [], []
         for matrix, seen, importance in _matrices(weight, inputs):
-            solver = None
+            fit = None
             if moments and seen and importance is not None:
-                solver = gptq_solver(matrix, *moments(seen), importance, precision, self.storage)
-            methods.add("gptq" if solver else UNWEIGHTED if importance is None else "imatrix")
-            solver = solver or self._searcher(matrix, importance, precision)
+                fit = fit_layer(matrix, *moments(seen), importance, precision, self.storage)
+            methods.add("gptq" if fit else UNWEIGHTED if importance is None else "imatrix")
+            rows = slice(0, None, max(1, len(matrix) // _AIM_ROWS) if fit else 1)
+            aims.append((rows, fit.aim(rows) if fit else matrix))
+            solver = fit.solve if fit else self._searcher(matrix, importance, precision)
             parts += self._in_pieces(solver, matrix.shape, precision)
         lead, dtype = weight.shape[:-1], getattr(mx, self.storage)
         table = np.concatenate(parts).reshape(*lead, -1)
@@ -60,7 +66,7 @@ class Solver:
             *(mx.array(part.view(np.float32)).astype(dtype) for part in grid),
         )
         method = "gptq" if "gptq" in methods else methods.pop()
-        return Solved(packed, method)
+        return Solved(packed, method, aims)
 
     def _searcher(
         self, matrix: Floats, importance: Floats | None, precision: Precision

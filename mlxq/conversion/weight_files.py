@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 
 from mlxq.conversion.plan import Plan
 from mlxq.cpu.arrays import floats, view, widen
-from mlxq.errors import MlxqError
 from mlxq.quantize.packing import Floats, dequantize
-from mlxq.quantize.storage import FLOAT16_MAX
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import LayerRecord
 from mlxq.shards import ShardWriter
@@ -105,7 +103,6 @@ class WeightFiles:
             if self._plan.precisions.get(layer):
                 continue
             tensor = source.load()
-            self.check_range(name, tensor)
             cast = tensor.astype(self._specs[name].dtype)
             self._writer.write(name, cast)
             if layer in self._plan.precisions:
@@ -117,17 +114,6 @@ class WeightFiles:
                     group_size=None,
                     method=None,
                     stored_bytes=cast.nbytes,
-                )
-
-    def check_range(self, name: str, tensor: mx.array) -> None:
-        source = self._plan.network.weights[name]
-        narrowed = self._plan.dtype == mx.float16 and source.dtype in (mx.float32, mx.bfloat16)
-        if narrowed and tensor.size and self._specs[name].dtype in (mx.float16, mx.uint32):
-            values = floats(tensor)
-            if (peak := max(values.max(), -values.min())) > FLOAT16_MAX:
-                raise MlxqError(
-                    f"{source.file}: {name} holds {peak:.3g}, which float16 cannot. "
-                    "Use --dtype bfloat16."
                 )
 
     def finish(self) -> dict[str, LayerRecord]:

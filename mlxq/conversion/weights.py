@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mlxq.conversion.calibration import CalibrationPass
 from mlxq.conversion.job import Job
+from mlxq.conversion.memory import bounded_cache, cache_bytes
 from mlxq.conversion.solving import Solver, round_plainly
 from mlxq.conversion.weight_files import WeightFiles
 from mlxq.cpu.arrays import floats
@@ -21,7 +22,7 @@ def write_weights(
     order = list(dict.fromkeys((*streamed.wiring.order, *streamed.layers)))
     quantized = [name for name in order if plan.precisions[name]]
     solver = Solver(plan.storage, ranks)
-    with WeightFiles(folder, plan, journal) as files:
+    with bounded_cache(cache_bytes(job)), WeightFiles(folder, plan, journal) as files:
         if files.written:
             listener.note(f"Resuming: {len(files.written)} of {len(quantized)} layers are done.")
 
@@ -36,7 +37,6 @@ def write_weights(
         for name in quantized:
             if name not in files.written and (precision := plan.precisions[name]):
                 weight = plan.network.weights[f"{name}.weight"].load()
-                files.check_range(f"{name}.weight", weight)
                 if job.windows is None:
                     packed, method = round_plainly(weight, precision, plan.dtype), "rtn"
                 else:

@@ -37,7 +37,7 @@ def export(
     def fill(target: Path, replaceable: Callable[[Path], bool], force: bool) -> list[str]:
         sources = _sources(checkpoint, options)
         with staged_folder(target, force=force, sources=sources, replaceable=replaceable) as folder:
-            check_free_space(folder, writer.size, output)
+            check_free_space(folder, writer.size)
             writer.write(folder)
             return sorted(path.name for path in folder.iterdir())
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxq.cpu.matmul import linear
 from mlxq.errors import MlxqError
+from mlxq.network.experts import expert_products
 
 Kind = Literal["linear", "embedding", "experts", "other"]
 ALL = slice(None)
@@ -71,7 +72,7 @@ class Call:
             return output + module["bias"] if "bias" in module else output
         if self.experts is not None:
             experts = self.rows(self.experts, windows)
-            output = mx.gather_mm(inputs, weight.swapaxes(-1, -2), rhs_indices=experts)
+            output = expert_products(inputs, weight.swapaxes(-1, -2), experts)
             return output + module["bias"][experts][..., None, :] if "bias" in module else output
         skeleton, module["weight"] = module["weight"], weight
         try:

@@ -1,5 +1,8 @@
 """A model's own forward pass in float32, with one large weight in memory at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_unflatten
@@ -7,6 +10,7 @@ from numpy.typing import NDArray
 
 from mlxq.cpu.matmul import linear
 from mlxq.cpu.swap import fast_ops
+from mlxq.errors import MODEL_FAULTS, MlxqError
 from mlxq.mlx_lm_bridge import experts_in_token_order
 from mlxq.network.build import Network
 from mlxq.network.layers import Call, Layer, Tap, quantizable_layers, tapped
@@ -31,7 +35,7 @@ class StreamedNetwork:
         mx.eval([tensor for _, tensor in small])
         if small:
             network.model.update(tree_unflatten(small))
-        with fast_ops(), experts_in_token_order():
+        with self._running():
             self.wiring = trace(network.model, self.layers, self._read)
         self.head = self.wiring.head
         self._streams: dict[str, mx.array] = {}
@@ -65,8 +69,7 @@ class StreamedNetwork:
 
         try:
             with (
-                fast_ops(),
-                experts_in_token_order(),
+                self._running(),
                 tapped(self.layers, ids, self._read, evaluate),
                 watching_norms(self.network.model, keep_stream),
             ):
@@ -102,6 +105,16 @@ class StreamedNetwork:
         with fast_ops(), tapped(self.layers, token, self._read, only_head):
             logits: mx.array = self.network.model(token)[0]
         return logits
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with fast_ops(), experts_in_token_order():
+                yield
+        except MODEL_FAULTS as error:
+            folder = next(iter(self.network.weights.values())).file.parent
+            cause = " ".join(str(error).split())[:300]
+            raise MlxqError(f"The model in {folder} cannot be run: {cause}") from error
 
     def _read(self, layer: Layer) -> mx.array:
         return self.weight(layer.name)

@@ -19,6 +19,7 @@ class Wiring:
     head: str | None
     plain_head: bool  # the head's output is the logits, with no scaling or cap after it
     streams: Mapping[str, str]  # a layer whose output is added to a norm's input -> that norm
+    float_only: frozenset[str]  # layers that the model's class cannot run when they are packed
 
 
 @contextmanager
@@ -73,4 +74,22 @@ def trace(
         head=last.layer.name if last is not None and is_head else None,
         plain_head=last_output is logits,
         streams=streams,
+        float_only=_float_only(model, layers),
     )
+
+
+def _float_only(model: nn.Module, layers: Mapping[str, Layer]) -> frozenset[str]:
+    """Some classes multiply by a layer's weight themselves. Hand them a packed one, and see."""
+    tokens = mx.arange(6).reshape(2, 3)
+    taken: set[str] = set()
+
+    def packed(layer: Layer) -> mx.array:
+        taken.add(layer.name)
+        return mx.zeros((*layer.shape[:-1], layer.shape[-1] // 8), mx.uint32)
+
+    try:
+        with tapped(layers, tokens, packed, Call.zeros):
+            model(tokens)
+    except ValueError:
+        return frozenset(taken)
+    return frozenset()

@@ -3,7 +3,6 @@
 X is a layer's inputs in the original model, and Z those that it gets in the quantized one.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +18,6 @@ DAMPINGS = (0.01, 0.05, 0.25, 1.5)
 _FLOOR = 0.01  # of the median diagonal entry, for channels that the text never woke
 _SWEEPS = 2
 _FEWEST_CHECKS = 32  # on fewer tokens, the winner is chance
-
-RowSolver = Callable[[slice], Quantized]
 
 
 @dataclass(frozen=True)
@@ -59,15 +56,38 @@ class Moments:
             return None
 
 
-def gptq_solver(
+@dataclass(frozen=True)
+class Fit:
+    """What the text says of one matrix. Any of its rows can be solved alone."""
+
+    weight: Floats
+    moments: Moments
+    hessian: Hessian
+    aims: bool
+    precision: Precision
+    storage: Storage
+
+    def aim(self, rows: slice) -> Floats:
+        """The float rows whose output from Z is nearest to the wanted one."""
+        if not self.aims:
+            return self.weight[rows]
+        pull = self.moments.pull(self.weight, rows) / self.moments.unit
+        return self.weight[rows] + self.hessian.solve(pull).T
+
+    def solve(self, rows: slice) -> Quantized:
+        aim = self.aim(rows)
+        return quantize_with_feedback(aim, self.hessian, self.precision, self.storage, _SWEEPS)
+
+
+def fit_layer(
     weight: Floats,
     fit: Moments,
     check: Moments,
     importance: Floats,
     precision: Precision,
     storage: Storage,
-) -> RowSolver | None:
-    """A function that quantizes rows of `weight`, or None where `imatrix` does as well.
+) -> Fit | None:
+    """None where `imatrix` does as well.
 
     Some rows are fitted to `fit` at each damping and scored on `check`, which that fit has not
     seen. The best damping is then used with all the text. `importance` is imatrix's.
@@ -83,24 +103,21 @@ def gptq_solver(
         slope = change @ check.inputs - 2 * check_pull.T
         return float(np.einsum("rc,rc->r", slope, change).sum(dtype=np.float64))
 
-    losses: dict[float, float] = {}
-    for damping in DAMPINGS:
-        if trial := fit.hessian(damping):
-            aim = weight[sample] + trial.solve(fit_pull).T
-            found = loss(quantize_with_feedback(aim, trial, precision, storage, sweeps=0))
-            if losses and found > min(losses.values()):
-                break
-            if np.isfinite(found):
-                losses[damping] = found
+    def best_damping(aims: bool) -> tuple[float, float]:
+        """Its loss, and itself."""
+        best = (np.inf, 0.0)
+        for damping in DAMPINGS:
+            if trial := fit.hessian(damping):
+                aim = weight[sample] + trial.solve(fit_pull).T if aims else weight[sample]
+                found = loss(quantize_with_feedback(aim, trial, precision, storage, sweeps=0))
+                if found > best[0]:
+                    break
+                best = min(best, (found, damping))
+        return best
+
     plain = loss(search(weight[sample], importance, precision, storage))
-    if not losses or not min(losses.values()) < plain:
-        return None
-    whole = fit + check
-    if (hessian := whole.hessian(min(losses, key=losses.__getitem__))) is None:
-        return None
-
-    def solve(rows: slice) -> Quantized:
-        aim = weight[rows] + hessian.solve(whole.pull(weight, rows) / whole.unit).T
-        return quantize_with_feedback(aim, hessian, precision, storage, _SWEEPS)
-
-    return solve
+    for aims in (True, False):  # aiming can fit the text's noise where feedback alone still pays
+        found, damping = best_damping(aims)
+        if found < plain and (hessian := (whole := fit + check).hessian(damping)):
+            return Fit(weight, whole, hessian, aims, precision, storage)
+    return None

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlxq.cpu import matmul
 from mlxq.cpu.backend import on_cpu
+from mlxq.network.experts import expert_products
 from mlxq.network.layers import Call
 
 # Shown a call of a layer, with the layer's weight and the gradient at its output.
@@ -22,7 +23,7 @@ def product(call: Call, weight: mx.array) -> mx.array:
     if call.role == "linear":
         return matmul.linear(call.inputs, weight)
     if call.experts is not None:
-        return _by_expert(call.inputs, weight.swapaxes(-1, -2), call.experts)
+        return expert_products(call.inputs, weight.swapaxes(-1, -2), call.experts)
     output = call.apply(weight)
     return output - call.zeros() if "bias" in call.layer.module else output
 
@@ -48,7 +49,7 @@ def with_derivative(call: Call, anchor: mx.array, visit: Visit) -> mx.array:
         if call.role == "linear":
             return matmul.linear(gradient, weight.T)
         if call.experts is not None:
-            return _by_expert(gradient, weight, call.experts)
+            return expert_products(gradient, weight, call.experts)
         return mx.vjp(lambda x: replace(call, inputs=x).apply(weight), [x], [gradient])[1][0]
 
     return _custom(forward, backward)(anchor if call.role == "embedding" else call.inputs)
@@ -101,11 +102,6 @@ def _times_backward(
 ) -> tuple[mx.array, mx.array]:
     a, b = factors
     return _times(gradient, b.swapaxes(-1, -2)), _times(a.swapaxes(-1, -2), gradient)
-
-
-def _by_expert(x: mx.array, matrices: mx.array, experts: mx.array) -> mx.array:
-    fast = matmul.gather_mm(x, matrices, rhs_indices=experts) if on_cpu() else None
-    return mx.gather_mm(x, matrices, rhs_indices=experts) if fast is None else fast
 
 
 def _custom(forward: Callable[..., mx.array], backward: Any) -> Callable[..., mx.array]:

@@ -37,6 +37,11 @@ def measured_report(
     if report.quality is None:
         quality = evaluate(streamed, [model.network], windows, listener)[0].quality()
         report = replace(report, quality=quality)
+    if report.method == "gptq":
+        listener.warn(
+            "gptq changes each layer to correct those before it. Taken alone, that correction "
+            "looks like loss, so the layers' KLs are too high. Output error leaves it out."
+        )
     return with_layer_losses(report, streamed, model.network, source.tokenizer, listener)
 
 

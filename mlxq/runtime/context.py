@@ -8,10 +8,9 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlxq.cpu.backend import on_cpu
-from mlxq.errors import MlxqError
+from mlxq.errors import MODEL_FAULTS, MlxqError
 
 KV_BITS = (4, 8)  # mlx-lm's quantized cache sizes its buffers wrongly at 3, 5 and 6 bits
-_MODEL_FAULTS = (ValueError, TypeError, AttributeError, IndexError, RuntimeError)
 _PREFILL_STEP_ON_GPU = 2048
 _PREFILL_STEP_ON_CPU = 512  # Ctrl-C and the progress bar wait for a step to end
 
@@ -43,7 +42,7 @@ class Context:
         self._forward(fill, _as_batch(tokens))
         try:
             mx.eval([layer.state for layer in self._cache])
-        except _MODEL_FAULTS as error:
+        except MODEL_FAULTS as error:
             raise self.failure(error) from error
         self.confirm(tokens)
 
@@ -117,7 +116,7 @@ class Context:
         self._fed += tokens.size
         try:
             output = call(tokens, cache=self._cache)
-        except _MODEL_FAULTS as error:
+        except MODEL_FAULTS as error:
             raise self.failure(error) from error
         if is_first and self._kv_bits:
             self._cache = _quantized(self._cache, self._kv_bits)

@@ -61,3 +61,9 @@ def test_a_dry_run_writes_nothing_and_knows_the_size(cli, source, out, flags):
     assert cli("convert", source, "-o", out, *flags).status == 0
     assert f"({sum(map(len, weight_bytes(out))):,} bytes)" in planned
     assert "Memory" in planned
+
+
+def test_a_fixed_layer_gets_its_share_of_the_blame(source, out):
+    mlxq.convert(source, out, bpw=8, layers={"embed_tokens": 3})
+    shares = {name: layer["kl"] for name, layer in layers(out).items()}
+    assert shares["model.embed_tokens"] > 0.9 * sum(shares.values())

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from converted import weight_bytes
+from converted import layers, weight_bytes
 from tiny_checkpoints import EMBED, HEAD, llama, save
 
 
@@ -77,3 +77,18 @@ def test_help_imports_nothing_heavy():
         "sys.exit(len({'mlx', 'numpy', 'transformers', 'huggingface_hub'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_the_last_layer_rule_wins_even_when_repeated(cli, source, out):
+    rules = ("--layer", "lm_head=8", "--layer", "*=3", "--layer", "lm_head=6")
+    assert cli("convert", source, "-o", out, "--method", "rtn", *rules).status == 0
+    assert layers(out)["lm_head"]["bits"] == 6
+
+
+def test_a_model_that_cannot_run_gets_a_message(cli, tmp_path, out):
+    config, weights = llama(num_attention_heads=8, num_key_value_heads=3, head_dim=16)
+    shorter = {k: v[:48] for k, v in weights.items() if "k_proj" in k or "v_proj" in k}
+    save(tmp_path / "source", (config, weights | shorter))
+    result = cli("convert", tmp_path / "source", "-o", out)
+    assert result.status == 1
+    assert str(tmp_path / "source") in result.err

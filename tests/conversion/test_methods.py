@@ -4,10 +4,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from converted import layers, stock_error, tensors, weight_bytes
-from tiny_checkpoints import DOWN, EMBED, Q, UP, gpt2, llama, poke, save
+from tiny_checkpoints import DOWN, EMBED, UP, Q, gpt2, llama, poke, save
 from tiny_transformers import save_model, tiny_model
 
 import mlxq
+from mlxq.network.experts import expert_products
 from mlxq.quantize.packing import BITS
 
 
@@ -136,3 +137,32 @@ def test_shards_and_their_index_load_in_stock_mlx_lm(source, out, monkeypatch):
     assert len(set(index.values())) > 3
     assert all(name in mx.load(str(out / file)) for name, file in index.items())
     assert stock_error(out, source) < 0.02
+
+
+def test_float16_that_would_overflow_is_refused(tmp_path, out):
+    save(tmp_path / "source", overflowing(), "BF16")
+    with pytest.raises(mlxq.MlxqError, match="would overflow"):
+        mlxq.convert(tmp_path / "source", out, dtype="float16")
+
+
+def test_a_weight_that_the_class_reads_itself_stays_float(tmp_path, out, listener):
+    source = save_model(tiny_model("seed_oss", tie_word_embeddings=True), tmp_path / "source")
+    mlxq.convert(source, out, bits=8, listener=listener)
+    assert "model.embed_tokens quantized" in listener.warnings[0]
+    exact = mlxq.convert(source, tmp_path / "exact", quantize=False, dtype="float32")
+    assert stock_error(out, exact) < 0.05
+
+
+def test_gptq_is_not_blamed_for_what_it_corrects(source, out):
+    rules = {"embed_tokens": 2, "layers.0.mlp.up_proj": 2}
+    mlxq.convert(source, out, bits=8, layers=rules, method="gptq", calibration_tokens=2048)
+    errors = {name: layer["output_error"] or 0 for name, layer in layers(out).items()}
+    assert errors.pop("model.layers.0.mlp.up_proj") > 10 * max(errors.values())
+
+
+def test_expert_products_on_a_gpu_are_those_of_gather_mm(monkeypatch):
+    monkeypatch.setattr("mlxq.network.experts.on_cpu", lambda: False)
+    x, matrices = mx.random.normal((2, 5, 1, 1, 8)), mx.random.normal((4, 8, 6))
+    experts = mx.array(np.random.default_rng(0).integers(0, 3, (2, 5, 2), np.uint32))
+    theirs = mx.gather_mm(x, matrices, rhs_indices=experts)
+    np.testing.assert_allclose(expert_products(x, matrices, experts), theirs, atol=1e-5)

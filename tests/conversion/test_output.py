@@ -1,3 +1,4 @@
+import errno
 import shutil
 import subprocess
 import sys
@@ -145,3 +146,15 @@ def test_kills_at_random_moments_lose_nothing(source, tmp_path):
     script = Path(__file__).with_name("killer.py")
     result = finish(subprocess.Popen([sys.executable, script, source, tmp_path / "work", "4"]), 600)
     assert result.returncode == 0
+
+
+def test_a_full_disk_keeps_the_work_of_gptq(source, out, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("mlxq.conversion.convert.write_report", full)
+        with pytest.raises(mlxq.MlxqError, match="No space left"):
+            mlxq.convert(source, out, **GPTQ)
+    mlxq.convert(source, out, listener=(second := Interrupter(None)), **GPTQ)
+    assert second.quantized == 0

@@ -4,7 +4,7 @@ import pytest
 from mlxq.conversion.evidence import Inputs
 from mlxq.quantize import native, twin
 from mlxq.quantize.feedback import Hessian, quantize_with_feedback
-from mlxq.quantize.gptq import gptq_solver
+from mlxq.quantize.gptq import fit_layer
 from mlxq.quantize.packing import BITS, Precision
 from mlxq.quantize.search import search
 
@@ -30,9 +30,9 @@ def solve(clean, actual=None, target=None, precision=FOUR_BITS):
     actual = clean if actual is None else actual
     ones = np.ones(len(clean), np.float32)
     inputs = Inputs(clean, actual, ones, target, fitted=len(clean) * 7 // 8)
-    solver = gptq_solver(WEIGHT, *inputs.moments(), inputs.importance(), precision, "float16")
+    fit = fit_layer(WEIGHT, *inputs.moments(), inputs.importance(), precision, "float16")
     plain = search(WEIGHT, inputs.importance(), precision, "float16").dense()
-    return solver(slice(None)).dense() if solver else plain, plain
+    return fit.solve(slice(None)).dense() if fit else plain, plain
 
 
 def loss(dense, x, wanted=None):
