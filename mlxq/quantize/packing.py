@@ -79,7 +79,8 @@ def unpack(words: Words, bits: int) -> Codes:
 def dequantize(words: Words, scales: Floats, biases: Floats, bits: int) -> Floats:
     """The float32 values of a packed tensor of any rank."""
     lead, columns = words.shape[:-1], words.shape[-1] * 32 // bits
-    words, scales, biases = (a.reshape(-1, a.shape[-1]) for a in (words, scales, biases))
+    words = words.reshape(-1, words.shape[-1])
+    scales, biases = scales.reshape(len(words), -1), biases.reshape(len(words), -1)
     values = np.empty((len(words), columns), np.float32)
     step = max(1, _PIECE // columns)
     for start in range(0, len(words), step):

@@ -13,7 +13,8 @@ def _reciprocal(x: Floats) -> Floats:
 
 
 def _nearest_code(x: Floats, top: int) -> Floats:
-    return np.rint(np.nan_to_num(x).clip(0, top))
+    codes: Floats = np.rint(np.nan_to_num(x).clip(0, top))
+    return codes
 
 
 def _mean(share: Floats, values: Floats) -> Floats:
