@@ -41,7 +41,7 @@ def _measure_here(
     model = load(folder, tokenizer_config=trust, trust_remote_code=trust_remote_code)[0]
 
     def generate(ids: list[int], count: int) -> Iterator[object]:
-        with wired_limit(model, [generation_stream]):
+        with wired_limit(model, [generation_stream]):  # type: ignore[list-item]
             yield from generate_step(
                 mx.array(ids), model, max_tokens=count, kv_bits=kv_bits, quantized_kv_start=0
             )
