@@ -16,7 +16,7 @@ BUILT_IN: dict[str, Values] = {"glm": {"rope_parameters": {"partial_rotary_facto
 # Keys that reach a class through `respelt_keys`.
 ALSO_READ = {"exaone4": {"layer_types"}}
 # Classes that leave out a scale before a tied head; they get a copy of the embedding.
-NEVER_TIED = ("minicpm3",)
+NEVER_TIED = ("minicpm", "minicpm3")
 
 # Keys that a class demands, for what transformers' network has no setting for.
 _FIXED: dict[str, Values] = {

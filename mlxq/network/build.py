@@ -11,7 +11,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.sanitize import sanitized
+from mlxq.converters.sanitize import sanitized, sanitized_names
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -34,7 +34,8 @@ class Network:
 
 def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
     config = checkpoint.config
-    model = build_model(config, checkpoint.files.get(str(config.get("model_file"))))
+    code = checkpoint.files.get(str(config.get("model_file")))
+    model = build_model(config, code)
     tensors, made_from = sanitized(model, checkpoint.tensors)
     parameters: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
     where = _where(checkpoint)
@@ -53,6 +54,12 @@ def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
     if extra:
         listener.warn(f"{where} holds tensors that the model does not use: {listed(extra)}.")
     weights = {name: _finite(_label(name, made_from[name]), tensors[name]) for name in parameters}
+    # `sanitize` runs again whenever the converted folder is loaded.
+    if changed := sanitized_names(build_model(config, code), weights) ^ set(weights):
+        raise MlxqError(
+            f"With this config, mlx-lm's {config['model_type']} model could not load its own "
+            f"weights: it adds or drops {listed(sorted(changed))}."
+        )
     return Network(model, weights, config)
 
 

@@ -163,3 +163,9 @@ def test_loading_stacked_experts_reads_only_their_own_tensors(fused, saved, list
         mx.eval(tensor.load())
     largest = max(tensor.nbytes for tensor in network.weights.values())  # a seventh of the model
     assert mx.get_peak_memory() - before < (3.2 if fused else 2.2) * largest
+
+
+def test_a_class_that_cannot_tie_gets_a_copy_of_the_embedding(saved, weights):
+    scales = {"dim_model_base": 64, "scale_depth": 1.4, "scale_emb": 12}
+    found = weights(saved(llama(tied=True, model_type="minicpm", **scales)))
+    np.testing.assert_array_equal(found[HEAD], found[EMBED])
