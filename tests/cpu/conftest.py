@@ -1,8 +1,10 @@
 import mlx.core as mx
 import pytest
 
-from mlxq.cpu import _kernels, backend, twins
+from mlxq.cpu import backend, twins
 from mlxq.cpu.threads import thread_count
+
+_kernels = pytest.importorskip("mlxq.cpu._kernels", reason="the C kernels are not built")
 
 
 @pytest.fixture(autouse=True)

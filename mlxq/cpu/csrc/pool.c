@@ -98,7 +98,9 @@ static void *worker(void *thread) {
 static void forget_workers(void) {
     one_job = sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-    pool.epoch = pool.inside = pool.asleep = 0;
+    pool.epoch = 0;
+    pool.inside = 0;
+    pool.asleep = 0;
     started = 1;
 }
 
