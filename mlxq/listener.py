@@ -18,10 +18,10 @@ class Listener:
 
 
 class Quiet(Listener):
-    """Passes on progress alone, for work whose warnings have been given once already."""
+    """Passes on progress alone, for work whose warnings were given already or do not apply."""
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener | None = None) -> None:
+        self._listener = listener or Listener()
 
     def warn(self, message: str) -> None:
         pass

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and stop tokens, loaded as stock mlx-lm would load them."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -37,7 +38,21 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """The ids of `text`, after the BOS if the model has one and `special_tokens` is set."""
-        return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
+        try:
+            return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
+        except Exception as error:  # a bare one, from a small alphabet with no unknown token
+            raise MlxqError(f"The tokenizer of {self.name} cannot encode this: {error}.") from error
+
+    def dropped_characters(self, text: str) -> list[str]:
+        """Those of `text` that get no token, as in a small alphabet with no unknown token."""
+        # A space may have no token of its own, and still be kept in the word that follows it.
+        visible = (c for c in dict.fromkeys(text) if c.isprintable() and c != " ")
+        return [character for character in visible if self._encoded_alone(character) == []]
+
+    def _encoded_alone(self, character: str) -> list[int] | None:
+        with contextlib.suppress(MlxqError):
+            return self.encode(character, special_tokens=False)
+        return None
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._decode(list(ids)))
@@ -82,7 +97,9 @@ class Tokenizer:
     @functools.cached_property
     def opening_ids(self) -> list[int]:
         """What `encode` puts before a text: the BOS, or nothing."""
-        plain, whole = self.encode("a", special_tokens=False), self.encode("a")
+        if not (plain := self._encoded_alone("a")):
+            return [token for token in self.encode("")[:1] if token == self.backend.bos_token_id]
+        whole = self.encode("a")
         starts = (at for at in range(len(whole)) if whole[at : at + len(plain)] == plain)
         return whole[: next(starts, 0)]
 

@@ -3,10 +3,6 @@
 import json
 
 import mlx.core as mx
-import numpy as np
-from mlx_lm.utils import load_model
-
-TEXT = np.frombuffer(b"A heron stood in the shallows for 40 minutes, then left. " * 2, np.uint8)
 
 
 def tensors(folder):
@@ -24,13 +20,3 @@ def layers(folder):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def stock_error(folder, source):
-    """The relative distance between stock mlx-lm's logits for the two folders."""
-    logits = []
-    for path in (folder, source):
-        model = load_model(path)[0]
-        model.set_dtype(mx.float32)
-        logits.append(np.array(model(mx.array(TEXT[None].astype(np.int32)))))
-    return np.linalg.norm(logits[0] - logits[1]) / np.linalg.norm(logits[1])

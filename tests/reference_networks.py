@@ -1,23 +1,15 @@
-"""Forward passes that share no code with mlxq: PyTorch's, transformers' and stock mlx-lm's."""
+"""Forward passes that share no code with mlxq: PyTorch's and transformers'."""
 
 import json
 
-import mlx.core as mx
 import numpy as np
 import torch
-from mlx_lm.utils import load_model
+from stock_mlx_lm import TOKENS
 from torch.nn import functional as F
-
-TOKENS = np.random.RandomState(0).randint(0, 320, (1, 64))
 
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
-
-
-def stock_logits(folder, tokens=TOKENS):
-    model, _ = load_model(folder, trust_remote_code=True)
-    return np.array(model(mx.array(tokens)).astype(mx.float32))
 
 
 def assert_close(found, wanted, tolerance=1e-4):

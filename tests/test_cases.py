@@ -12,18 +12,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from converted import snapshot, weight_bytes
 from safetensors.numpy import load_file
 from tiny_checkpoints import CASES
 
 QUICK = ("--calibration-tokens", 128)  # the default takes longer and meets the same faults
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def weight_files(folder):
-    return [path.read_bytes() for path in sorted(folder.glob("model*.safetensors"))]
 
 
 def build(name, folder):
@@ -89,8 +82,8 @@ def test_case(name, tmp_path, cli, twins):
     if twin := case.get("same_as"):
         if twin not in twins:
             assert cli(*build(twin, tmp_path / twin)[1]).status == 0
-            twins[twin] = weight_files(tmp_path / twin / "out")
-        assert weight_files(output) == twins[twin]
+            twins[twin] = weight_bytes(tmp_path / twin / "out")
+        assert weight_bytes(output) == twins[twin]
     return None
 
 

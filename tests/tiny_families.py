@@ -8,7 +8,6 @@ import base64
 import functools
 import hashlib
 import io
-import json
 import struct
 
 import numpy as np
@@ -273,10 +272,3 @@ def write_olmo(folder, model=None):
     settings = dict(tokenizer_class="OLMoTokenizer", auto_map=own_class, eos_token="<|endoftext|>")
     write_json(folder / "tokenizer_config.json", settings)
     return weights
-
-
-def edit_json(path, change):
-    """Rewrite a JSON file after `change` has altered its value in place."""
-    value = json.loads(path.read_text())
-    change(value)
-    write_json(path, value)

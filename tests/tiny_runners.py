@@ -1,14 +1,21 @@
-"""Tiny MLX folders to generate from, and stock mlx-lm's answers for them."""
+"""Tiny MLX folders to generate from, and mlxq's answers from them."""
 
 import importlib
-import json
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.generate import generate_step
-from mlx_lm.utils import load_model
-from tiny_checkpoints import EMBED, EOS, HEAD, VOCAB, llama, save, write_json, write_tokenizer
+from tiny_checkpoints import (
+    EMBED,
+    EOS,
+    HEAD,
+    VOCAB,
+    llama,
+    save,
+    update_json,
+    write_json,
+    write_tokenizer,
+)
 
 _SIZES = {
     "hidden_size": 64,
@@ -97,10 +104,6 @@ def add_chat_template(folder, template=CHAT_TEMPLATE):
     return folder
 
 
-def update_json(path, **values):
-    write_json(path, json.loads(path.read_text()) | values)
-
-
 def our_tokens(model, prompt, listener=None, **options):
     from mlxq.listener import Listener
     from mlxq.runtime.generation import Generation
@@ -111,18 +114,3 @@ def our_tokens(model, prompt, listener=None, **options):
     generation = Generation(model, endless, GenerationOptions(**options), listener or Listener())
     "".join(generation.pieces())
     return generation.tokens
-
-
-def stock_tokens(folder, prompt, count, **options):
-    steps = generate_step(
-        mx.array(list(prompt)), load_model(folder)[0], max_tokens=count, **options
-    )
-    return [token for token, _ in steps]
-
-
-def stock_regret(folder, prompt, tokens):
-    """By how much stock mlx-lm's best logit beats that of our token, at worst, in their spread."""
-    model = load_model(folder)[0]
-    model.set_dtype(mx.float32)
-    logits = np.array(model(mx.array([[*prompt, *tokens[:-1]]]))[0, len(prompt) - 1 :])
-    return np.max(logits.max(-1) - logits[np.arange(len(tokens)), tokens]) / logits.std()

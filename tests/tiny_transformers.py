@@ -1,9 +1,7 @@
-"""Tiny random models as transformers saves them, and their logits there and in mlx-lm."""
+"""Tiny random models as transformers saves them, and their logits there."""
 
-import mlx.core as mx
 import numpy as np
 import torch
-from mlx_lm.utils import load_model
 from tiny_checkpoints import EOS, VOCAB, write_tokenizer
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.utils import logging
@@ -60,11 +58,3 @@ def save_model(model, folder):
 def torch_logits(model):
     with torch.no_grad():
         return model(torch.tensor(TOKENS), use_cache=False).logits.float().numpy()
-
-
-def stock_logits(folder):
-    return np.asarray(load_model(folder)[0](mx.array(TOKENS)).astype(mx.float32))
-
-
-def distance(logits, reference):
-    return float(np.linalg.norm(logits - reference) / np.linalg.norm(reference))

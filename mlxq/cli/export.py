@@ -12,7 +12,7 @@ from mlxq.sizes import format_size
 
 def command(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="An MLX folder, or any source that convert takes.")
+        str, Argument(metavar="MODEL", help="An MLX folder, or a checkpoint in another format.")
     ],
     output: Annotated[
         Path, Option("-o", "--output", help="The folder to write; for llama2.c, or a .bin file.")

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
 from mlxq.errors import MlxqError
+from mlxq.listener import Quiet
 
 if TYPE_CHECKING:
     from mlxq.network.build import Network
@@ -50,7 +51,6 @@ def planned_bytes(network: "Network", bits: int, float_embedding: bool) -> int:
     from mlxq.conversion.plan import plan_layers
     from mlxq.conversion.recipe import Recipe
     from mlxq.network.layers import quantizable_layers
-    from mlxq.report.inspection_survey import Quiet
 
     layers = quantizable_layers(network.model)
     tables = [name for name, layer in layers.items() if layer.kind == "embedding"]

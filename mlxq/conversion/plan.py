@@ -15,12 +15,12 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
+from mlxq.network.padding import parameter_count
 from mlxq.quantize.packing import Precision, group_size_for
 from mlxq.quantize.storage import Storage
+from mlxq.runtime.context_limit import POSITION_TABLE
 from mlxq.shards import TensorSpec, shard_bytes
 
-# Small, and every error in one reaches each layer after it.
-_POSITION_TABLE = re.compile(r"(.*\.)?(wpe|\w*position\w*|pos_emb\w*)")
 # A budget weighs layers by gradients, which cannot see a token go to another expert.
 _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
 
@@ -40,7 +40,7 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.size for tensor in self.network.weights.values())
+        return parameter_count(self.network)
 
     @property
     def size(self) -> int:
@@ -135,7 +135,8 @@ def _class_rules(
     rules: dict[str, Precision | None] = {}
     for name, layer in layers.items():
         answer = predicate(name, layer.module)
-        is_positions = layer.kind == "embedding" and _POSITION_TABLE.fullmatch(name)
+        # A table of positions is small, and every error in it reaches each layer after it.
+        is_positions = layer.kind == "embedding" and POSITION_TABLE.search(name)
         if isinstance(answer, dict):
             rules[name] = Precision(
                 answer.get("bits", recipe.bits), answer.get("group_size", recipe.group_size)

@@ -3,17 +3,16 @@
 import filecmp
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
-from mlxq.converters.llama2c import UNPADDED_WIDTH, resized_mlp
 from mlxq.converters.llama2c_layout import Version, has_header
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.export import huggingface, llama2c
 from mlxq.listener import Listener
-from mlxq.network.build import Network, build_network
+from mlxq.network.build import build_network
+from mlxq.network.padding import unpadded
 from mlxq.staging import check_free_space, holds_model, staged_folder
 
 _VERSIONS = {"llama2c": Version.V0, "llama2c-q8": Version.V2, "llama2c-u8": Version.U8}
@@ -27,7 +26,7 @@ def export(
     if format_ not in FORMATS:
         raise MlxqError(f"--format must be one of {', '.join(FORMATS)}, not {format_!r}.")
     checkpoint = open_checkpoint(model, options, listener)
-    network = _unpadded(build_network(checkpoint, listener))
+    network = unpadded(build_network(checkpoint, listener))
     writer: huggingface.Writer | llama2c.Writer
     if format_ == "hf":
         writer = huggingface.Writer(checkpoint, network, listener)
@@ -52,18 +51,6 @@ def export(
         return _move_out(draft / writer.file_name, output)
     finally:
         shutil.rmtree(draft)
-
-
-def _unpadded(network: Network) -> Network:
-    """Without the MLP units that were added so that a group would divide its width."""
-    config = dict(network.config)
-    width, padded = config.pop(UNPADDED_WIDTH, None), config.get("intermediate_size")
-    if width is None:
-        return network
-    if type(width) is not int or type(padded) is not int or not 0 < width <= padded:
-        raise MlxqError(f"config.json: {UNPADDED_WIDTH} must be at most intermediate_size.")
-    weights = {name: resized_mlp(name, t, width) for name, t in network.weights.items()}
-    return replace(network, weights=weights, config=config | {"intermediate_size": width})
 
 
 def _sources(checkpoint: Checkpoint, options: SourceOptions) -> list[Path]:

@@ -16,7 +16,7 @@ from mlxq.errors import MlxqError
 from mlxq.hub.card_stamp import stamped
 from mlxq.hub.client import shortened
 from mlxq.listener import Listener
-from mlxq.report.record import REPORT_FILE, read_report
+from mlxq.report.record import REPORT_FILE, read_report, why_stale
 from mlxq.shards import INDEX
 from mlxq.textfiles import read_json_object, read_text
 
@@ -47,15 +47,18 @@ def read_model_folder(folder: Path, listener: Listener) -> ModelFolder:
         raise MlxqError(f"{folder} {problem}. `mlxq convert` makes the folder to upload.")
     if not (folder / _CONFIG).exists():
         raise MlxqError(f"{folder} is not a model folder: it has no {_CONFIG}.")
-    files: dict[str, Path | bytes] = {**_weights(folder), **_small_files(folder)}
+    weights = _weights(folder)
+    files: dict[str, Path | bytes] = {**weights, **_small_files(folder)}
     if not any(map(side_files.is_vocabulary_file, files)):
         raise MlxqError(f"{folder} has no tokenizer, so nobody could run it. Convert it again.")
-    source_id = read_report(folder).source.hub_id if REPORT_FILE in files else None
+    report = read_report(folder) if REPORT_FILE in files else None
+    if report and (reason := why_stale(report, weights.values())):
+        listener.warn(f"{reason} Remove it, and check the figures in {CARD}.")
     sent = {name.partition("/")[0] for name in (*files, CARD)}
     strays = sorted(path.name for path in folder.iterdir() if path.name not in sent)
     if strays := [name for name in strays if not name.startswith(".")]:
         listener.note(f"Left out, as no part of the model: {listed(strays)}.")
-    return ModelFolder(files, _card(folder, listener), source_id)
+    return ModelFolder(files, _card(folder, listener), report.source.hub_id if report else None)
 
 
 def _weights(folder: Path) -> dict[str, Path]:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mlxq.converters.llama2c import UNPADDED_WIDTH
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, layer_count, split_layer
 from mlxq.cpu.arrays import floats
 from mlxq.listener import Listener
 from mlxq.network.build import Network
+from mlxq.network.padding import parameter_count
 from mlxq.quantize.packing import BITS, group_size_for, stored_bytes
 from mlxq.report.inspection_survey import Findings, examine
 
@@ -18,7 +20,7 @@ GROUP_SIZE = 64  # of the sizes: convert's default
 # Each size of a model, under the keys that configs give it.
 _DIMENSIONS = {
     "width": ("hidden_size", "d_model", "n_embd"),
-    "mlp_width": ("mlxq_unpadded_intermediate_size", "intermediate_size", "n_inner"),
+    "mlp_width": (UNPADDED_WIDTH, "intermediate_size", "n_inner"),
     "heads": ("num_attention_heads", "n_heads", "n_head"),
     "kv_heads": ("num_key_value_heads", "n_kv_heads"),
     "vocabulary": ("vocab_size",),
@@ -134,7 +136,7 @@ def _parameters(findings: Findings) -> int | None:
     """The network's, as a file may also hold masks; the file's, where the network adds zeros."""
     counts = []
     if findings.network:
-        counts.append(sum(tensor.size for tensor in findings.network.weights.values()))
+        counts.append(parameter_count(findings.network))
     if (shapes := _shapes(findings.survey.entries)) and not (counts and findings.survey.missing):
         counts.append(sum(map(math.prod, shapes.values())))
     return min(counts, default=None)

@@ -17,7 +17,7 @@ from mlxq.converters.source import FORMATS, read_source, require_tokenizer
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of
 from mlxq.errors import MlxqError
-from mlxq.listener import Listener
+from mlxq.listener import Quiet
 from mlxq.mlx_lm_bridge import build_model
 from mlxq.network.build import Network, build_network
 
@@ -28,21 +28,8 @@ class Findings:
     network: Network | None  # what a conversion would write, where that can be told
 
 
-class Quiet(Listener):
-    """Passes on only progress: warnings would be about a conversion that is not taking place."""
-
-    def __init__(self, listener: Listener | None = None) -> None:
-        self._listener = listener or Listener()
-
-    def warn(self, message: str) -> None:
-        pass
-
-    def progress(self, task: str, done: int, total: int) -> None:
-        self._listener.progress(task, done, total)
-
-
 def examine(source: Source) -> Findings:
-    source = replace(source, listener=Quiet(source.listener))
+    source = replace(source, listener=Quiet(source.listener))  # no conversion to warn about
     try:
         checkpoint = read_source(source)
     except MlxqError as refusal:

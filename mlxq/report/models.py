@@ -11,6 +11,7 @@ from mlxq.corpus.windows import Windows
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network, build_network
+from mlxq.network.padding import parameter_count
 from mlxq.runtime.context_limit import context_limit
 from mlxq.tokenizer import Tokenizer, load_tokenizer
 
@@ -37,7 +38,7 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.size for tensor in self.network.weights.values())
+        return parameter_count(self.network)
 
     @property
     def size(self) -> int:

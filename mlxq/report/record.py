@@ -6,6 +6,7 @@ fields that they do not know. Any other change needs a new version.
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -127,6 +128,17 @@ def report_json(report: Report) -> str:
     fields["bits_per_weight"] = report.bits_per_weight
     head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in fields.items())
     return f'{{\n{head}  "layers": [\n{layers}\n  ]\n}}\n'
+
+
+def why_stale(report: Report, weight_files: Iterable[Path]) -> str | None:
+    """Why `report` cannot describe these files, as after they were tuned or quantized again."""
+    size = sum(file.stat().st_size for file in weight_files)
+    if size == report.bytes_after:
+        return None
+    return (
+        f"{REPORT_FILE} describes {report.bytes_after:,} bytes of weights, and the folder holds "
+        f"{size:,}, so its figures are not this model's."
+    )
 
 
 def write_report(report: Report, folder: Path) -> None:

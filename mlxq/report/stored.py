@@ -3,7 +3,7 @@
 from mlxq.errors import MlxqError
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
-from mlxq.report.record import REPORT_FILE, Report, read_report
+from mlxq.report.record import REPORT_FILE, Report, read_report, why_stale
 
 
 def stored_report(model: str, listener: Listener) -> Report:
@@ -12,9 +12,13 @@ def stored_report(model: str, listener: Listener) -> Report:
     def only_the_report(files: list[str]) -> list[str]:
         return [name for name in files if name in (REPORT_FILE, "config.json")]
 
-    path = locate(model, None, listener, only_the_report).path
+    located = locate(model, None, listener, only_the_report)
+    path = located.path
     if path.name == REPORT_FILE:
         path = path.parent
     if not path.is_dir():
         raise MlxqError(f"{path} is a file. Name the model's folder.")
-    return read_report(path)
+    report, weights = read_report(path), list(path.glob("model*.safetensors"))
+    if weights and not located.hub_id and (reason := why_stale(report, weights)):
+        listener.warn(f"{reason} `mlxq report --source SOURCE` measures it afresh.")
+    return report

@@ -14,7 +14,7 @@ _LENGTH_KEYS = (
     "seq_length",
     "n_ctx",
 )
-POSITION_TABLE = re.compile(r"(^|\.)(wpe|embed_positions|position_embeddings?|pos_emb\w*)$")
+POSITION_TABLE = re.compile(r"(^|\.)(wpe|embed_positions|pos(ition)?_emb\w*)$")
 
 
 class Overflow(enum.Enum):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Unpack
 
+from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.runtime.context import Context
@@ -51,6 +52,11 @@ class Generation:
         context: Context | None = None,  # whatever it shares with the prompt is not run again
     ) -> None:
         _check_prompt(model, prompt.ids, listener)
+        if prompt.dropped:
+            dropped = listed(map(repr, prompt.dropped))
+            listener.warn(
+                f"Left out of the prompt, as {model.name} has no token for it: {dropped}."
+            )
         self.text = ""
         self.tokens: list[int] = []  # without the token that ended the text
         self.finish_reason = "length"  # or "stop", or "context"

@@ -14,6 +14,7 @@ class Prompt:
     ids: list[int]
     stop_ids: frozenset[int]
     lead_in: Sequence[int] = ()  # the last ids, when the answer continues their text
+    dropped: Sequence[str] = ()  # characters that the tokenizer left out
 
 
 def encode_prompt(
@@ -51,7 +52,8 @@ def _raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
     ids = plain if plain[: len(opening)] == opening else opening + plain
     if not ids:
         raise MlxqError(f"The prompt is empty, and {tokenizer.name} has no token to start from.")
-    return Prompt(ids, tokenizer.stop_ids, ids[len(opening) :][-_LEAD_IN_TOKENS:])
+    lead_in = ids[len(opening) :][-_LEAD_IN_TOKENS:]
+    return Prompt(ids, tokenizer.stop_ids, lead_in, tokenizer.dropped_characters(text))
 
 
 def _check_text(text: str) -> None:

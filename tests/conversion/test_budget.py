@@ -1,7 +1,8 @@
 import re
 
 import pytest
-from converted import layers, snapshot, stock_error, weight_bytes
+from converted import layers, snapshot, weight_bytes
+from stock_mlx_lm import stock_error
 from tiny_checkpoints import llama
 
 import mlxq

@@ -3,7 +3,8 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from converted import layers, stock_error, tensors, weight_bytes
+from converted import layers, tensors, weight_bytes
+from stock_mlx_lm import stock_error
 from tiny_checkpoints import DOWN, EMBED, UP, Q, gpt2, llama, poke, save
 from tiny_transformers import save_model, tiny_model
 

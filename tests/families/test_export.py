@@ -3,12 +3,8 @@ import pytest
 import tiny_families as tiny
 import torch
 import transformers
-from reference_networks import (
-    assert_close,
-    random_model,
-    stock_logits,
-    transformers_logits,
-)
+from reference_networks import assert_close, random_model, transformers_logits
+from stock_mlx_lm import stock_logits
 from tiny_checkpoints import gpt2, llama, save, write_tokenizer
 
 SIZES = {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -3,14 +3,9 @@ import json
 import numpy as np
 import pytest
 import tiny_families as tiny
-from reference_networks import (
-    assert_close,
-    config_of,
-    random_model,
-    stock_logits,
-    transformers_logits,
-)
-from tiny_checkpoints import cut
+from reference_networks import assert_close, config_of, random_model, transformers_logits
+from stock_mlx_lm import stock_logits
+from tiny_checkpoints import cut, edit_json
 
 from mlxq.tokenizer import load_folder_tokenizer
 
@@ -69,7 +64,7 @@ def test_generation_slides_past_the_context(source, convert, generate):
 
 
 def _manifest(change):
-    return lambda folder: tiny.edit_json(folder / "manifest.json", change)
+    return lambda folder: edit_json(folder / "manifest.json", change)
 
 
 def _tensor(place, **changes):

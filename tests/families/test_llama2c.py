@@ -1,8 +1,10 @@
+import json
 import struct
 
 import pytest
 import tiny_families as tiny
-from reference_networks import assert_close, config_of, meta_logits, stock_logits
+from reference_networks import assert_close, config_of, meta_logits
+from stock_mlx_lm import stock_logits
 from tiny_checkpoints import cut
 
 LAYOUTS = [("v0", None), ("v1", None), ("v2", None), ("u8", None), ("u8", "<f2"), ("u8", "<f4")]
@@ -29,6 +31,18 @@ def test_an_odd_mlp_is_padded_so_that_it_is_quantized(source, convert, inspect):
     folder = convert(source, "--method", "rtn", quantize=True)
     assert "model.layers.0.mlp.down_proj.weight" in inspect(folder)["quantized"]
     assert "warning" not in convert.err
+
+
+def test_padding_is_not_counted_as_parameters(source, convert, inspect, cli):
+    weights = tiny.write_llama2c(source, "v0", tied=False, hidden=72)
+    count = sum(weight.size for weight in weights.values())
+    folder = convert(source, "--bpw", 6, "--calibration-tokens", 128, quantize=True)
+    bits = 8 * (folder / "model.safetensors").stat().st_size / count
+    report = json.loads(cli("report", folder, "--json").out)
+    scores = json.loads(cli("eval", folder, "--source", source, "--windows", 1, "--json").out)
+    assert report["parameters"] == inspect(folder)["parameters"] == count
+    assert report["bits_per_weight"] == scores["results"][0]["bits_per_weight"] == bits
+    assert 5.5 < bits <= 6
 
 
 @pytest.mark.parametrize("tokenizer", ["tok512.bin", "tok512.model"])

@@ -9,8 +9,9 @@ import pytest
 import tiny_families as tiny
 import torch
 import transformers
-from reference_networks import assert_close, config_of, meta_logits, stock_logits
-from tiny_checkpoints import cut, write_json, write_torch
+from reference_networks import assert_close, config_of, meta_logits
+from stock_mlx_lm import stock_logits
+from tiny_checkpoints import cut, update_json, write_json, write_torch
 
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
@@ -101,7 +102,7 @@ def test_params_as_people_save_them(source, convert, encoding):
 
 
 def _params(**changes):
-    return lambda folder: tiny.edit_json(folder / "params.json", lambda p: p.update(changes))
+    return lambda folder: update_json(folder / "params.json", **changes)
 
 
 def _second_shard(change):

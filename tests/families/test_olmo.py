@@ -10,10 +10,10 @@ from reference_networks import (
     assert_close,
     positional_olmo_logits,
     random_model,
-    stock_logits,
     transformers_logits,
     weights_of,
 )
+from stock_mlx_lm import stock_logits
 from tiny_checkpoints import add, drop, normal, write_tokenizer
 
 ROOT = "model.transformer."

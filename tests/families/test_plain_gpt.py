@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import tiny_families as tiny
-from reference_networks import assert_close, plain_gpt_logits, stock_logits
+from reference_networks import assert_close, plain_gpt_logits
+from stock_mlx_lm import stock_logits
 from tiny_checkpoints import write_tokenizer, write_torch
 
 HEADS = ("--set", "num_attention_heads=4")

@@ -3,14 +3,9 @@ import shutil
 import numpy as np
 import pytest
 import tiny_families as tiny
-from reference_networks import (
-    assert_close,
-    random_model,
-    stock_logits,
-    transformers_logits,
-    weights_of,
-)
-from tiny_checkpoints import cut, llama, save
+from reference_networks import assert_close, random_model, transformers_logits, weights_of
+from stock_mlx_lm import stock_logits
+from tiny_checkpoints import cut, edit_json, llama, save
 
 SIZES = {
     "vocab_size": 320,
@@ -122,18 +117,18 @@ def test_the_gemma_4_sample_is_refused_with_the_names(outside_data, source, refu
 
 def _entry(place, **changes):
     path = "weight_manifest.json"
-    return lambda f: tiny.edit_json(f / path, lambda entries: entries[place].update(changes))
+    return lambda f: edit_json(f / path, lambda entries: entries[place].update(changes))
 
 
 def _index(change):
-    return lambda folder: tiny.edit_json(folder / "index.json", change)
+    return lambda folder: edit_json(folder / "index.json", change)
 
 
 def _without(key):
     def drop(entries):
         entries[:] = [entry for entry in entries if entry["key"] != key]
 
-    return lambda folder: tiny.edit_json(folder / "weight_manifest.json", drop)
+    return lambda folder: edit_json(folder / "weight_manifest.json", drop)
 
 
 def _nan(folder):

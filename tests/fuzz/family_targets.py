@@ -13,9 +13,9 @@ from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import find_source, open_checkpoint
 from mlxq.converters.tokenizer_conversion import convert_tokenizer, load_tokenizer_json, special_ids
 from mlxq.errors import MlxqError
+from mlxq.listener import Quiet
 from mlxq.network.build import build_network
 from mlxq.report.inspection import inspect_source
-from mlxq.report.inspection_survey import Quiet
 from mlxq.report.inspection_text import as_fields, as_lines
 
 

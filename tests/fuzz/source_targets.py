@@ -13,8 +13,8 @@ from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.safetensors_file import read_safetensors
 from mlxq.converters.source import open_checkpoint
 from mlxq.converters.torch_file import read_torch, state_dict_in
+from mlxq.listener import Quiet
 from mlxq.network.build import build_network
-from mlxq.report.inspection_survey import Quiet
 
 SEEDS = Path(__file__).with_name("seeds")  # written by torch.save: views, a Parameter, an object
 HEADER = {

@@ -184,3 +184,11 @@ def test_a_constant_layer_of_any_size_has_finite_figures(value):
     assert (layer.weight_error, layer.one_scale_error) == pytest.approx((0.5 if value else 0, 0))
     with pytest.raises(MlxqError, match="NaN"):
         measure_layer("a", weight, weight * np.nan, **FLOAT)
+
+
+def test_a_report_left_beside_other_weights_is_not_taken_for_theirs(cli, ours, theirs, tmp_path):
+    folder = shutil.copytree(theirs, tmp_path / "again")
+    shutil.copy(ours / REPORT_FILE, folder)
+    for command, *rest in (["report"], ["upload", "me/model", "--dry-run"]):
+        assert "figures are not this model's" in cli(command, folder, *rest).err
+        assert "figures are not this model's" not in cli(command, ours, *rest).err

@@ -4,16 +4,10 @@ import sys
 
 import mlx.core as mx
 import pytest
+import tokenizers
 from mlx_lm.utils import load_model
-from tiny_checkpoints import EOS, gpt2, llama, quantized, save, write_json
-from tiny_runners import (
-    TURN_END,
-    add_chat_template,
-    our_tokens,
-    random_folder,
-    reciting_folder,
-    update_json,
-)
+from tiny_checkpoints import EOS, gpt2, llama, quantized, save, update_json, write_json
+from tiny_runners import TURN_END, add_chat_template, our_tokens, random_folder, reciting_folder
 
 from mlxq.errors import MlxqError
 from mlxq.runtime.conversation import Conversation, MessageTooLong
@@ -233,3 +227,22 @@ def test_bench_fits_its_work_to_a_short_context(cli, device, tmp_path):
 def test_the_library_raises_its_own_error_for_bad_options():
     with pytest.raises(MlxqError, match="--top-k"):
         GenerationOptions(top_k=-1)
+
+
+def test_a_small_alphabet_with_no_unknown_token(cli, tmp_path):
+    folder, letters = random_folder(tmp_path / "m"), {c: n for n, c in enumerate("ACGT")}
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+    def generate(model, prompt):
+        tokenizer = tokenizers.Tokenizer(model)
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("."), "isolated")
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return cli("generate", folder, "--prompt", prompt, "-m", 2)
+
+    refusing, dropping = tokenizers.models.WordLevel(letters), tokenizers.models.BPE(letters, [])
+    for model in (refusing, dropping):
+        result = generate(model, "GATTACA")
+        assert result.status == 0 and "Prompt: 7 tokens" in result.err
+        assert "warning" not in result.err
+    assert generate(refusing, "GAxT").err.startswith("error: The tokenizer of")
+    assert "has no token for it: 'x'." in generate(dropping, "GAxT").err

@@ -5,8 +5,9 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx_lm.sample_utils import make_logits_processors
+from stock_mlx_lm import stock_regret, stock_tokens
 from tiny_checkpoints import save
-from tiny_runners import ARCHITECTURES, our_tokens, random_folder, stock_regret, stock_tokens
+from tiny_runners import ARCHITECTURES, our_tokens, random_folder
 
 from mlxq.errors import MlxqError
 from mlxq.runtime.decoding import Decoder

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from stock_mlx_lm import stock_tokens
 from tiny_checkpoints import (
     EMBED,
     HEAD,
@@ -16,11 +17,12 @@ from tiny_checkpoints import (
     poke,
     quantized,
     save,
+    update_json,
     write_json,
     write_safetensors,
 )
 from tiny_families import write_olmo
-from tiny_runners import our_tokens, stock_tokens, update_json
+from tiny_runners import our_tokens
 
 from mlxq import models
 from mlxq.runtime.generation import generate

@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_checkpoints import EOS, write_tokenizer
+from tiny_checkpoints import EOS, update_json, write_tokenizer
 from tiny_families import sentencepiece_model
-from tiny_runners import BOS, TURN_END, add_chat_template, update_json
+from tiny_runners import BOS, TURN_END, add_chat_template
 from transformers import AutoTokenizer
 
 from mlxq.converters.tokenizer_conversion import convert_tokenizer

@@ -10,7 +10,8 @@ import torch
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
-from tiny_transformers import TOKENS, distance, save_model, tiny_model, torch_logits
+from stock_mlx_lm import distance
+from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
 
 from mlxq.errors import MlxqError
 

@@ -10,7 +10,8 @@ import torch
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 from safetensors.torch import load_file, save_file
-from tiny_transformers import TOKENS, distance, save_model, tiny_model, torch_logits
+from stock_mlx_lm import distance
+from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
 
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
