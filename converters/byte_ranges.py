@@ -1,8 +1,10 @@
 """Tensors read straight from a range of a file's bytes, so that memory follows one tensor."""
 
+import contextlib
 import math
 import os
 import stat
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +21,8 @@ from mlxq.errors import MlxqError
 from mlxq.sizes import format_size
 
 _READ_BYTES = 2**30  # macOS refuses a single read of 2 GB
+_ADVICE_BYTES = 2**17  # Linux may pass over the rest of a larger request
+_DISCARDED_BYTES = 2**23
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
@@ -54,9 +58,30 @@ class _Range:
     steps: tuple[int, ...] | None
 
     def tensor(self) -> LazyTensor:
-        if isinstance(self.dtype, ForeignType):
-            return LazyTensor(self.shape, self.dtype.dtype, self, self.file, self.dtype.name)
-        return LazyTensor(self.shape, self.dtype, self, self.file)
+        kind, ahead = self.dtype, self._read_ahead
+        if isinstance(kind, ForeignType):
+            return LazyTensor(self.shape, kind.dtype, self, self.file, kind.name, ahead)
+        return LazyTensor(self.shape, kind, self, self.file, None, ahead)
+
+    @property
+    def _count(self) -> int:
+        return math.prod(self.shape) if self.steps is None else span(self.shape, self.steps)
+
+    def _read_ahead(self) -> None:
+        """Bring the bytes into the system's file cache."""
+        end = self.offset + self._count * self.dtype.size
+        if advise := getattr(os, "posix_fadvise", None):
+            with contextlib.suppress(OSError), self.file.open("rb", buffering=0) as stream:
+                for start in range(self.offset, end, _ADVICE_BYTES):
+                    advise(stream.fileno(), start, _ADVICE_BYTES, vars(os)["POSIX_FADV_WILLNEED"])
+        elif end - self.offset >= _DISCARDED_BYTES:  # macOS
+            threading.Thread(target=self._read_and_discard, args=[end], daemon=True).start()
+
+    def _read_and_discard(self, end: int) -> None:
+        buffer = np.empty(_DISCARDED_BYTES, np.uint8)
+        with contextlib.suppress(MlxqError):  # the load itself reports a fault
+            for start in range(self.offset, end, _DISCARDED_BYTES):
+                _read_into(buffer[: end - start], self.file, start)
 
     def __call__(self) -> mx.array:
         if isinstance(self.dtype, ForeignType):
@@ -71,8 +96,7 @@ class _Range:
 
     def _patterns(self) -> NDArray[Any]:
         size, steps = self.dtype.size, self.steps
-        count = math.prod(self.shape) if steps is None else span(self.shape, steps)
-        flat = read_numbers(self.file, self.offset, count, f"<u{size}")
+        flat = read_numbers(self.file, self.offset, self._count, f"<u{size}")
         if steps is None:
             return flat.reshape(self.shape)
         return np.lib.stride_tricks.as_strided(flat, self.shape, [s * size for s in steps]).copy()

@@ -18,6 +18,7 @@ class LazyTensor:
     load: Callable[[], mx.array]
     file: Path  # named in messages about this tensor
     stored_as: str | None = None  # the type on disk where MLX lacks it, such as "float8_e4m3fn"
+    read_ahead: Callable[[], None] = lambda: None  # has the disk start on it, without waiting
 
     @property
     def size(self) -> int:
@@ -39,6 +40,7 @@ class LazyTensor:
             self.dtype if dtype is None else dtype,
             lambda: change(self.load()),
             self.file,
+            read_ahead=self.read_ahead,
         )
 
 

@@ -13,8 +13,8 @@ Values = Mapping[str, Any]
 WRAPPED_AS = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 # Where a class has another value built in than transformers' default.
 BUILT_IN: dict[str, Values] = {"glm": {"rope_parameters": {"partial_rotary_factor": 1.0}}}
-# Keys that reach a class through `respelt_keys`.
-ALSO_READ = {"exaone4": {"layer_types"}}
+# By these the user accepts a class's own way: see `refuse_known_differences`.
+CONSENT_KEYS = {"jamba": {"norm_topk_prob"}}
 # Classes that leave out a scale before a tied head; they get a copy of the embedding.
 NEVER_TIED = ("minicpm", "minicpm3")
 
@@ -26,6 +26,23 @@ _FIXED: dict[str, Values] = {
     "solar_open": {"first_k_dense_replace": 0, "intermediate_size": 0},
 }
 _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def settled_keys(model_type: str, values: Values) -> set[str]:
+    """Keys that the class does not read, and that lose nothing at these values."""
+    if model_type == "exaone4":
+        return {"layer_types"}  # through `respelt_keys`
+    if model_type != "llama4_text":
+        return set()
+    # MobileLLM-R1's class: no experts, as the tensors tell, no chunks and no temperature.
+    keys = {"num_experts_per_tok", "num_local_experts", "interleave_moe_layer_step"}
+    chunk = values.get("attention_chunk_size") or values["max_position_embeddings"]
+    if (
+        chunk >= values["max_position_embeddings"]
+        or "chunked_attention" not in values["layer_types"]
+    ):
+        keys |= {"attention_chunk_size", "layer_types"}
+    return keys if values.get("attn_temperature_tuning") else keys | {"attn_temperature_tuning"}
 
 
 def derived_keys(model_type: str, values: Values) -> dict[str, Any]:
@@ -72,22 +89,31 @@ def respelt_keys(model_type: str, section: Values, values: Values) -> dict[str, 
 
 
 def refuse_known_differences(
-    config: Values, tensors: Mapping[str, LazyTensor], where: Path
+    config: Values, tensors: Mapping[str, LazyTensor], where: Path, settings: Values
 ) -> None:
-    """Refuse the models for which a class reads every key and still computes something else."""
-    difference = None
+    """Refuse the models for which a class reads every key and still computes something else.
+
+    `settings` are the keys of --set, by which the user can ask for the class's way.
+    """
+    difference, consent = None, ""
     match config["model_type"]:
         case "gpt_bigcode" if not config.get("multi_query"):
             difference = "with multi_query off, it splits c_attn in another order"
         case "jamba" if config.get("num_experts") != config.get("num_experts_per_tok"):
-            if config.get("num_experts") != 1:
+            if config.get("num_experts") != 1 and settings.get("norm_topk_prob") is not True:
                 difference = "it rescales the weights of the chosen experts to add up to 1"
-        case "ernie4_5_moe":
+                consent = anyway("norm_topk_prob=true")
+        case "ernie4_5_moe" if settings.get("moe_use_aux_free") is not False:
             biases = (t for name, t in tensors.items() if name.endswith("e_score_correction_bias"))
             if any(bias.load().any().item() for bias in biases):
                 difference = "it drops the router's e_score_correction_bias"
+                consent = anyway("moe_use_aux_free=false")
     if difference:
         raise MlxqError(
             f"{where}: mlx-lm's {config['model_type']} class does not compute what transformers "
-            f"does: {difference}."
+            f"does: {difference}.{consent}"
         )
+
+
+def anyway(setting: str) -> str:
+    return f" To convert it anyway, as mlx-lm would, add --set {setting}."

@@ -11,7 +11,7 @@ from typing import Any
 from mlxq import models
 from mlxq.config_values import check_values
 from mlxq.converters import class_sources
-from mlxq.converters.class_quirks import WRAPPED_AS, derived_keys, respelt_keys
+from mlxq.converters.class_quirks import CONSENT_KEYS, WRAPPED_AS, derived_keys, respelt_keys
 from mlxq.converters.ignored_keys import check_ignored_keys
 from mlxq.converters.rope_config import ROPE_KEYS, check_scaling, rope_for_mlx, with_one_rope
 from mlxq.converters.transformers_config import Resolved, language_config_class, resolve
@@ -54,16 +54,18 @@ def _translated(
             _filled_in(section, resolved, declared),
         )
         check_ignored_keys(section, resolved, read, where, listener)
+        known = declared | ROPE_KEYS | _FILE_KEYS | CONSENT_KEYS.get(config["model_type"], set())
         for name in settings:
             key = name.removeprefix("text_config.").partition(".")[0]
-            if not (key in declared | ROPE_KEYS | _FILE_KEYS or resolved.declares(key)):
+            if not (key in known or resolved.declares(key)):
                 listener.warn(f"--set {name} changes nothing: this model has no such setting.")
     else:
         rope = section.get("rope_parameters")
         section |= rope_for_mlx(rope, section, declared)
     result = section
     if nested:
-        section.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
+        if resolved or "tie_word_embeddings" in config:  # else only the class knows its default
+            section.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
         outer = class_sources.declared_keys(arguments_class)  # Gemma 3 has vocab_size there too
         result = (
             {k: v for k, v in section.items() if k in outer} | config | {"text_config": section}

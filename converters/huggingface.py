@@ -41,7 +41,7 @@ def read(source: Source) -> Checkpoint:
         return Checkpoint("MLX", config, tensors, files, origin, quantized)
     tensors = expand_quantized(source)
     config = translated(config, source.config_file, source.listener, source.options.settings)
-    refuse_known_differences(config, tensors, source.config_file)
+    refuse_known_differences(config, tensors, source.config_file, source.options.settings)
     fitting = Fitting(config, code)
     listener = source.listener if says_tied(source.config) else None
     settled, tensors = settle_head(fitting, fitted_names(fitting, tensors), listener)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mlxq.converters.class_quirks import ALSO_READ, BUILT_IN
+from mlxq.converters.class_quirks import BUILT_IN, settled_keys
 from mlxq.converters.rope_config import ROPE_KEYS
 from mlxq.converters.transformers_config import Resolved, resolve
 from mlxq.errors import MlxqError
@@ -40,7 +40,7 @@ def check_ignored_keys(
     section: Mapping[str, Any], resolved: Resolved, read: set[str], where: str, listener: Listener
 ) -> None:
     """`section` is the config as the MLX class gets it, and `read` the keys that it uses."""
-    read = read | ALSO_READ.get(resolved.config_class.model_type, set())
+    read = read | settled_keys(resolved.config_class.model_type, resolved.values)
     kept = {key: value for key, value in section.items() if key in read or _HARMLESS.fullmatch(key)}
     try:
         assumed = dict(resolve(resolved.config_class, kept).values)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -26,5 +27,13 @@ def concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     first, shape = parts[0], list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     return replace(
-        first, shape=tuple(shape), load=lambda: mx.concatenate([p.load() for p in parts], axis)
+        first,
+        shape=tuple(shape),
+        load=lambda: mx.concatenate([p.load() for p in parts], axis),
+        read_ahead=partial(read_all_ahead, parts),
     )
+
+
+def read_all_ahead(parts: Sequence[LazyTensor]) -> None:
+    for part in parts:
+        part.read_ahead()

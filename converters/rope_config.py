@@ -51,8 +51,9 @@ def _flattened(rope: dict[str, Any], declared: set[str]) -> dict[str, Any]:
     if _is_by_layer(rope):
         if "rope_local_base_freq" in declared and rope.get("sliding_attention"):
             keys["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
-        if keys.get("rope_parameters") or not (rope := rope.get("full_attention")):
+        if keys.get("rope_parameters") or not rope.get("full_attention"):
             return keys
+        rope = rope["full_attention"]
     for key, other in _OTHER_NAMES.items():
         if rope.get(key) is not None:
             keys |= {name: rope[key] for name in (key, other) if name in declared}

@@ -16,6 +16,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.lazy_ops import read_all_ahead
 from mlxq.errors import MlxqError
 
 _EDGE = re.compile(r'^"?(\w+)"? -> "?(\w+)"?$', re.MULTILINE)
@@ -30,15 +31,20 @@ def sanitized(
     stand_ins = {name: _stand_in(tensor) for name, tensor in tensors.items()}
 
     def load(name: str, inputs: list[str]) -> mx.array:
+        for module, key, child in dropped:  # it fails unless it can drop a tied head again
+            module[key] = child
         real = {source: tensors[source].load() for source in inputs}
         return _run(model, stand_ins | real, tensors)[name]
 
+    children = [(module, key, module[key]) for module in model.modules() for key in module]
     results = _run(model, stand_ins, tensors)
+    dropped = [(module, key, child) for module, key, child in children if key not in module]
     weights, made_from = {}, {}
     for name, (inputs, untouched) in _trace(stand_ins, results).items():
         first = tensors[inputs[0]] if inputs else next(iter(tensors.values()))
         shape, dtype = tuple(results[name].shape), results[name].dtype
-        computed = LazyTensor(shape, dtype, partial(load, name, inputs), first.file)
+        ahead = partial(read_all_ahead, [tensors[source] for source in inputs])
+        computed = LazyTensor(shape, dtype, partial(load, name, inputs), first.file, None, ahead)
         weights[name], made_from[name] = first if untouched else computed, inputs
     return weights, made_from
 

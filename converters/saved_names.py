@@ -19,6 +19,20 @@ _SAVED_NAMES = {
     "mixtral": [(".mlp.", ".block_sparse_moe.")],
     "phimoe": [(".mlp.router.", ".mlp.gate."), (".mlp.", ".block_sparse_moe.")],
     "minimax_m2": [(".mlp.", ".block_sparse_moe.")],
+    "nemotron_h": [("model.", "backbone.")],
+    "laguna": [(".shared_experts.", ".shared_expert.")],
+    "olmo_hybrid": [
+        (".attention_layer_norm.", ".input_layernorm."),
+        (".feedforward_layer_norm.", ".post_attention_layernorm."),
+    ],
+    "nanochat": [
+        ("model.embed_tokens.", "transformer.wte."),
+        ("model.layers.", "transformer.h."),
+        *((f".self_attn.{kind}_proj.", f".attn.c_{kind}.") for kind in "qkv"),
+        (".self_attn.o_proj.", ".attn.c_proj."),
+        (".mlp.fc1.", ".mlp.c_fc."),
+        (".mlp.fc2.", ".mlp.c_proj."),
+    ],
     "granitemoe": _GRANITE_NAMES,
     "granitemoehybrid": _GRANITE_NAMES,
 }
@@ -47,16 +61,33 @@ def as_saved(model_type: str, tensors: Tensors) -> Tensors:
                 matrix = item_of(tensor, expert)
                 parts = {down: matrix} if kind == "down_proj" else _halves(matrix, gate, up)
                 saved |= {f"{owner}.{expert}.{key}.weight": part for key, part in parts.items()}
-    return saved
+    return _with_three_convolutions(saved) if model_type == "olmo_hybrid" else saved
+
+
+def _with_three_convolutions(tensors: Tensors) -> Tensors:
+    """transformers holds those of q, k and v as one, and saves it in equal thirds."""
+    split = dict(tensors)
+    for layer in (n.removesuffix("A_log") for n in tensors if n.endswith(".linear_attn.A_log")):
+        names = [f"{layer}{kind}conv1d.weight" for kind in ("", "q_", "k_", "v_")]
+        parts = [split.pop(name) for name in names if name in split]
+        projections = [tensors.get(f"{layer}{kind}_proj.weight") for kind in "qkv"]
+        rows = [p.shape[0] for p in projections if p and p.shape]
+        alike = len({(len(p.shape), p.shape[1:], p.dtype) for p in parts}) == 1 and parts[0].shape
+        if not alike or len(rows) != 3 or sum(rows) != sum(part.shape[0] for part in parts):
+            return tensors
+        whole = concatenated(parts, 0)
+        for n, name in enumerate(names[1:]):
+            split[name] = _rows(whole, sum(rows[:n]), sum(rows[: n + 1]))
+    return split
+
+
+def _rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
+    return tensor.then(lambda array: array[start:stop], (stop - start, *tensor.shape[1:]))
 
 
 def _halves(matrix: LazyTensor, first: str, second: str) -> Tensors:
-    rows, columns = matrix.shape
-    half = rows // 2
-    return {
-        first: matrix.then(lambda array: array[:half], (half, columns)),
-        second: matrix.then(lambda array: array[half:], (rows - half, columns)),
-    }
+    rows = matrix.shape[0]
+    return {first: _rows(matrix, 0, rows // 2), second: _rows(matrix, rows // 2, rows)}
 
 
 def _stacked(tensors: Tensors) -> Tensors:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from mlxq.converters.byte_ranges import refuse_placeholder
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.textfiles import decode_text, parse_json, read_bytes, read_text
@@ -80,6 +81,8 @@ def readable(path: Path) -> bytes:
     data = read_bytes(path)
     if path.suffix not in (".json", ".txt", ".jinja"):
         return data
+    if path.suffix == ".jinja" or (path.suffix == ".txt" and data):
+        refuse_placeholder(path)  # almost any text would pass for a template or a vocabulary
     text = decode_text(data, path)
     if path.suffix == ".json" and not isinstance(parse_json(text, path), dict):
         raise MlxqError(f"{path} must hold a JSON object.")

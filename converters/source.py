@@ -18,6 +18,8 @@ from mlxq.converters.adapters import ADAPTER_CONFIG, with_adapter
 from mlxq.converters.byte_ranges import refuse_placeholder
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.source_files import Source
+from mlxq.converters.stop_tokens import warn_of_unreachable_stops
+from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 
@@ -48,6 +50,12 @@ def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> 
     found = find_source(source, options, listener)
     checkpoint = with_adapter(read_source(found), options, listener)
     require_tokenizer(found, checkpoint)
+    warn_of_unreachable_stops(checkpoint, listener)
+    if not options.adapter and (found.folder / ADAPTER_CONFIG).exists():
+        listener.warn(
+            f"{found.folder} also holds an adapter, which is left out. "
+            "To merge it, add --adapter with this folder."
+        )
     return checkpoint
 
 
@@ -88,6 +96,10 @@ def read_source(source: Source) -> Checkpoint:
             )
         if gguf := next(source.folder.glob("*.gguf"), None):
             raise MlxqError(f"{gguf} is a GGUF file, which mlxq does not read. Use the original.")
+        if inner := sorted(file.parent.name for file in source.path.glob("*/config.json")):
+            raise MlxqError(
+                f"{source.path} holds no weights itself. Name a folder in it: {listed(inner)}."
+            )
         raise MlxqError(f"{source.path} holds no weights in a format that mlxq reads.")
     if source.options.base and reader is not weight_manifest:
         raise MlxqError("--base fills the gaps of a weight manifest, and this source is not one.")

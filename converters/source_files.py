@@ -37,7 +37,7 @@ class Source:
     @cached_property
     def config(self) -> dict[str, Any]:
         """--config, else config.json, else nothing; with --set on top."""
-        present = self.options.config or self.config_file.exists()
+        present = self.options.config or os.path.lexists(self.config_file)
         return self.with_settings(read_json_object(self.config_file) if present else {})
 
     @cached_property
@@ -67,7 +67,7 @@ class Source:
         if self.options.trust_remote_code and place.is_dir():
             settings = json.loads(files.get("tokenizer_config.json", "{}"))
             files |= side_files.code_files(place, settings, place / "tokenizer_config.json")
-        if (path := self.folder / side_files.GENERATION_CONFIG).exists():
+        if os.path.lexists(path := self.folder / side_files.GENERATION_CONFIG):
             files[path.name] = side_files.readable(path)
         return files
 

@@ -24,10 +24,12 @@ USUAL_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt")
+_TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".pth.tar")
 _NOT_THE_MODEL = re.compile(
     r"(adapter|optimizer|scheduler|scaler|rng_state|training_args|tokenizer|openvino|\.).*"
 )
+# What a repository holds as the same model in another format.
+_COPY = re.compile(r"consolidated\..*|.*\.bin")
 _LONGEST_NAME = 255  # of a file, on common file systems
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 # What DataParallel, torch.compile and FSDP put into names.
@@ -53,8 +55,8 @@ def read_weights(path: Path, listener: Listener) -> Weights:
     if chosen is None:
         return Weights()
     weights = _read(chosen, listener)
-    suffix = weights.files[0].suffix
-    if stale := [f.name for f in candidates if f.suffix == suffix and f not in weights.files]:
+    suffix, unread = weights.files[0].suffix, [f for f in candidates if f not in weights.files]
+    if stale := [f.name for f in unread if f.suffix == suffix or not _COPY.fullmatch(f.name)]:
         listener.warn(f"{path}: {chosen.name} gives the model; not read: {listed(stale)}.")
     return weights
 

@@ -3,7 +3,7 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from mlxq import models
 from mlxq.config_values import check_values
 from mlxq.errors import MlxqError
 
-ModelClasses = tuple[type[nn.Module], Any]  # Model and ModelArgs
+ModelClasses = tuple[Callable[[Any], nn.Module], Any]  # Model and ModelArgs
 
 
 def model_classes(config: Mapping[str, Any], code: bytes | None = None) -> ModelClasses:

@@ -17,6 +17,8 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             data = file.read(limits.TEXT_FILE_BYTES + 1)
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and path.is_symlink():
+            raise MlxqError(f"{path} is a link to a missing file. Copy it with cp -L.") from error
         raise MlxqError(f"{path} cannot be read: {error.strerror}.") from error
     if len(data) > limits.TEXT_FILE_BYTES:
         raise MlxqError(f"{path} is over the limit of {format_size(limits.TEXT_FILE_BYTES)}.")

@@ -1,5 +1,6 @@
 """Fills a folder with a job's weights."""
 
+from itertools import pairwise
 from pathlib import Path
 
 from mlxq.conversion.calibration import CalibrationPass
@@ -34,9 +35,12 @@ def write_weights(
                 listener.warn("The C search was not built, so its slower NumPy twin runs.")
             feedback = job.request.recipe.method == "gptq"
             CalibrationPass(streamed, plan, files, solver, feedback, advance).run(job.windows)
+        following = dict(pairwise(quantized))
         for name in quantized:
             if name not in files.written and (precision := plan.precisions[name]):
                 weight = plan.network.weights[f"{name}.weight"].load()
+                if name in following:
+                    plan.network.weights[f"{following[name]}.weight"].read_ahead()
                 if job.windows is None:
                     packed, method = round_plainly(weight, precision, plan.dtype), "rtn"
                 else:

@@ -1,8 +1,9 @@
 """Pairs a checkpoint's tensors with the network of its config, and refuses any that misfit."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ _BUFFER = re.compile(
     r"|(attn|attention)\.bias)"
 )
 _INFINITY = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F80_0000}
+_GLANCE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,11 @@ def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
         )
     if extra:
         listener.warn(f"{where} holds tensors that the model does not use: {listed(extra)}.")
-    weights = {name: _finite(_label(name, made_from[name]), tensors[name]) for name in parameters}
+    warn_of_zeros = _zeros_warning(listener)
+    weights = {
+        name: _checked(_label(name, made_from[name]), tensors[name], warn_of_zeros)
+        for name in parameters
+    }
     # `sanitize` runs again whenever the converted folder is loaded.
     if changed := sanitized_names(build_model(config, code), weights) ^ set(weights):
         raise MlxqError(
@@ -104,7 +110,22 @@ def _lies_inside_a_layer(name: str, parameters: Mapping[str, mx.array]) -> bool:
     )
 
 
-def _finite(name: str, tensor: LazyTensor) -> LazyTensor:
+def _zeros_warning(listener: Listener) -> Callable[[Path, str], None]:
+    """Warns once for each file."""
+    told: set[Path] = set()
+
+    def warn(file: Path, name: str) -> None:
+        if file not in told:
+            told.add(file)
+            listener.warn(
+                f"{file}: {name} is all zeros. Unless the model was made so, its download or "
+                "copy stopped early: fetch it again."
+            )
+
+    return warn
+
+
+def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None]) -> LazyTensor:
     def load() -> mx.array:
         array = mx.contiguous(tensor.load())
         if array.size and array.dtype in _INFINITY and not _is_finite(array):
@@ -112,9 +133,17 @@ def _finite(name: str, tensor: LazyTensor) -> LazyTensor:
                 f"{tensor.file}: {name} holds NaN or infinity. The checkpoint is damaged, "
                 "or the training that made it diverged."
             )
+        if array.ndim > 1 and array.size and _is_zeros(array):
+            on_zeros(tensor.file, name)
         return array
 
     return replace(tensor, load=load)
+
+
+def _is_zeros(array: mx.array) -> bool:
+    """What a downloader leaves, if it sets the file's size first and is then stopped."""
+    data = np.asarray(array.reshape(-1).view(mx.uint8))
+    return not (data[:_GLANCE_BYTES].any() or data.any())
 
 
 def _is_finite(array: mx.array) -> bool:

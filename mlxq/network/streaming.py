@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -35,8 +36,10 @@ class StreamedNetwork:
         mx.eval([tensor for _, tensor in small])
         if small:
             network.model.update(tree_unflatten(small))
+        self._following: dict[str, str] = {}
         with self._running():
             self.wiring = trace(network.model, self.layers, self._read)
+        self._following = dict(pairwise(self.wiring.order))
         self.head = self.wiring.head
         self._streams: dict[str, mx.array] = {}
 
@@ -117,4 +120,7 @@ class StreamedNetwork:
             raise MlxqError(f"The model in {folder} cannot be run: {cause}") from error
 
     def _read(self, layer: Layer) -> mx.array:
-        return self.weight(layer.name)
+        weight = self.weight(layer.name)
+        if following := self._following.get(layer.name):
+            self.network.weights[f"{following}.weight"].read_ahead()
+        return weight

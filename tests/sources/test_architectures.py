@@ -70,15 +70,22 @@ READ = {
     "granitemoehybrid": RECURRENT,
     "lfm2": {"full_attn_idxs": [1]},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 32, "chunk_size": 8},
+    "llama4_text": TIED | {
+        "num_local_experts": 0, "num_experts_per_tok": 0, "moe_layers": [],
+        "intermediate_size_mlp": 128, "attn_temperature_tuning": False, "attention_chunk_size": 256,
+    },
     "minicpm3": {},
     "minimax_m2": {},
+    "nanochat": {},
     "nemotron": {},
     "olmo3": WINDOWED,
+    "olmo_hybrid": RECURRENT,
     "olmoe": {},
     "phi-tied": TIED,
     "qwen3_5_text": RECURRENT,
     "qwen3_5_moe_text": RECURRENT,
     "qwen3_next": RECURRENT,
+    "recurrent_gemma": {"num_hidden_layers": 3, "num_key_value_heads": 1},
     "seed_oss": {},
     "smollm3": {"no_rope_layer_interval": 2},
     "solar_open": {},
@@ -197,6 +204,30 @@ def test_a_multimodal_models_default_config_is_accepted(model_type, listener):
     config = json.loads(CONFIG_MAPPING[model_type]().to_json_string())
     found = translated(config, "config.json", listener)
     assert found["text_config"]["hidden_size"] == config["text_config"]["hidden_size"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "key", "value"),
+    [
+        ("jamba", {"attn_layer_offset": 1}, "norm_topk_prob", True),
+        ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2}, "moe_use_aux_free", False),
+    ],
+)
+def test_a_known_difference_can_be_accepted(
+    model_type, settings, key, value, tmp_path, read, listener
+):
+    source = save_model(tiny_model(model_type, **settings), tmp_path / "src")
+    with pytest.raises(MlxqError, match=f"--set {key}={json.dumps(value)}"):
+        read(source)
+    assert read(source, settings={key: value}).config[key] is value
+    assert listener.warnings == []
+
+
+def test_a_multimodal_class_that_transformers_lacks_keeps_its_own_tie(listener):
+    text = config_of("lfm2", full_attn_idxs=[1]) | {"block_dim": 64}
+    del text["tie_word_embeddings"]
+    found = translated({"model_type": "lfm2-vl", "text_config": text}, "config.json", listener)
+    assert "tie_word_embeddings" not in found["text_config"]
 
 
 def test_a_misspelt_set_gets_a_warning(listener):

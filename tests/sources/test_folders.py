@@ -1,6 +1,8 @@
 """Weight files, tensors, heads and side files of a Hugging Face folder."""
 
 import json
+import os
+import threading
 
 import mlx.core as mx
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import tiny_checkpoints as tiny
 from tiny_checkpoints import EMBED, HEAD, INDEX, add, drop, gpt2, llama
 
+from mlxq.converters import byte_ranges
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
@@ -122,6 +125,79 @@ def test_every_stop_token_reaches_the_config(saved, read):
     tiny.write_json(source / "generation_config.json", {"eos_token_id": "</s>"})
     with pytest.raises(MlxqError, match=r"generation_config\.json: eos_token_id"):
         read(source)
+
+
+def end_token_added(source):
+    added = json.loads((source / "tokenizer.json").read_text())["added_tokens"][-1]
+    added |= {"id": tiny.VOCAB, "content": "<|im_end|>"}
+    tiny.edit_json(source / "tokenizer.json", lambda value: value["added_tokens"].append(added))
+    tiny.update_json(source / "tokenizer_config.json", eos_token="<|im_end|>")
+
+
+def second_half_never_written(source):
+    data = (file := source / "model.safetensors").read_bytes()
+    file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (second_half_never_written, "is all zeros"),
+        (end_token_added, "token 320 as an end"),
+        (tiny.put("generation_config.json", '{"eos_token_id": 128009}'), "token 128009 as an end"),
+        (tiny.put("adapter_config.json", "{}"), "adapter, which is left out"),
+        (tiny.put("finetuned.pth", ""), "not read: finetuned.pth"),
+    ],
+)
+def test_signs_of_another_model_than_was_meant_get_a_warning(
+    change, message, saved, read, listener
+):
+    change(source := saved())
+    read(source)
+    assert [message in warning for warning in listener.warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: (s / "generation_config.json").symlink_to("../blobs/0"), "link to a missing"),
+        (tiny.put("chat_template.jinja", tiny.POINTER), "jinja is a Git LFS pointer"),
+        (tiny.put("chat_template.jinja", ""), "jinja is empty"),
+        (tiny.put("merges.txt", "<!DOCTYPE html>"), "txt is a web page"),
+    ],
+)
+def test_a_side_file_that_did_not_arrive_is_refused(change, message, saved, read):
+    change(source := saved())
+    with pytest.raises(MlxqError, match=message):
+        read(source)
+
+
+def test_a_training_runs_folder_names_its_checkpoints(saved, read):
+    with pytest.raises(MlxqError, match="Name a folder in it: src"):
+        read(saved().parent)
+
+
+def test_a_pth_tar_is_found_in_its_folder(saved, weights):
+    tiny.write_torch((source := saved(shards=0)) / "model_best.pth.tar", llama()[1])
+    np.testing.assert_equal(weights(source), llama()[1])
+
+
+@pytest.mark.parametrize("has_advice", [True, False])
+def test_reading_ahead_covers_a_tensors_bytes(has_advice, saved, read, monkeypatch):
+    source, reached = saved(gpt2()), []
+    tensor = read(source).weights["model.h.1.mlp.c_fc.weight"]  # transposed by sanitize
+    monkeypatch.setattr(byte_ranges, "_DISCARDED_BYTES", 1000)
+    monkeypatch.setattr(byte_ranges, "_read_into", lambda b, _, at: reached.append((at, len(b))))
+    monkeypatch.setattr(os, "POSIX_FADV_WILLNEED", 3, raising=False)
+    advise = (lambda _, at, count, __: reached.append((at, count))) if has_advice else None
+    monkeypatch.setattr(os, "posix_fadvise", advise, raising=False)
+    before = set(threading.enumerate())
+    tensor.read_ahead()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    data = (source / "model.safetensors").read_bytes()
+    found = b"".join(data[at : at + count] for at, count in reached)
+    assert found == gpt2()[1]["h.1.mlp.c_fc.weight"].tobytes()
 
 
 def test_code_travels_and_runs_only_when_trusted(saved, tmp_path, read, listener):
