@@ -43,7 +43,7 @@ SMOLS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Inst
 GPT2 = "openai-community/gpt2"
 TOKENS = 256
 LONG_CONTEXT, TOKENS_AFTER_LONG_CONTEXT = 2048, 64
-STOCK_TOKENS = 16
+STOCK_TOKENS = 10
 
 PASSAGE = (
     "The ferry leaves the north pier at seven every morning, unless the wind is too strong. "
@@ -208,19 +208,19 @@ def _time_mlx_lm(bench: Bench, folder: Path, with_prefill: bool) -> None:
 
 
 def added_kl(bench: Bench) -> None:
-    print(f"KL from stock mlx-lm in float32 to mlxq, on the same weights, over {TOKENS} tokens")
-    for hub_id in (SMOLS[0], GPT2):
+    print("KL from stock mlx-lm in float32 to mlxq, on the same weights")
+    for hub_id, length in ((SMOLS[0], TOKENS), (GPT2, 32)):  # the stock model sets the pace
         folder = bench.folder(hub_id)
         model, stock = load(folder), mlx_lm.load(str(folder))[0]
         stock.set_dtype(mx.float32)
-        text = sample_text(model, TOKENS)
+        text = sample_text(model, length)
         theirs = log_softmax(np.array(stock(mx.array([text]))[0], np.float64), axis=1)
-        cache, half = make_prompt_cache(model.network), TOKENS // 2
+        cache, half = make_prompt_cache(model.network), length // 2
         steps = [text[:half], *([token] for token in text[half:])]
         logits = [np.array(model.network(mx.array([step]), cache=cache))[0] for step in steps]
         ours = log_softmax(np.concatenate(logits, dtype=np.float64), axis=1)
         kl = (np.exp(theirs) * (theirs - ours)).sum(axis=1)
-        print(f"  {hub_id}: mean {kl.mean():.1e}, worst token {kl.max():.1e}")
+        print(f"  {hub_id}, {length} tokens: mean {kl.mean():.1e}, worst token {kl.max():.1e}")
 
 
 PARTS = {
