@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from converted import snapshot, weight_bytes
 from safetensors.numpy import load_file
 from tiny_checkpoints import CASES
 
-QUICK = ("--calibration-tokens", 128)  # the default takes longer and meets the same faults
+# The default text takes longer and meets the same faults.
+QUICK = ("--calibration", Path(__file__).parents[1] / "LICENSE", "--calibration-tokens", 64)
 
 
 def build(name, folder):

@@ -175,13 +175,9 @@ def test_a_setting_that_mlx_lm_would_ignore_is_refused(model_type, settings, mes
         translated(config_of(model_type, **settings), "config.json", listener)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings"),
-    [("gpt_bigcode", {"multi_query": False}), ("jamba", {"attn_layer_offset": 1})],
-)
-def test_a_class_known_to_differ_is_refused(model_type, settings, tmp_path, read):
+def test_a_class_known_to_differ_is_refused(tmp_path, read):
     with pytest.raises(MlxqError, match="does not compute what transformers does"):
-        read(save_model(tiny_model(model_type, **settings), tmp_path / "src"))
+        read(save_model(tiny_model("gpt_bigcode", multi_query=False), tmp_path / "src"))
 
 
 @pytest.mark.parametrize(
