@@ -103,7 +103,9 @@ def depth(work: Path) -> None:
     ]
     for kind, sources, flags in cases:
         few, many = (convert(source, work / "out", *flags.split()) for source in sources)
-        ratios = f"{many.seconds / few.seconds:.1f} x the time, {many.peak / few.peak:.2f} x the peak"
+        ratios = (
+            f"{many.seconds / few.seconds:.1f} x the time, {many.peak / few.peak:.2f} x the peak"
+        )
         print(f"{kind}, {flags}: 3 layers {few}; 30 layers {many}; {ratios}")
 
 

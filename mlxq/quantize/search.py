@@ -30,7 +30,8 @@ def _usable(importance: Floats) -> Floats:
         return np.ones(len(importance), np.float32)
     importance = (importance / importance.max()).astype(np.float32)
     floor = max(_IMPORTANCE_FLOOR * float(np.median(importance[importance > 0])), 1e-20)
-    return importance.clip(min=np.float32(floor))
+    usable: Floats = np.maximum(importance, np.float32(floor))
+    return usable
 
 
 def search(
