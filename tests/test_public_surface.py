@@ -51,9 +51,9 @@ FIELDS = {
         stats.scale""",
 }
 PARAMETERS = {
-    "convert": """source output bits group_size method bpw max_size layers quantize dtype calibration
-        calibration_tokens adapter base tokenizer config settings revision trust_remote_code force
-        listener""",
+    "convert": """source output bits group_size method bpw max_size layers quantize dtype
+        calibration calibration_tokens adapter base tokenizer config settings revision
+        trust_remote_code force listener""",
     "load": "model revision draft kv_bits trust_remote_code listener",
     "generate": "model prompt system_prompt raw listener",
 }
