@@ -21,9 +21,6 @@ from mlxq.report.sensitivity import Sensitivity, measure_sensitivities
 
 _FEWEST_ROWS = 32
 _ROW_SHARE = 64  # of a tall layer, one row in this many is tried
-# Under gptq, each layer makes up for some error of those before it. Nothing follows the head.
-_UNCORRECTED = 1.4
-
 # Room for the config, index, report and card, which are written after the plan is made.
 _TEXT_BYTES = 20_000
 _TEXT_BYTES_PER_LAYER = 2_000
@@ -44,8 +41,6 @@ def fit_budget(
     limit = _weight_limit(floor, recipe, files)
     sensitivities = _sensitivities(streamed, windows(), listener)
     choices = _choices(plan, sizes, sensitivities, listener)
-    if recipe.method == "gptq" and (head := streamed.head) in choices:
-        choices[head] = [replace(c, loss=c.loss * _UNCORRECTED) for c in choices[head]]
     room = limit - floor.size + sum(sizes[name][smallest[name]] for name in sizes)
     while True:
         chosen = allocate(choices, room)
