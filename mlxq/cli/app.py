@@ -57,6 +57,8 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Idle BLAS threads would spin for long, on cores that our own kernels need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a locale may lack a character that we print
     if "--trust-remote-code" not in sys.argv:
