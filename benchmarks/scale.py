@@ -8,6 +8,7 @@ The 7b part needs 18 GB of disk.
 
 import argparse
 import filecmp
+import functools
 import os
 import shutil
 import statistics
@@ -28,11 +29,12 @@ ROUNDS = 3
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    cpu_seconds: float
     peak: int
     out: str
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.peak / 1e9:.2f} GB"
+        return f"{self.seconds:.1f} s ({self.cpu_seconds:.0f} s of CPU), {self.peak / 1e9:.2f} GB"
 
 
 def run(*command: object) -> Run:
@@ -43,7 +45,7 @@ def run(*command: object) -> Run:
     if status:
         raise SystemExit(f"{command} failed.")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(time.perf_counter() - start, peak, out)
+    return Run(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak, out)
 
 
 def convert(source: object, output: Path, *flags: object) -> Run:
@@ -51,6 +53,7 @@ def convert(source: object, output: Path, *flags: object) -> Run:
     return run(MLXQ, "convert", source, "-o", output, *flags)
 
 
+@functools.cache
 def smol() -> str:
     return snapshot_download(SMOL, allow_patterns=["model.safetensors", "*.json", "*.txt"])
 

@@ -28,7 +28,9 @@ def write(folder: Path, width: int, depth: int) -> None:
     wanted = shapes(width, depth, vocabulary)
     # Every matrix is its own stretch of one buffer, so the model need not fit in memory here.
     count = max(map(math.prod, wanted.values())) + len(wanted)
-    noise = (np.random.default_rng(0).standard_normal(count, np.float32) / 50).astype(np.float16)
+    noise = np.random.default_rng(0).standard_normal(count, np.float32)
+    # Small enough that, as in a trained model, each block only adjusts the residual stream.
+    noise = (noise / (8 * math.sqrt(width))).astype(np.float16)
     weights = {
         f"{name}.weight": torch.from_numpy(noise[at : at + math.prod(shape)].reshape(shape))
         if len(shape) == 2
