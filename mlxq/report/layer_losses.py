@@ -56,7 +56,10 @@ def layer_losses(
         return model.weights[f"{name}.weight"].load().astype(mx.float32)
 
     def visit(call: Call, weight: mx.array, gradient: mx.array) -> None:
-        error = product(call, quantized(call.layer.name) - weight)
+        if call.role == "embedding":  # spares a third copy of what is often the largest tensor
+            error = product(call, quantized(call.layer.name)) - product(call, weight)
+        else:
+            error = product(call, quantized(call.layer.name) - weight)
         losses[call.layer.name] += loss_of(call, error, gradient) / windows.size
 
     states = probe(source, windows, visit, listener)

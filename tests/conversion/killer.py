@@ -46,15 +46,15 @@ def main(source, work, count):
     work.mkdir()
     command = ["convert", str(source), "-o", str(out), "--force", "--calibration-tokens", "512"]
     recipes = [command, [*command, "--method", "gptq", "--bits", "3"]]
-    whole, seconds, stopped = [], [], 0
+    whole, seconds, stopped, turn = [], [], 0, 0
     for recipe in recipes:
         wait_for_staging(pid := start(recipe), work)
         began = time.monotonic()
         assert os.waitpid(pid, 0)[1] == 0
         seconds.append(time.monotonic() - began)
         whole.append(contents(out))
-    for turn in range(count):
-        new = turn % 2
+    while stopped < count:  # a run may end before its signal comes
+        new = (turn := turn + 1) % 2
         wait_for_staging(pid := start(recipes[new]), work)
         time.sleep(chance.uniform(0, seconds[new]))
         os.kill(pid, chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
@@ -65,7 +65,7 @@ def main(source, work, count):
         assert os.waitpid(start(recipes[new]), 0)[1] == 0
         assert contents(out) == whole[new]
         assert list(work.iterdir()) == [out]
-    print(f"{stopped} of {count} runs were stopped before their end; nothing was lost.")
+    print(f"{stopped} of {turn} runs were stopped before their end; nothing was lost.")
 
 
 if __name__ == "__main__":
