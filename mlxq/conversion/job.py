@@ -16,7 +16,7 @@ from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report import probe
-from mlxq.runtime.context_limit import context_limit
+from mlxq.runtime.context_limit import window_length
 from mlxq.staging import check_output
 from mlxq.tokenizer import Tokenizer, load_tokenizer
 from mlxq.version import __version__
@@ -65,8 +65,7 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
     streamed = StreamedNetwork(network)
-    limit = context_limit(network.model, network.config)
-    length = min(_WINDOW_TOKENS, limit.length) if limit else _WINDOW_TOKENS
+    length = window_length(network, _WINDOW_TOKENS)
     windows = None
     if recipe.calibrates:
         file = recipe.calibration

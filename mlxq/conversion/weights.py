@@ -20,8 +20,7 @@ def write_weights(
 ) -> tuple[LayerRecord, ...]:
     """Each layer's record, in the model's order. Given a `journal` key, the work can resume."""
     plan, streamed = job.plan, job.streamed
-    order = list(dict.fromkeys((*streamed.wiring.order, *streamed.layers)))
-    quantized = [name for name in order if plan.precisions[name]]
+    quantized = [name for name in streamed.order if plan.precisions[name]]
     solver = Solver(plan.storage, ranks)
     with bounded_cache(cache_bytes(job)), WeightFiles(folder, plan, journal) as files:
         if files.written:
@@ -50,4 +49,4 @@ def write_weights(
                 advance()
         files.add_floats()
         records = files.finish()
-    return tuple(records[name] for name in order)
+    return tuple(records[name] for name in streamed.order)

@@ -78,7 +78,7 @@ def _read(file: Path, count: int, length: int) -> str | list[Record]:
 
 
 def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -> Windows:
-    opening = _opening(tokenizer)[: length - 1]
+    opening = tokenizer.opening_ids[: length - 1]
     wanted = count * (length - len(opening))
     kinds = [
         [_encode(tokenizer, _joined([record], tokenizer, opening) + _SEPARATOR) for record in kind]
@@ -91,7 +91,7 @@ def _file_windows(
     tokenizer: Tokenizer, content: str | list[Record], file: Path, count: int, length: int
 ) -> Windows:
     """One window from each of `count` equal stretches, of which only the start is tokenized."""
-    opening = _opening(tokenizer)[: length - 1]
+    opening = tokenizer.opening_ids[: length - 1]
     body = length - len(opening)
     text = (content if isinstance(content, str) else _joined(content, tokenizer, opening)).strip()
     rows = []
@@ -131,13 +131,6 @@ def _joined(records: list[Record], tokenizer: Tokenizer, opening: list[int]) -> 
     bos = tokenizer.decode(opening)
     texts = (render(record, tokenizer).removeprefix(bos).strip("\n") for record in records)
     return _SEPARATOR.join(text for text in texts if text)
-
-
-def _opening(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before a text: usually a BOS, or nothing."""
-    probe = _known_characters(tokenizer, "a1")
-    bare, full = tokenizer.encode(probe, special_tokens=False), tokenizer.encode(probe)
-    return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:

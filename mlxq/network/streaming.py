@@ -41,6 +41,7 @@ class StreamedNetwork:
             self.wiring = trace(network.model, self.layers, self._read)
         self._following = dict(pairwise(self.wiring.order))
         self.head = self.wiring.head
+        self.order = list(dict.fromkeys((*self.wiring.order, *self.layers)))  # uncalled ones last
         self._streams: dict[str, mx.array] = {}
 
     def weight(self, name: str) -> mx.array:

@@ -10,6 +10,7 @@ from mlxq.listener import Listener
 from mlxq.report.divergence import Divergence
 from mlxq.report.evaluation import evaluate
 from mlxq.report.models import check_same_tokens, open_model, open_source, why_unrelated
+from mlxq.runtime.context_limit import window_length
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def compare_models(
     trusted = SourceOptions(trust_remote_code=options.trust_remote_code)
     models = [open_model(name, trusted, listener) for name in names]
     source = open_source(source_name, options, listener)
-    fitting = min(model.window_length(length) for model in (source, *models))
+    fitting = min(window_length(model.network, length) for model in (source, *models))
     if fitting < length:
         listener.warn(f"The model's context is {fitting:,} tokens, so the windows are cut to that.")
     windows = evaluation_windows(source.tokenizer, text, count, fitting, listener)

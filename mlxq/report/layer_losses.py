@@ -18,7 +18,7 @@ from mlxq.report.divergence import measure_divergence
 from mlxq.report.evaluation import logits_of
 from mlxq.report.probe import WINDOW_TOKENS, by_window, probe
 from mlxq.report.record import Report
-from mlxq.runtime.context_limit import context_limit
+from mlxq.runtime.context_limit import window_length
 from mlxq.tokenizer import Tokenizer
 
 
@@ -31,8 +31,7 @@ def with_layer_losses(
     tokens: int = 512,
 ) -> Report:
     """`report` with each layer's `kl`; as it was, after a warning, if they cannot be had."""
-    limit = context_limit(source.network.model, source.network.config)
-    length = min(WINDOW_TOKENS, limit.length) if limit else WINDOW_TOKENS
+    length = window_length(source.network, WINDOW_TOKENS)
     windows = held_out_windows(tokenizer, max(1, tokens // length), length)
     try:
         losses = layer_losses(source, model, windows, listener)

@@ -15,6 +15,7 @@ from mlxq.report.layer_losses import with_layer_losses
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.models import Model, check_same_tokens, open_model, open_source, why_unrelated
 from mlxq.report.record import REPORT_FILE, LayerRecord, Report, Source, read_report
+from mlxq.runtime.context_limit import window_length
 
 _QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
 
@@ -28,7 +29,7 @@ def measured_report(
     if reason := why_unrelated(source, model):
         raise MlxqError(reason)
     windows = held_out_windows(
-        source.tokenizer, _QUALITY_WINDOWS, source.window_length(_QUALITY_LENGTH)
+        source.tokenizer, _QUALITY_WINDOWS, window_length(source.network, _QUALITY_LENGTH)
     )
     check_same_tokens(source, model, windows)
     streamed = StreamedNetwork(source.network)
@@ -48,10 +49,9 @@ def measured_report(
 def _measure_layers(
     streamed: StreamedNetwork, model: Model, listener: Listener
 ) -> tuple[LayerRecord, ...]:
-    names = list(dict.fromkeys([*streamed.wiring.order, *streamed.layers]))
     stored = _stored_bytes(model)
     records = []
-    for name in names:
+    for name in streamed.order:
         tensor = model.network.weights[f"{name}.weight"]
         bits, group_size = model.checkpoint.quantized.get(name, (None, None))
         records.append(
@@ -65,7 +65,7 @@ def _measure_layers(
                 stored_bytes=stored[name] if bits and stored[name] else tensor.nbytes,
             )
         )
-        listener.progress("Comparing weights", len(records), len(names))
+        listener.progress("Comparing weights", len(records), len(streamed.order))
     return tuple(records)
 
 

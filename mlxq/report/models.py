@@ -12,7 +12,6 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network, build_network
 from mlxq.network.padding import parameter_count
-from mlxq.runtime.context_limit import context_limit
 from mlxq.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -44,10 +43,6 @@ class Model:
     def size(self) -> int:
         """The bytes of its weight files."""
         return sum(file.stat().st_size for file in self.checkpoint.origin.weight_files)
-
-    def window_length(self, wanted: int) -> int:
-        limit = context_limit(self.network.model, self.network.config)
-        return min(wanted, limit.length) if limit else wanted
 
 
 def open_model(name: str, options: SourceOptions, listener: Listener) -> Model:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mlxq.network.build import Network
+
 _LENGTH_KEYS = (
     "n_positions",
     "max_position_embeddings",
@@ -43,6 +45,12 @@ def context_limit(network: Any, config: Mapping[str, Any]) -> ContextLimit | Non
     if config.get("mlxq_context_overflow") == "slide":
         return ContextLimit(length, Overflow.SLIDES)
     return ContextLimit(length, Overflow.STOPS if rows else Overflow.DEGRADES)
+
+
+def window_length(network: Network, wanted: int) -> int:
+    """`wanted`, or the model's context if that is shorter."""
+    limit = context_limit(network.model, network.config)
+    return min(wanted, limit.length) if limit else wanted
 
 
 def _stated_length(config: Mapping[str, Any]) -> int | None:
