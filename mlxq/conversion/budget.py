@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.sensitivity import Sensitivity, measure_sensitivities
 from mlxq.corpus.windows import Windows
 from mlxq.cpu.arrays import view, widen
 from mlxq.errors import MlxqError
@@ -17,9 +18,8 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.allocation import Choice, allocate
 from mlxq.quantize.packing import BITS, GROUP_SIZES, Precision, stored_bytes
 from mlxq.quantize.search import search
-from mlxq.report.sensitivity import Sensitivity, measure_sensitivities
 
-_FEWEST_ROWS = 32
+_FEWEST_ROWS = 64
 _ROW_SHARE = 64  # of a tall layer, one row in this many is tried
 # Room for the config, index, report and card, which are written after the plan is made.
 _TEXT_BYTES = 20_000
@@ -31,7 +31,7 @@ def fit_budget(
     recipe: Recipe,
     files: Mapping[str, bytes],
     streamed: StreamedNetwork,
-    windows: Callable[[], Windows],
+    windows: Windows,
     listener: Listener,
 ) -> Plan:
     """`plan` with the layers that are not fixed given the precisions that lose least."""
@@ -39,7 +39,7 @@ def fit_budget(
     smallest = {name: min(some, key=some.__getitem__) for name, some in sizes.items()}
     floor = replace(plan, precisions={**plan.precisions, **smallest})
     limit = _weight_limit(floor, recipe, files)
-    sensitivities = _sensitivities(streamed, windows(), listener)
+    sensitivities = _sensitivities(streamed, windows, recipe, listener)
     choices = _choices(plan, sizes, sensitivities, listener)
     room = limit - floor.size + sum(sizes[name][smallest[name]] for name in sizes)
     while True:
@@ -80,10 +80,10 @@ def _weight_limit(floor: Plan, recipe: Recipe, files: Mapping[str, bytes]) -> in
 
 
 def _sensitivities(
-    streamed: StreamedNetwork, windows: Windows, listener: Listener
+    streamed: StreamedNetwork, windows: Windows, recipe: Recipe, listener: Listener
 ) -> dict[str, Sensitivity]:
     try:
-        return measure_sensitivities(streamed, windows, listener)
+        return measure_sensitivities(streamed, windows, listener, recipe.method == "gptq")
     except MlxqError as error:
         listener.warn(
             f"Bits are shared out by weight error alone, which is a poorer guide. {error}"
@@ -104,10 +104,12 @@ def _choices(
         stored = view(plan.network.weights[f"{name}.weight"].load())
         stored = stored.reshape(-1, stored.shape[-1])
         count = min(len(stored), max(_FEWEST_ROWS, len(stored) // _ROW_SHARE))
-        rows = np.linspace(0, len(stored) - 1, count).astype(np.intp)
-        sample, sensitivity = widen(stored[rows]), sensitivities.get(name)
+        if sensitivity := sensitivities.get(name):
+            rows, importance = sensitivity.sample(count), sensitivity.importance
+        else:
+            rows, importance = np.linspace(0, len(stored) - 1, count).astype(np.intp), None
+        sample = widen(stored[rows])
         norm = float(np.square(sample, dtype=np.float64).sum()) or 1.0
-        importance = sensitivity.uses[0].columns.sum(axis=0) if sensitivity else None
         choices[name] = []
         for precision, size in some.items():
             error = search(sample, importance, precision, plan.storage).dense() - sample

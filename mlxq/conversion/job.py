@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from mlxq.conversion.budget import fit_budget
@@ -12,10 +11,10 @@ from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.source import open_checkpoint
 from mlxq.corpus.windows import Windows, calibration_windows
+from mlxq.errors import MlxqError
 from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.report import probe
 from mlxq.runtime.context_limit import window_length
 from mlxq.staging import check_output
 from mlxq.tokenizer import Tokenizer, load_tokenizer
@@ -23,7 +22,7 @@ from mlxq.version import __version__
 
 _WINDOW_TOKENS = 256
 _RANGE_TOKENS = 512  # enough to see how large a model's values get
-_PROBE_TOKENS = 1024  # on which a budget weighs the layers
+_PROBE_TOKENS = 2048  # on which a budget weighs the layers
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
     streamed = StreamedNetwork(network)
+    _warn_of_chat_faults(tokenizer, streamed, listener)
     length = window_length(network, _WINDOW_TOKENS)
     windows = None
     if recipe.calibrates:
@@ -74,18 +74,34 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     def sample() -> Windows:
         if windows is None:
             return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
-        return windows[:: max(1, windows.size // _RANGE_TOKENS)]
+        return _some(windows, _RANGE_TOKENS)
 
     plan = plan_layers(network, streamed.layers, recipe, listener, streamed.wiring.float_only)
     plan = replace(plan, storage=choose_storage(streamed, recipe.dtype, sample, listener))
-    if recipe.has_budget:
-        probed = partial(
-            calibration_windows,
-            tokenizer,
-            recipe.calibration,
-            min(recipe.tokens, _PROBE_TOKENS),
-            min(length, probe.WINDOW_TOKENS),
-            Quiet(listener),
+    if recipe.has_budget and windows is not None:
+        plan = fit_budget(
+            plan, recipe, checkpoint.files, streamed, _some(windows, _PROBE_TOKENS), listener
         )
-        plan = fit_budget(plan, recipe, checkpoint.files, streamed, probed, listener)
     return Job(request, checkpoint, streamed, tokenizer, windows, length, plan)
+
+
+def _warn_of_chat_faults(
+    tokenizer: Tokenizer, streamed: StreamedNetwork, listener: Listener
+) -> None:
+    """The tokenizer's files are copied as they are, so these would only show in generation."""
+    if tokenizer.has_chat_template:
+        try:
+            tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+        except MlxqError as error:
+            listener.warn(f"{error} (on a plain user message). Generating may need --raw.")
+    tables = [layer.shape[0] for layer in streamed.layers.values() if layer.kind == "embedding"]
+    if tables and (tokenizer.backend.eos_token_id or 0) >= max(tables):
+        listener.warn(
+            f"The eos_token of {tokenizer.name}, {tokenizer.backend.eos_token!r}, is not among the "
+            "model's tokens, so it will never end an answer."
+        )
+
+
+def _some(windows: Windows, tokens: int) -> Windows:
+    """Evenly spaced ones, with at least `tokens` tokens if there are so many."""
+    return windows[:: max(1, windows.size // tokens)]

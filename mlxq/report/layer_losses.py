@@ -16,10 +16,12 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.derivatives import product
 from mlxq.report.divergence import measure_divergence
 from mlxq.report.evaluation import logits_of
-from mlxq.report.probe import WINDOW_TOKENS, by_window, probe
+from mlxq.report.probe import by_window, probe
 from mlxq.report.record import Report
 from mlxq.runtime.context_limit import window_length
 from mlxq.tokenizer import Tokenizer
+
+_WINDOW_TOKENS = 64
 
 
 def with_layer_losses(
@@ -31,7 +33,7 @@ def with_layer_losses(
     tokens: int = 512,
 ) -> Report:
     """`report` with each layer's `kl`; as it was, after a warning, if they cannot be had."""
-    length = window_length(source.network, WINDOW_TOKENS)
+    length = window_length(source.network, _WINDOW_TOKENS)
     windows = held_out_windows(tokenizer, max(1, tokens // length), length)
     try:
         losses = layer_losses(source, model, windows, listener)

@@ -20,7 +20,6 @@ from mlxq.report.derivatives import Visit
 from mlxq.report.divergence import log_probabilities, row_chunks
 from mlxq.report.gradients import backward_pass
 
-WINDOW_TOKENS = 64
 _TASK = "Weighing each layer"
 
 

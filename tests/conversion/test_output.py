@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from converted import layers, snapshot, weight_bytes
 from loopback_ranks import finish, mlxq_command, run_commands, run_ranks, started_ranks
+from tiny_checkpoints import update_json
 
 import mlxq
 from mlxq.staging import staged_folder
@@ -158,3 +159,15 @@ def test_a_full_disk_keeps_the_work_of_gptq(source, out, monkeypatch):
             mlxq.convert(source, out, **GPTQ)
     mlxq.convert(source, out, listener=(second := Interrupter(None)), **GPTQ)
     assert second.quantized == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"chat_template": "{% for %}"}, "chat template"), ({"eos_token": "<|end|>"}, "'<|end|>'")],
+)
+def test_a_fault_that_would_show_only_in_chat_is_warned_of(source, out, listener, settings, cause):
+    update_json(source / "tokenizer_config.json", **settings)
+    mlxq.convert(source, out, method="rtn", listener=listener)
+    (warning,) = listener.warnings
+    assert cause in warning
+    assert str(source) in warning

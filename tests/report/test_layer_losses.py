@@ -11,11 +11,11 @@ from scipy.special import log_softmax
 from tiny_checkpoints import gpt2, llama, save
 from tiny_runners import random_folder
 
+from mlxq.conversion.sensitivity import measure_sensitivities
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.layer_losses import layer_losses
 from mlxq.report.models import open_model
-from mlxq.report.sensitivity import measure_sensitivities
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (8, 12)).astype(np.int32)
 # Every expert is in use, as a gradient cannot see a token change its expert.
@@ -33,6 +33,11 @@ MODELS = {
     "latent attention": lambda folder: random_folder(folder, "deepseek_v3", **LATENT),
     "recurrent": lambda folder: random_folder(folder, "mamba", tie_word_embeddings=True),
 }
+
+
+def foresee(sensitivity, error, count):
+    rows = sensitivity.sample(count)
+    return sensitivity.kl(np.asarray(error).reshape(-1, error.shape[-1])[rows], rows)
 
 
 def measured(folder, errors):
@@ -69,7 +74,7 @@ def test_both_estimates_follow_the_kl_of_each_layer_alone(kind, tmp_path, listen
     truth = measured(tmp_path / "model", errors)
     losses = layer_losses(source, replace(source.network, weights=weights), WINDOWS, listener)
     sensitivities = measure_sensitivities(source, WINDOWS, listener)
-    foreseen = {name: sensitivities[name].kl(np.asarray(errors[name])) for name in errors}
+    foreseen = {name: foresee(sensitivities[name], errors[name], 1000) for name in errors}
     assert max(truth.values()) > 3 * min(truth.values())
     for estimates in (losses, foreseen):
         ratios = {name: estimates[name] / truth[name] for name in truth}
@@ -82,9 +87,8 @@ def test_a_sample_of_rows_stands_for_the_layer(tmp_path, listener):
     source = streamed_from(tmp_path / "model", listener)
     for name, sensitivity in measure_sensitivities(source, WINDOWS, listener).items():
         error = np.random.default_rng(0).normal(size=source.layers[name].shape).astype(np.float32)
-        flat = error.reshape(-1, error.shape[-1])
-        rows = np.arange(0, len(flat), 3)
-        assert sensitivity.kl(flat[rows], rows) == pytest.approx(sensitivity.kl(error), rel=0.3)
+        few, many = (foresee(sensitivity, error, count) for count in (32, 1000))
+        assert few == pytest.approx(many, rel=0.3)
 
 
 def test_memory_does_not_follow_depth(tmp_path, listener):
@@ -110,3 +114,18 @@ def test_a_model_without_gradients_still_gets_its_report(cli, tmp_path, monkeypa
     result = cli("report", tmp_path / "model", "--source", tmp_path / "model")
     assert (result.status, "lm_head" in result.out) == (0, True)
     assert "shares of the KL are left out" in result.err
+
+
+def test_what_every_token_shares_costs_nothing_once_corrected(tmp_path, listener):
+    config, weights = llama()
+    weights["model.embed_tokens.weight"][:, 0] = 1  # far above the other channels
+    save(tmp_path / "model", (config, weights))
+    source = streamed_from(tmp_path / "model", listener)
+    name = "model.layers.0.self_attn.v_proj"
+    plain, corrected = (
+        measure_sensitivities(source, WINDOWS, listener, corrected)[name]
+        for corrected in (False, True)
+    )
+    shared, varying = np.eye(128, dtype=np.float32)[:2, None].repeat(64, axis=1)
+    assert foresee(corrected, shared, 64) < 0.05 * foresee(plain, shared, 64)
+    assert foresee(corrected, varying, 64) > 0.3 * foresee(plain, varying, 64)

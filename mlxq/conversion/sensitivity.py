@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.conversion.evidence import Inputs, token_weights
 from mlxq.corpus.windows import Windows
 from mlxq.cpu.arrays import Floats, view
 from mlxq.errors import MlxqError
@@ -28,36 +30,49 @@ class Use:
     rows: NDArray[np.float64]  # [matrices, outputs], with a matrix for each expert
     columns: NDArray[np.float64]  # [matrices, inputs]
 
-    def kl(self, squares: Floats, picked: NDArray[np.intp]) -> float:
+    @cached_property
+    def row_weights(self) -> NDArray[np.float64]:
+        return self.rows.ravel() + _ROW_FLOOR * float(self.rows.mean())
+
+    def kl(self, squares: Floats, picked: NDArray[np.intp], chances: NDArray[np.float64]) -> float:
         if not (total := self.rows.sum()):
             return 0.0
         columns = self.columns + 1e-3 * self.columns.mean(axis=0)  # for an expert that is unused
         columns = (columns / columns.sum(axis=1, keepdims=True)).astype(np.float32)
         mine = columns[picked // self.rows.shape[1]] if len(columns) > 1 else columns
-        weights = self.rows.ravel()[picked] + _ROW_FLOOR * self.rows.mean()
+        weights = self.row_weights[picked] / chances
         return float(total * np.average(np.einsum("rc,rc->r", squares, mine), weights=weights))
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     uses: tuple[Use, ...]  # two for an embedding that is also the head
+    importance: Floats | None  # of each column, as imatrix will find it
 
-    def kl(self, error: Floats, rows: NDArray[np.intp] | None = None) -> float:
-        """The model's KL in nats per token if this layer alone were off by `error`.
+    def sample(self, count: int) -> NDArray[np.intp]:
+        """Rows of the weight taken as [rows, inputs], the more often the more they matter."""
+        ends = self._chances.cumsum()
+        return np.searchsorted(ends, (np.arange(count) + 0.5) * float(ends[-1]) / count)
 
-        `error` has the weight's shape, or holds just the sample `rows` of the weight taken as
-        [rows, inputs]. Errors are taken as independent, so error feedback loses less than this.
-        """
-        squares = np.square(error.reshape(-1, error.shape[-1]))
-        picked = np.arange(len(squares)) if rows is None else rows
-        return sum(use.kl(squares, picked) for use in self.uses)
+    def kl(self, error: Floats, rows: NDArray[np.intp]) -> float:
+        """The model's KL in nats per token if this layer alone were off, as its `sample` is."""
+        return sum(use.kl(np.square(error), rows, self._chances[rows]) for use in self.uses)
+
+    @cached_property
+    def _chances(self) -> NDArray[np.float64]:
+        weights: NDArray[np.float64] = np.sum([use.row_weights for use in self.uses], axis=0)
+        return weights if weights.any() else np.ones_like(weights)
 
 
 def measure_sensitivities(
-    streamed: StreamedNetwork, windows: Windows, listener: Listener
+    streamed: StreamedNetwork, windows: Windows, listener: Listener, corrected: bool = False
 ) -> dict[str, Sensitivity]:
-    """Of each layer that a gradient reaches. Keep the windows short: the cost is quadratic."""
+    """Of each layer that a gradient reaches. The cost is quadratic in a window's length.
+
+    If errors are `corrected`, as by gptq, what is the same for every token does not count.
+    """
     uses: dict[str, dict[str, Use]] = {}
+    importances: dict[str, Floats] = {}
 
     def use_of(name: str, role: str) -> Use:
         *matrices, outputs, inputs = streamed.layers[name].shape
@@ -65,13 +80,28 @@ def measure_sensitivities(
         empty = Use(np.zeros((count, outputs)), np.zeros((count, inputs)))
         return uses.setdefault(name, {}).setdefault(role, empty)
 
+    def add_importance(name: str, inputs: Floats) -> None:
+        found = Inputs(inputs, inputs, token_weights(inputs)).importance()
+        importances[name] = importances.get(name, 0) + found
+
     def visit(call: Call, weight: mx.array, gradient: mx.array) -> None:
-        add = {"embedding": _add_lookups, "other": _add_evenly}.get(call.role, _add_products)
-        add(use_of(call.layer.name, call.role), call, gradient)
+        use = use_of(call.layer.name, call.role)
+        if call.role == "embedding":
+            _add_lookups(use, call, gradient)
+        elif call.role == "other":
+            _add_evenly(use, call, gradient)
+        else:
+            inputs = by_window(call, call.inputs)
+            add_importance(call.layer.name, inputs.reshape(-1, inputs.shape[-1]))
+            if corrected:
+                inputs = _varying(inputs, inputs.shape[1] // windows.shape[1])
+            _add_products(use, call, inputs, by_window(call, gradient))
 
     def visit_head(states: Floats, gradient: Floats) -> None:
         use = use_of(str(streamed.head), "head")
-        inputs, outputs = np.square(states), np.square(gradient)
+        add_importance(str(streamed.head), states)
+        inputs = np.square(_varying(states[None], 0)[0] if corrected else states)
+        outputs = np.square(gradient)
         use.rows[0] += inputs.sum(axis=1) @ outputs
         use.columns[0] += outputs.sum(axis=1) @ inputs
 
@@ -80,15 +110,26 @@ def measure_sensitivities(
         raise MlxqError("The model's gradients overflow.")
     return {
         name: Sensitivity(
-            tuple(Use(u.rows / (2 * windows.size), u.columns) for u in found.values())
+            tuple(Use(u.rows / (2 * windows.size), u.columns) for u in found.values()),
+            importances.get(name),
         )
         for name, found in uses.items()
     }
 
 
-def _add_products(use: Use, call: Call, gradient: mx.array) -> None:
+def _varying(inputs: Floats, opening: int) -> Floats:
+    """`inputs`, [windows, rows, width], less their mean and less each window's `opening` rows.
+
+    Attention rests on a window's first token, whose state is much the same whatever the text.
+    """
+    varying, rest = np.zeros_like(inputs), inputs[:, opening:]
+    count = rest.shape[0] * rest.shape[1]
+    varying[:, opening:] = rest - rest.sum(axis=(0, 1)) / (count + 1)  # or a lone row would vanish
+    return varying
+
+
+def _add_products(use: Use, call: Call, inputs: Floats, outputs: Floats) -> None:
     """Each window's weight gradient gᵀx, squared and summed along an axis, without forming it."""
-    inputs, outputs = by_window(call, call.inputs), by_window(call, gradient)
     experts = np.zeros(inputs.shape[:2], int) if call.experts is None else view(call.experts)
     for xs, gs, routes in zip(inputs, outputs, experts.reshape(len(inputs), -1), strict=True):
         for expert in np.unique(routes):
