@@ -17,20 +17,18 @@ from mlxq.quantize.storage import Storage, stored
 
 @dataclass(frozen=True)
 class Hessian:
-    """A positive definite H, with its Cholesky factor over the weakest groups and columns first."""
+    """A positive definite H, with its Cholesky factor over the weakest columns first."""
 
     matrix: Floats  # [columns, columns]
     order: NDArray[np.intp]  # [columns]
     factor: Floats  # lower triangular, in that order
 
     @classmethod
-    def of(cls, matrix: Floats, group_size: int) -> "Hessian":
+    def of(cls, matrix: Floats) -> "Hessian":
         """Raises LinAlgError unless `matrix` is positive definite."""
         from scipy.linalg import cholesky
 
-        strengths = matrix.diagonal().reshape(-1, group_size)
-        groups = np.argsort(strengths.sum(axis=1), kind="stable")
-        order = (group_size * groups[:, None] + strengths[groups].argsort(kind="stable")).ravel()
+        order = np.argsort(matrix.diagonal(), kind="stable")
         ordered = matrix[np.ix_(order, order)].T
         return cls(matrix, order, cholesky(ordered, lower=True, overwrite_a=True))
 
@@ -46,10 +44,20 @@ class Hessian:
 def quantize_with_feedback(
     weight: Floats, hessian: Hessian, precision: Precision, storage: Storage, sweeps: int
 ) -> Quantized:
-    """`hessian` is factored for this group size. Each of `sweeps` tunes all values once more."""
+    """The groups' grids are fixed first, so columns can go in any order with no index table.
+
+    Each of `sweeps` then tunes every scale, bias and code once more.
+    """
     rows = len(weight)
-    values = np.ascontiguousarray(np.pad(weight, ((0, -rows % native.ROWS), (0, 0))).T)
-    codes, scales, biases, errors = _round_in_order(values, hessian, precision, storage)
+    padded = np.pad(weight, ((0, -rows % native.ROWS), (0, 0)))
+    left_after_feedback = np.empty(weight.shape[1], np.float32)
+    left_after_feedback[hessian.order] = hessian.factor.diagonal() ** 2
+    grids = search(padded, left_after_feedback, precision, storage)
+
+    values, scales, biases = (
+        np.ascontiguousarray(a.T) for a in (padded, grids.scales, grids.biases)
+    )
+    codes, errors = _round_in_order(values, scales, biases, hessian, precision)
     for _ in range(sweeps):
         _improve_groups(values, codes, scales, biases, errors, hessian.matrix, precision, storage)
     return Quantized(
@@ -60,47 +68,30 @@ def quantize_with_feedback(
 
 
 def _round_in_order(
-    values: Floats, hessian: Hessian, precision: Precision, storage: Storage
-) -> tuple[Floats, Floats, Floats, Floats]:
-    """The codes, scales, biases and errors, with rows along the last axis.
-
-    The strongest group goes first. Each grid is thus chosen for the values that it will round,
-    after they have made up for the groups before.
-    """
-    from scipy.linalg import solve_triangular
-
-    (columns, rows), size = values.shape, precision.group_size
-    codes, misses = np.empty((2, columns, rows), np.float32)  # misses are in the factor's order
-    scales, biases = np.empty((2, columns // size, rows), np.float32)
-    for stop in range(columns, 0, -size):
-        block = slice(stop - size, stop)
-        chosen, factor = hessian.order[block], hessian.factor[block, block]
-        push = hessian.factor[stop:, block].T @ misses[stop:]
-        aims = values[chosen] + solve_triangular(factor.T, push, check_finite=False)
-        found, scale, bias = _round_group(aims, factor, precision, storage)
-        codes[chosen], scales[chosen[0] // size], biases[chosen[0] // size] = found, scale, bias
-        misses[block] = values[chosen] - found * scale - bias
+    values: Floats, scales: Floats, biases: Floats, hessian: Hessian, precision: Precision
+) -> tuple[Floats, Floats]:
+    """The codes and their errors, [columns, rows]. The strongest column goes first."""
+    columns, rows = values.shape
+    order, factor = hessian.order, hessian.factor
+    codes = np.empty_like(values)
+    misses = np.empty_like(values)  # in the factor's order
+    for stop in range(columns, 0, -native.MAX_BLOCK):
+        block = slice(max(0, stop - native.MAX_BLOCK), stop)
+        spread = (factor[block.start :, block] / factor.diagonal()[block]).T
+        count = len(spread)
+        chosen = order[block][::-1]
+        groups = chosen // precision.group_size
+        aims = values[chosen] + (spread[:, count:] @ misses[stop:])[::-1]
+        found = np.empty_like(aims)
+        native.loops.round_with_feedback(
+            values[chosen], aims, scales[groups], biases[groups],
+            np.ascontiguousarray(spread[::-1, :count][:, ::-1]), found, count, rows, precision.bits,
+        )  # fmt: skip
+        codes[chosen] = found
+        misses[block] = (values[chosen] - found * scales[groups] - biases[groups])[::-1]
     errors = np.empty_like(values)
-    errors[hessian.order] = -misses
-    return codes, scales, biases, errors
-
-
-def _round_group(
-    aims: Floats, factor: Floats, precision: Precision, storage: Storage
-) -> tuple[Floats, Floats, Floats]:
-    """The codes, scale and bias for `aims`, [size, rows]. The last column goes first."""
-    grid = search(aims.T, factor.diagonal() ** 2, precision, storage)
-    scale, bias = grid.scales.ravel(), grid.biases.ravel()
-    spread = (factor / factor.diagonal()).T[::-1, ::-1]
-    codes = np.empty(aims.shape, np.float32)
-    native.loops.round_with_feedback(
-        np.ascontiguousarray(aims[::-1]), scale, bias, np.ascontiguousarray(spread), codes,
-        len(aims), aims.shape[1], precision.bits,
-    )  # fmt: skip
-    codes, local = codes[::-1].copy(), factor @ factor.T
-    gradient = local @ (codes * scale + bias - aims)
-    scale, bias, _ = _refit(codes, scale, bias, gradient, local, storage)
-    return codes, scale, bias
+    errors[order] = -misses
+    return codes, errors
 
 
 def _improve_groups(
@@ -119,9 +110,12 @@ def _improve_groups(
         part = slice(group * size, (group + 1) * size)
         local = np.ascontiguousarray(hessian[part, part])
         gradient = hessian[part] @ errors
-        scales[group], biases[group], gradient = _refit(
-            codes[part], scales[group], biases[group], gradient, local, storage
-        )
+        scale, bias = _refit(codes[part], scales[group], biases[group], gradient, local, storage)
+        move = codes[part] * (scale - scales[group]) + (bias - biases[group])
+        response = local @ move
+        better = np.einsum("cr,cr->r", move, 2 * gradient + response) < 0
+        scales[group, better], biases[group, better] = scale[better], bias[better]
+        gradient += np.where(better, response, 0)
         native.loops.descend_codes(
             gradient, scales[group], local, codes[part], size, values.shape[1], precision.bits
         )
@@ -130,8 +124,8 @@ def _improve_groups(
 
 def _refit(
     codes: Floats, scale: Floats, bias: Floats, gradient: Floats, local: Floats, storage: Storage
-) -> tuple[Floats, Floats, Floats]:
-    """The best stored scale and bias for one group's codes, [size, rows], and the new gradient."""
+) -> tuple[Floats, Floats]:
+    """The best stored scale and bias for one group's codes, [size, rows]."""
     column_sums = local.sum(axis=0)
     total = column_sums.sum()
     mean_code = column_sums @ codes / total
@@ -141,12 +135,4 @@ def _refit(
     step = np.divide(slope, curvature, out=np.zeros_like(slope), where=curvature > 1e-6 * total)
     new_scale = stored(scale - step, storage)
     new_bias = bias - gradient.sum(axis=0) / total - (new_scale - scale) * mean_code
-    new_bias = stored(new_bias, storage)
-    move = codes * (new_scale - scale) + (new_bias - bias)
-    response = local @ move
-    better = np.einsum("cr,cr->r", move, 2 * gradient + response) < 0  # storing can undo the gain
-    return (
-        np.where(better, new_scale, scale),
-        np.where(better, new_bias, bias),
-        gradient + np.where(better, response, 0),
-    )
+    return new_scale, stored(new_bias, storage)

@@ -17,7 +17,6 @@ from mlxq.quantize.storage import Storage
 DAMPINGS = (0.01, 0.05, 0.25, 1.5)
 _FLOOR = 0.01  # of the median diagonal entry, for channels that the text never woke
 _SWEEPS = 2
-_LEAST_GAIN = 0.03  # of the error in rounding by imatrix: a narrower win can be chance
 _FEWEST_CHECKS = 32  # on fewer tokens, the winner is chance
 
 
@@ -47,12 +46,12 @@ class Moments:
         diagonal = self.inputs.diagonal()
         return np.float32(np.median(diagonal[diagonal > 0]) if (diagonal > 0).any() else 1)
 
-    def hessian(self, damping: float, group_size: int) -> Hessian | None:
+    def hessian(self, damping: float) -> Hessian | None:
         """In `unit`s. None if it is not finite, or not positive definite within float32."""
         damped = self.inputs / self.unit
         np.fill_diagonal(damped, damped.diagonal() * (1 + damping) + _FLOOR)
         try:
-            return Hessian.of(damped, group_size)
+            return Hessian.of(damped)
         except ValueError:
             return None
 
@@ -98,17 +97,17 @@ def fit_layer(
     sample = slice(0, None, -(-len(weight) // native.ROWS))
     fit_pull, check_pull = fit.pull(weight, sample) / fit.unit, check.pull(weight, sample)
 
-    def loss(quantized: Quantized, rounding_share: float = 1) -> float:
+    def loss(quantized: Quantized) -> float:
         """The squared output error, less that of the unquantized rows."""
         change = quantized.dense() - weight[sample]
-        slope = rounding_share * change @ check.inputs - 2 * check_pull.T
+        slope = change @ check.inputs - 2 * check_pull.T
         return float(np.einsum("rc,rc->r", slope, change).sum(dtype=np.float64))
 
     def best_damping(aims: bool) -> tuple[float, float]:
         """Its loss, and itself."""
         best = (np.inf, 0.0)
         for damping in DAMPINGS:
-            if trial := fit.hessian(damping, precision.group_size):
+            if trial := fit.hessian(damping):
                 aim = weight[sample] + trial.solve(fit_pull).T if aims else weight[sample]
                 found = loss(quantize_with_feedback(aim, trial, precision, storage, sweeps=0))
                 if found > best[0]:
@@ -116,11 +115,9 @@ def fit_layer(
                 best = min(best, (found, damping))
         return best
 
-    plain = loss(search(weight[sample], importance, precision, storage), 1 - _LEAST_GAIN)
+    plain = loss(search(weight[sample], importance, precision, storage))
     for aims in (True, False):  # aiming can fit the text's noise where feedback alone still pays
         found, damping = best_damping(aims)
-        if found < plain:
-            whole = fit + check
-            if hessian := whole.hessian(damping, precision.group_size):
-                return Fit(weight, whole, hessian, aims, precision, storage)
+        if found < plain and (hessian := (whole := fit + check).hessian(damping)):
+            return Fit(weight, whole, hessian, aims, precision, storage)
     return None

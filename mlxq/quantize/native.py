@@ -7,7 +7,8 @@ try:
 except ImportError:
     loops = twin  # type: ignore[misc]
 
-__all__ = ["IS_NATIVE", "ROWS", "loops"]
+__all__ = ["IS_NATIVE", "MAX_BLOCK", "ROWS", "loops"]
 
 IS_NATIVE = loops is not twin
 ROWS = 64  # the feedback loops take rows in multiples of this
+MAX_BLOCK = 128  # and up to this many columns

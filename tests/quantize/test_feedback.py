@@ -73,7 +73,7 @@ def test_hard_inputs_are_no_worse_than_under_imatrix(kind, count):
 
 def test_sweeps_lower_the_loss():
     x = tokens(2000, 2)
-    hessian = Hessian.of(x.T @ x + np.eye(COLUMNS, dtype=np.float32), 64)
+    hessian = Hessian.of(x.T @ x + np.eye(COLUMNS, dtype=np.float32))
     none, two = (quantize_with_feedback(WEIGHT, hessian, FOUR_BITS, "float16", n) for n in (0, 2))
     assert loss(two.dense(), x) < loss(none.dense(), x)
 

@@ -51,8 +51,9 @@ void search_groups(const float *weight, const float *importance, size_t rows, si
                    size_t group, float top, Storage storage, const float *trims, size_t trim_count,
                    int refits, uint8_t *codes, float *scales, float *biases);
 
-void round_with_feedback(const float *values, const float *scales, const float *biases,
-                         const float *spread, size_t count, size_t rows, float top, float *codes);
+void round_with_feedback(const float *values, const float *aims, const float *scales,
+                         const float *biases, const float *spread, size_t count, size_t rows,
+                         float top, float *codes);
 
 void descend_codes(const float *gradient, float *codes, const float *scales, const float *hessian,
                    size_t count, size_t rows, float top);
