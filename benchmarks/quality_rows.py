@@ -11,7 +11,6 @@ MAIN_MODEL = "135M"
 TEXTS = PROSE, CODE, CHAT = ("prose", "code", "chat")
 WINDOW_TOKENS = 256
 MATCHING_TOKENS = 16384
-AWQ_TOKENS = 4096  # its search runs the model over its text some 25 times
 
 # Each series is one colour in the plot. The keys start the rows' names.
 SERIES = {
@@ -73,8 +72,7 @@ class Result:
 def all_rows() -> list[Row]:
     rows = [Row(series, bits=bits) for bits in (3, 4, 5, 6, 8) for series in COMPARED_ON_EVERY_TEXT]
     rows += [Row(series, budget=budget) for budget in (3.5, 4.5) for series in (IMATRIX, GPTQ)]
-    rows += [Row(series, matching_tokens=MATCHING_TOKENS) for series in (GPTQ, PEER_GPTQ)]
-    rows += [Row(PEER_AWQ, matching_tokens=AWQ_TOKENS)]
+    rows += [Row(series, matching_tokens=MATCHING_TOKENS) for series in (GPTQ, PEER_GPTQ, PEER_AWQ)]
     gguf_types = [(kind, False) for kind in ("Q4_0", "Q4_1", "IQ4_NL", "IQ4_XS", "Q4_K_M")]
     gguf_types += [("Q4_0", True), ("IQ4_NL", True)]  # these are the size of MLX's 4 bits
     rows += [
