@@ -22,7 +22,7 @@ from pathlib import Path
 
 import msgspec
 from quality_plot import draw_plot
-from quality_rows import Result, Row, all_rows
+from quality_rows import LLAMAS, Result, Row, all_rows
 from quality_tables import markdown_tables
 
 from mlxq.staging import write_atomically
@@ -57,10 +57,10 @@ def check_inputs(work: Path, text: Path, calibration: Path) -> None:
         raise SystemExit(f"{work} has rows for another --text or --calibration. Use a new folder.")
 
 
-def finish_rows(rows: list[Row], work: Path, text: Path, calibration: Path) -> None:
+def finish_rows(rows: list[Row], work: Path, model: str, text: Path, calibration: Path) -> None:
     from quality_bench import Bench  # PyTorch and MLX take seconds to import
 
-    bench = Bench(work, text, calibration)
+    bench = Bench(work, model, text, calibration)
     for row in rows:
         folder = work / row.name / "model"
         if not folder.exists():
@@ -88,6 +88,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--text", type=Path, required=True, help="the prose that is scored")
     parser.add_argument("--calibration", type=Path, required=True, help="other text of that kind")
+    parser.add_argument("--model", choices=LLAMAS, default=LLAMAS[0], help="gets every method")
     parser.add_argument("--work", type=Path, default=Path("build/quality"), help="keeps the rows")
     parser.add_argument("--plot", type=Path, help="default: quality.png in the work folder")
     globs = {"metavar": "GLOB", "nargs": "+", "action": "extend", "default": []}
@@ -106,7 +107,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    work, rows = args.work, all_rows()
+    work, rows = args.work, all_rows(args.model)
     chosen = matching(rows, args.only or ["*"])
     if args.list:
         for row in chosen:
@@ -118,15 +119,15 @@ def main() -> None:
             shutil.rmtree(work / row.name)
     unfinished = [row for row in chosen if not is_finished(work, row)]
     if unfinished and not args.no_run:
-        finish_rows(unfinished, work, args.text, args.calibration)
+        finish_rows(unfinished, work, args.model, args.text, args.calibration)
 
     results = {row: result for row in rows if (result := kept_result(work, row))}
     if not results:
         raise SystemExit(f"{work} has no finished row.")
-    tables = markdown_tables(results, args.text.name, args.calibration.name)
+    tables = markdown_tables(results, args.model, args.text.name, args.calibration.name)
     write_atomically(work / "quality.md", tables.encode())
     print(tables)
-    draw_plot(results, args.text.name, args.plot or work / "quality.png")
+    draw_plot(results, args.model, args.text.name, args.plot or work / "quality.png")
     if left := sum(not is_finished(work, row) for row in rows):
         print(f"{left} of {len(rows)} rows are not finished. See --list.", file=sys.stderr)
 

@@ -23,7 +23,6 @@ from quality_rows import (
     GPTQ,
     IMATRIX,
     LLAMA_CPP,
-    MAIN_MODEL,
     MODELS,
     PROSE,
     WINDOW_TOKENS,
@@ -41,8 +40,8 @@ _WINDOWS = {PROSE: 16, CODE: 8, CHAT: 8}
 
 
 class Bench:
-    def __init__(self, work: Path, text: Path, calibration: Path) -> None:
-        self._work, self._text, self._calibration = work, text, calibration
+    def __init__(self, work: Path, main: str, text: Path, calibration: Path) -> None:
+        self._work, self._main, self._text, self._calibration = work, main, text, calibration
         mx.set_cache_limit(2**29)  # fresh buffers cost more than the arithmetic
         torch.set_num_threads(1)  # its idle threads would spin against NumPy's
 
@@ -122,7 +121,7 @@ class Bench:
     def _llama_cpp(self) -> Any:
         from quality_llama_cpp import LlamaCppPeer  # the other rows run without llama.cpp
 
-        return LlamaCppPeer(_source(MAIN_MODEL), self._work / MAIN_MODEL / "llama.cpp")
+        return LlamaCppPeer(_source(self._main), self._work / self._main / "llama.cpp")
 
 
 @functools.cache

@@ -12,14 +12,13 @@ from quality_rows import (
     GPTQ,
     IMATRIX,
     LLAMA_CPP,
-    MAIN_MODEL,
-    MODELS,
     PEER_AWQ,
     PEER_GPTQ,
     PROSE,
     SERIES,
     Result,
     Row,
+    model_name,
 )
 
 Point = tuple[float, float]  # bits per weight, KL
@@ -35,11 +34,11 @@ _STYLES = {
 _GGUF_COLOUR, _GGUF_MARKERS = "#009E73", "sP<>X"
 
 
-def draw_plot(results: Mapping[Row, Result], text: str, file: Path) -> None:
+def draw_plot(results: Mapping[Row, Result], model: str, text: str, file: Path) -> None:
     points = {
         row: (result.scores[PROSE].bits_per_weight, result.scores[PROSE].kl)
         for row, result in results.items()
-        if row.model == MAIN_MODEL
+        if row.model == model
     }
     if not points:
         return
@@ -50,7 +49,7 @@ def draw_plot(results: Mapping[Row, Result], text: str, file: Path) -> None:
         _draw_series(axes, points)
     if gguf_points:
         _draw_gguf_types(axes, gguf_points)
-    axes.set_title(f"{MODELS[MAIN_MODEL].partition('/')[2]} on {text}", loc="left")
+    axes.set_title(f"{model_name(model)} on {text}", loc="left")
     axes.set(xlabel="Bits per weight, with scales and biases", yscale="log")
     axes.set_ylabel("KL from the unquantized model, in nats per token (lower is better)")
     axes.xaxis.set_major_locator(MultipleLocator(0.5))

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "135M-base": "HuggingFaceTB/SmolLM2-135M",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
-MAIN_MODEL = "135M"
+LLAMAS = ("135M", "135M-base", "360M")  # the peers' rows need one of these
 TEXTS = PROSE, CODE, CHAT = ("prose", "code", "chat")
 WINDOW_TOKENS = 256
 MATCHING_TOKENS = 16384
@@ -28,7 +29,7 @@ COMPARED_ON_EVERY_TEXT = (DEFAULT, IMATRIX, GPTQ)
 @dataclass(frozen=True)
 class Row:
     series: str
-    model: str = MAIN_MODEL
+    model: str
     bits: int = 4  # with a budget, those of the default that it is compared with
     budget: float | None = None
     matching_tokens: int = 0  # how much of --calibration it is fitted on
@@ -69,15 +70,20 @@ class Result:
     scores: dict[str, Figures] = field(default_factory=dict)  # by text
 
 
-def all_rows() -> list[Row]:
-    rows = [Row(series, bits=bits) for bits in (3, 4, 5, 6, 8) for series in COMPARED_ON_EVERY_TEXT]
-    rows += [Row(series, budget=budget) for budget in (3.5, 4.5) for series in (IMATRIX, GPTQ)]
-    rows += [Row(series, matching_tokens=MATCHING_TOKENS) for series in (GPTQ, PEER_GPTQ, PEER_AWQ)]
+def model_name(model: str) -> str:
+    return MODELS[model].partition("/")[2]
+
+
+def all_rows(main: str) -> list[Row]:
+    """Every method and size for the `main` model, and 4 bits for the others."""
+    rows = [Row(s, main, bits) for bits in (3, 4, 5, 6, 8) for s in COMPARED_ON_EVERY_TEXT]
+    rows += [Row(s, main, budget=budget) for budget in (3.5, 4.5) for s in (IMATRIX, GPTQ)]
+    rows += [Row(s, main, matching_tokens=MATCHING_TOKENS) for s in (GPTQ, PEER_GPTQ, PEER_AWQ)]
     gguf_types = [(kind, False) for kind in ("Q4_0", "Q4_1", "IQ4_NL", "IQ4_XS", "Q4_K_M")]
     gguf_types += [("Q4_0", True), ("IQ4_NL", True)]  # these are the size of MLX's 4 bits
     rows += [
-        Row(LLAMA_CPP, matching_tokens=MATCHING_TOKENS, gguf_type=kind, pure=pure)
+        Row(LLAMA_CPP, main, matching_tokens=MATCHING_TOKENS, gguf_type=kind, pure=pure)
         for kind, pure in gguf_types
     ]
-    others = [model for model in MODELS if model != MAIN_MODEL]
+    others = [model for model in MODELS if model != main]
     return rows + [Row(series, model) for model in others for series in COMPARED_ON_EVERY_TEXT]

@@ -8,24 +8,25 @@ from quality_rows import (
     GPTQ,
     IMATRIX,
     LLAMA_CPP,
-    MAIN_MODEL,
     MODELS,
     PROSE,
     SERIES,
     TEXTS,
     Result,
     Row,
+    model_name,
 )
 
 Results = Mapping[Row, Result]
 
 
-def markdown_tables(results: Results, text: str, calibration: str) -> str:
+def markdown_tables(results: Results, main: str, text: str, calibration: str) -> str:
+    mine = {row: result for row, result in results.items() if row.model == main}
     parts = [
-        f"{_model_name(MAIN_MODEL)} on {text}. Matching text is from {calibration}. The ratio is "
+        f"{model_name(main)} on {text}. Matching text is from {calibration}. The ratio is "
         "to the KL of mlx-lm's default at the same bits, or at 4 bits for a budget or llama.cpp. "
-        + _source_perplexities(results),
-        _table_of_methods(results),
+        + _source_perplexities(mine),
+        _table_of_methods(mine),
         f"KL at 4 bits, with the shipped calibration text. Prose is {text}, code is from Python's "
         "standard library, and chat is MT-Bench's reasoning and maths with GPT-4's answers.",
         _table_of_texts(results),
@@ -36,9 +37,10 @@ def markdown_tables(results: Results, text: str, calibration: str) -> str:
 def _table_of_methods(results: Results) -> str:
     lines = []
     for row, result in results.items():
-        if row.model != MAIN_MODEL:
-            continue
-        score, default = result.scores[PROSE], _kl(results, Row(DEFAULT, bits=row.bits), PROSE)
+        score, default = (
+            result.scores[PROSE],
+            _kl(results, Row(DEFAULT, row.model, row.bits), PROSE),
+        )
         figures = [f"{score.bits_per_weight:.2f}", _digits(score.kl), _ratio(score.kl, default)]
         figures += [f"{score.perplexity:.2f}", f"{score.top1:.1%}"]
         lines.append([row.label, _calibration(row), *figures, result.note])
@@ -52,7 +54,8 @@ def _table_of_texts(results: Results) -> str:
         for text in TEXTS:
             kl = {s: _kl(results, Row(s, model), text) for s in COMPARED_ON_EVERY_TEXT}
             figures = [*map(_digits, kl.values()), _ratio(kl[GPTQ], kl[IMATRIX])]
-            lines.append([_model_name(model), text, *figures])
+            if any(figures):
+                lines.append([model_name(model), text, *figures])
     titles = [SERIES[series] for series in COMPARED_ON_EVERY_TEXT]
     return _table(["Model", "Text", *titles, "gptq / imatrix"], "llrrrr", lines)
 
@@ -61,7 +64,6 @@ def _source_perplexities(results: Results) -> str:
     runs = {
         "llama.cpp" if row.series == LLAMA_CPP else "transformers": result.scores[PROSE]
         for row, result in results.items()
-        if row.model == MAIN_MODEL
     }
     figures = [f"{score.source_perplexity:.2f} in {name}" for name, score in runs.items()]
     return f"Unquantized, the perplexity is {' and '.join(figures)}." if figures else ""
@@ -84,10 +86,6 @@ def _digits(kl: float | None) -> str:
 
 def _ratio(kl: float | None, other: float | None) -> str:
     return "" if kl is None or other is None else f"{kl / other:.3f}"
-
-
-def _model_name(model: str) -> str:
-    return MODELS[model].partition("/")[2]
 
 
 def _table(titles: Sequence[str], sides: str, lines: Sequence[Sequence[str]]) -> str:
