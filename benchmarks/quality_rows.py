@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "135M-base": "HuggingFaceTB/SmolLM2-135M",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
-LLAMAS = ("135M", "135M-base", "360M")  # the peers' rows need one of these
+LLAMAS = ("135M", "360M")  # the peers' rows need one of these
 TEXTS = PROSE, CODE, CHAT = ("prose", "code", "chat")
 WINDOW_TOKENS = 256
 MATCHING_TOKENS = 16384
