@@ -77,15 +77,13 @@ class Tokenizer:
     ) -> str:
         """A conversation as the model's template writes it, BOS included."""
         try:
-            render = self.backend.apply_chat_template
+            render = functools.partial(self.backend.apply_chat_template, tokenize=False)
             if self._template_module:
                 module = importlib.import_module(f"mlx_lm.chat_templates.{self._template_module}")
                 render = module.apply_chat_template
             extras = {"tools": list(tools)} if tools else {}
             turns = [dict(message) for message in messages]
-            return str(
-                render(turns, tokenize=False, add_generation_prompt=add_generation_prompt, **extras)
-            )
+            return str(render(turns, add_generation_prompt=add_generation_prompt, **extras))
         except Exception as error:  # a template may raise anything
             raise MlxqError(f"The chat template of {self.name} failed: {error}") from error
 

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx_lm.tokenizer_utils import load as stock_tokenizer
 from tiny_checkpoints import EOS, update_json, write_tokenizer
 from tiny_families import sentencepiece_model
 from tiny_runners import BOS, TURN_END, add_chat_template
@@ -126,3 +127,13 @@ def test_tokenizer_code_is_refused_unless_it_is_olmos_which_is_not_needed(tmp_pa
     update_json(tmp_path / "tokenizer_config.json", tokenizer_class="OwnTokenizer")
     with pytest.raises(MlxqError, match="--trust-remote-code"):
         load_folder_tokenizer(tmp_path, {"model_type": "own"})
+
+
+def test_a_template_that_mlx_lm_keeps_as_python_renders_as_it_does_there(tmp_path):
+    write_tokenizer(tmp_path)
+    update_json(tmp_path / "tokenizer_config.json", chat_template_type="deepseek_v32")
+    messages = [{"role": "user", "content": "Hi"}]
+    expected = stock_tokenizer(tmp_path).apply_chat_template(
+        messages, add_generation_prompt=True, enable_thinking=True
+    )
+    assert load_folder_tokenizer(tmp_path, {}).encode_chat(messages) == expected
