@@ -11,6 +11,7 @@ from mlxq.conversion.evidence import Inputs, token_weights
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.solving import Solver
 from mlxq.conversion.weight_files import WeightFiles
+from mlxq.corpus.checks import check_windows
 from mlxq.cpu.arrays import floats, rows, view
 from mlxq.errors import MlxqError
 from mlxq.network.layers import ALL, Call
@@ -18,7 +19,6 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.gptq import Moments
 from mlxq.quantize.packing import Floats
 
-_CHECK_SHARE = 8  # one window in this many chooses the damping
 _ERROR_ROWS = 128  # tokens on which a layer's output error is measured
 
 
@@ -42,11 +42,11 @@ class CalibrationPass:
 
     def run(self, windows: NDArray[np.int32]) -> None:
         count = len(windows)
-        self._fitted_share = (count - max(1, count // _CHECK_SHARE), count) if count > 1 else (7, 8)
+        checks = check_windows(count)
+        self._fitted_share = (count - int(checks.sum()), count) if count > 1 else (7, 8)
         self._clean = slice(0, count) if self._feedback else ALL
         self._actual = slice(count, None) if self._feedback else ALL
         if self._feedback:
-            checks = np.arange(count) % _CHECK_SHARE == _CHECK_SHARE - 1
             windows = np.tile(windows[np.argsort(checks, kind="stable")], (2, 1))
         hidden = self._streamed.forward(windows, self._tap)
         self._shared = None

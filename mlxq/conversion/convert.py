@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxq.conversion.job import Job, prepare
-from mlxq.conversion.memory import bounded_cache, warn_if_short_of_memory
+from mlxq.conversion.memory import bounded_cache
 from mlxq.conversion.request import Request
 from mlxq.conversion.weight_files import started_as
 from mlxq.conversion.weights import write_weights
@@ -41,7 +41,6 @@ def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report |
     job = prepare(request, listener, writes)
     if ranks and len(set(ranks.all_gather(job.fingerprint.encode()))) > 1:
         raise MlxqError("The ranks differ in their source, flags, text or version of mlxq.")
-    warn_if_short_of_memory(job, listener)
     if ranks and not writes:
         _assist(job, ranks, listener)
         return job.output, None

@@ -6,16 +6,20 @@ from pathlib import Path
 
 from mlxq.conversion.budget import fit_budget
 from mlxq.conversion.float_type import choose_storage
+from mlxq.conversion.memory import peak_bytes, warn_if_short_of_memory
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.side_files import CARD
 from mlxq.converters.source import open_checkpoint
+from mlxq.corpus.checks import with_unseen_checks
 from mlxq.corpus.windows import Windows, calibration_windows
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.runtime.context_limit import window_length
+from mlxq.report.card import edited_card
+from mlxq.runtime.context_limit import vocabulary_rows, window_length
 from mlxq.staging import check_output
 from mlxq.tokenizer import Tokenizer, load_tokenizer
 from mlxq.version import __version__
@@ -52,8 +56,8 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     recipe = request.recipe
     checkpoint = open_checkpoint(request.source, request.options, listener)
     origin = checkpoint.origin
+    output = request.output_for(origin)
     if writes:
-        output = request.output_for(origin)
         check_output(output, force=request.force, sources=request.inputs(origin))
     if checkpoint.quantized:
         listener.warn(
@@ -70,6 +74,9 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     if recipe.calibrates:
         file = recipe.calibration
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
+        if recipe.method == "gptq" and file is not None:
+            windows = with_unseen_checks(windows, tokenizer, file, listener)
+    warn_if_short_of_memory(peak_bytes(streamed, recipe, windows), listener)
 
     def sample() -> Windows:
         if windows is None:
@@ -79,9 +86,8 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     plan = plan_layers(network, streamed.layers, recipe, listener, streamed.wiring.float_only)
     plan = replace(plan, storage=choose_storage(streamed, recipe.dtype, sample, listener))
     if recipe.has_budget and windows is not None:
-        plan = fit_budget(
-            plan, recipe, checkpoint.files, streamed, _some(windows, _PROBE_TOKENS), listener
-        )
+        kept = {**checkpoint.files, CARD: edited_card(output) or b""}
+        plan = fit_budget(plan, recipe, kept, streamed, _some(windows, _PROBE_TOKENS), listener)
     return Job(request, checkpoint, streamed, tokenizer, windows, length, plan)
 
 
@@ -91,11 +97,13 @@ def _warn_of_chat_faults(
     """The tokenizer's files are copied as they are, so these would only show in generation."""
     if tokenizer.has_chat_template:
         try:
-            tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+            tokenizer.render_chat(
+                [{"role": "user", "content": "Hello"}], add_generation_prompt=True
+            )
         except MlxqError as error:
             listener.warn(f"{error} (on a plain user message). Generating may need --raw.")
-    tables = [layer.shape[0] for layer in streamed.layers.values() if layer.kind == "embedding"]
-    if tables and (tokenizer.backend.eos_token_id or 0) >= max(tables):
+    rows = vocabulary_rows(streamed.network.model)
+    if rows is not None and (tokenizer.backend.eos_token_id or 0) >= rows:
         listener.warn(
             f"The eos_token of {tokenizer.name}, {tokenizer.backend.eos_token!r}, is not among the "
             "model's tokens, so it will never end an answer."
@@ -103,5 +111,5 @@ def _warn_of_chat_faults(
 
 
 def _some(windows: Windows, tokens: int) -> Windows:
-    """Evenly spaced ones, with at least `tokens` tokens if there are so many."""
-    return windows[:: max(1, windows.size // tokens)]
+    """Evenly spaced ones, just enough for `tokens` tokens if there are so many."""
+    return windows[:: max(1, windows.size // tokens)][: -(-tokens // windows.shape[1])]

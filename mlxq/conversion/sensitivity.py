@@ -13,13 +13,14 @@ from mlxq.conversion.evidence import Inputs, token_weights
 from mlxq.corpus.windows import Windows
 from mlxq.cpu.arrays import Floats, view
 from mlxq.errors import MlxqError
-from mlxq.listener import Listener
+from mlxq.listener import Listener, Quiet
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.derivatives import product
 from mlxq.report.layer_losses import loss_of
-from mlxq.report.probe import by_window, probe
+from mlxq.report.probe import TASK, by_window, probe
 
+_TOKENS_AT_ONCE = 512  # a backward pass holds about ten times what a forward one does
 _ROW_FLOOR = 0.1  # of the mean: a row that this text left unused is used by other text
 
 
@@ -105,7 +106,13 @@ def measure_sensitivities(
         use.rows[0] += inputs.sum(axis=1) @ outputs
         use.columns[0] += outputs.sum(axis=1) @ inputs
 
-    probe(streamed, windows, visit, listener, visit_head)
+    step = max(1, _TOKENS_AT_ONCE // windows.shape[1])
+    try:
+        for start in range(0, len(windows), step):
+            listener.progress(TASK, start, len(windows))
+            probe(streamed, windows[start : start + step], visit, Quiet(), visit_head)
+    finally:
+        listener.progress(TASK, len(windows), len(windows))
     if not all(np.isfinite(use.rows).all() for found in uses.values() for use in found.values()):
         raise MlxqError("The model's gradients overflow.")
     return {

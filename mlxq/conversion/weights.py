@@ -22,7 +22,8 @@ def write_weights(
     plan, streamed = job.plan, job.streamed
     quantized = [name for name in streamed.order if plan.precisions[name]]
     solver = Solver(plan.storage, ranks)
-    with bounded_cache(cache_bytes(job)), WeightFiles(folder, plan, journal) as files:
+    cache = cache_bytes(streamed, job.request.recipe, job.windows)
+    with bounded_cache(cache), WeightFiles(folder, plan, journal) as files:
         if files.written:
             listener.note(f"Resuming: {len(files.written)} of {len(quantized)} layers are done.")
 

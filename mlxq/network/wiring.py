@@ -20,6 +20,7 @@ class Wiring:
     plain_head: bool  # the head's output is the logits, with no scaling or cap after it
     streams: Mapping[str, str]  # a layer whose output is added to a norm's input -> that norm
     float_only: frozenset[str]  # layers that the model's class cannot run when they are packed
+    widest: int  # the most values that one token has at a layer, in all its experts; head aside
 
 
 @contextmanager
@@ -66,6 +67,8 @@ def trace(
     is_head = last is not None and last.role == "linear" and last_output.shape == logits.shape
     products = [call for call, _ in calls if call.role != "embedding"]
     counts = Counter(call.layer.name for call in products)
+    inner = calls[:-1] if is_head else calls
+    sizes = [array.size for call, output in inner for array in (call.inputs, output)]
     return Wiring(
         order=tuple(dict.fromkeys(call.layer.name for call, _ in calls)),
         called_once=frozenset(
@@ -75,6 +78,7 @@ def trace(
         plain_head=last_output is logits,
         streams=streams,
         float_only=_float_only(model, layers),
+        widest=max(sizes, default=0) // tokens.size,
     )
 
 

@@ -55,7 +55,7 @@ class BackwardPass:
             self._steps.append(
                 _Step(block, tuple(map(_snapshot, args)), kept, self._scratch.tell())
             )
-            np.save(self._scratch, np.asarray(x))
+            self._set_aside(x)
             self._last_result = run(x, *args, **keywords)
             return self._last_result
 
@@ -73,6 +73,13 @@ class BackwardPass:
             x = mx.array(np.load(self._scratch))
             gradient = self._pull(_rerun(step), x, gradient, visit)
         self._pull(self._before_blocks, mx.zeros(1), gradient, visit)
+
+    def _set_aside(self, stream: mx.array) -> None:
+        try:
+            np.save(self._scratch, np.asarray(stream))
+        except OSError as error:
+            cause = f"a temporary file cannot be written ({error}). Set TMPDIR to another folder"
+            raise OSError(error.errno, cause, tempfile.gettempdir()) from error
 
     def _before_blocks(self, _: mx.array) -> mx.array:
         def stop(block: nn.Module, run: Any, x: mx.array, *args: Any, **keywords: Any) -> Any:
@@ -134,7 +141,7 @@ class BackwardPass:
 
 @contextmanager
 def backward_pass(streamed: StreamedNetwork, windows: Windows) -> Iterator[BackwardPass]:
-    with tempfile.TemporaryFile(prefix="mlxq-") as scratch:
+    with tempfile.TemporaryFile(buffering=0, prefix="mlxq-") as scratch:
         yield BackwardPass(streamed, windows, scratch)
 
 

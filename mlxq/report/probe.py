@@ -20,7 +20,7 @@ from mlxq.report.derivatives import Visit
 from mlxq.report.divergence import log_probabilities, row_chunks
 from mlxq.report.gradients import backward_pass
 
-_TASK = "Weighing each layer"
+TASK = "Weighing each layer"
 
 
 def probe(
@@ -39,12 +39,12 @@ def probe(
 
     def forward(call: Call) -> mx.array:
         reached.add((call.layer.name, False))
-        listener.progress(_TASK, len(reached), total)
+        listener.progress(TASK, len(reached), total)
         return call.apply(call.weight())
 
     def backward(call: Call, weight: mx.array, gradient: mx.array) -> None:
         reached.add((call.layer.name, True))
-        listener.progress(_TASK, len(reached), total)
+        listener.progress(TASK, len(reached), total)
         visit(call, weight, gradient)
 
     try:
@@ -55,7 +55,7 @@ def probe(
                 _through_head(streamed, states, visit_head).reshape(hidden.shape), backward
             )
     finally:
-        listener.progress(_TASK, total, total)
+        listener.progress(TASK, total, total)
     return states
 
 

@@ -75,12 +75,17 @@ def remedies(report: Report) -> list[str]:
     if report.quality is None or report.quality.kl < _DEGRADED_KL or report.bits is None:
         return []
     flags = []
-    if culprits := _culprits(report):
+    budget = {"--bpw", "--max-size"}.intersection((report.command or "").split())
+    # A budget has already given each layer the bits that it can spare.
+    if not budget and (culprits := _culprits(report)):
         flags.append(" ".join(f"--layer {_quoted(f'{layer.name}=8')}" for layer in culprits))
     if report.method != "gptq":
         flags.append("--method gptq" if report.method == "imatrix" else "--method imatrix")
-    if report.bits < 8:
+    if report.bits < 8 and not budget:
         flags.append(f"--bits {8 if report.bits >= 6 else report.bits + 1}")
+    if "--max-size" in budget:
+        flags.append("a larger --max-size")
+    elif report.bits < 8:
         flags.append(f"--bpw {report.bits_per_weight + 0.5:.1f}")
     return flags
 

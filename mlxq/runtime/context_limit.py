@@ -1,10 +1,12 @@
-"""How many tokens a model can see, and what happens past that."""
+"""How many tokens a model knows and can see, and what happens past that."""
 
 import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import mlx.nn as nn
 
 from mlxq.network.build import Network
 
@@ -62,3 +64,13 @@ def _stated_length(config: Mapping[str, Any]) -> int | None:
         original = scaling.get("original_max_position_embeddings") or length
         return max(length, int(original * (scaling.get("factor") or 1)))
     return length
+
+
+def vocabulary_rows(network: nn.Module) -> int | None:
+    """The rows of the token embedding, past which MLX would read other memory without a word."""
+    tables = [
+        (module.weight.shape[0], name)
+        for name, module in network.named_modules()
+        if isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
+    ]
+    return max((rows for rows, name in tables if not POSITION_TABLE.search(name)), default=None)

@@ -13,7 +13,7 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.runtime.assembly import assemble
 from mlxq.runtime.context import KV_BITS, Context
-from mlxq.runtime.context_limit import POSITION_TABLE, context_limit
+from mlxq.runtime.context_limit import context_limit, vocabulary_rows
 from mlxq.runtime.folder import ModelFolder, find_folder
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.speculation import check_draft
@@ -55,7 +55,7 @@ def prepare(
 ) -> LoadedModel:
     """Read the tokenizer and the weights. A network that is not whole lacks some of its blocks."""
     tokenizer = load_folder_tokenizer(folder.path, folder.config, trust_remote_code)
-    limit, vocabulary = context_limit(network, folder.config), _vocabulary(network)
+    limit, vocabulary = context_limit(network, folder.config), vocabulary_rows(network)
     try:
         if not backend.on_cpu():
             mx.eval(network.parameters())  # or the first Metal command times out on the disk
@@ -86,13 +86,3 @@ def with_draft(
     draft = load(name, trust_remote_code=trust_remote_code, listener=listener)
     check_draft(model, draft)
     return dataclasses.replace(model, draft=draft)
-
-
-def _vocabulary(network: nn.Module) -> int | None:
-    """The rows of the token embedding, past which MLX would read other memory without a word."""
-    tables = [
-        (module.weight.shape[0], name)
-        for name, module in network.named_modules()
-        if isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
-    ]
-    return max((rows for rows, name in tables if not POSITION_TABLE.search(name)), default=None)

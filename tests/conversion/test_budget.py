@@ -1,12 +1,23 @@
+import io
 import re
+import sys
+import tempfile
 
 import pytest
 from converted import layers, snapshot, weight_bytes
 from stock_mlx_lm import stock_error
 from tiny_checkpoints import llama
+from tiny_runners import random_folder
 
 import mlxq
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
+from mlxq.listener import Quiet
+from mlxq.network.build import build_network
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.report.record import read_report
+from mlxq.report.verdict import remedies
 
 PARAMETERS = sum(weight.size for weight in llama()[1].values())
 
@@ -68,3 +79,50 @@ def test_a_fixed_layer_gets_its_share_of_the_blame(source, out):
     mlxq.convert(source, out, bpw=8, layers={"embed_tokens": 3})
     shares = {name: layer["kl"] for name, layer in layers(out).items()}
     assert shares["model.embed_tokens"] > 0.9 * sum(shares.values())
+
+
+def test_max_size_counts_a_card_that_is_kept(source, out, listener):
+    mlxq.convert(source, out, method="rtn")
+    (out / "README.md").write_text("My notes.\n" * 6000)
+    mlxq.convert(source, out, max_size="300kB", force=True, listener=listener)
+    assert (out / "README.md").stat().st_size == 60_000
+    assert sum(file.stat().st_size for file in out.iterdir()) <= 300_000
+
+
+@pytest.mark.parametrize(
+    ("budget", "advice"),
+    [({"bpw": 3}, "--bpw 3.5"), ({"max_size": "200kB"}, "a larger --max-size")],
+)
+def test_the_advice_under_a_budget_can_be_followed(
+    source, out, listener, monkeypatch, budget, advice
+):
+    monkeypatch.setattr("mlxq.report.verdict._DEGRADED_KL", 0)
+    mlxq.convert(source, out, listener=listener, **budget)
+    assert remedies(read_report(out)) == ["--method gptq", advice]
+
+
+def test_a_shortage_of_memory_is_told_before_the_backward_pass(source, out, listener, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mlxq.conversion.memory._PROGRAM_BYTES", 10**15)
+    monkeypatch.setattr("mlxq.conversion.budget.measure_sensitivities", killed)
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.convert(source, out, bpw=4, listener=listener)
+    assert "of memory" in listener.warnings[0]
+
+
+def test_the_memory_estimate_counts_every_expert_that_a_token_goes_to(tmp_path):
+    experts = {"num_experts": 8, "moe_intermediate_size": 256, "num_experts_per_tok": 4}
+    sparse = {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
+    random_folder(source := tmp_path / "source", "qwen3_moe", **experts, **sparse)
+    network = build_network(open_checkpoint(str(source), SourceOptions(), Quiet()), Quiet())
+    assert StreamedNetwork(network).wiring.widest == 4 * 256
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_temporary_folder_is_named(cli, source, out, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: io.FileIO("/dev/full", "r+"))
+    refused = cli("convert", source, "-o", out, "--bpw", "4")
+    assert refused.status == 1
+    assert tempfile.gettempdir() in refused.err and "TMPDIR" in refused.err

@@ -167,3 +167,15 @@ def test_expert_products_on_a_gpu_are_those_of_gather_mm(monkeypatch):
     experts = mx.array(np.random.default_rng(0).integers(0, 3, (2, 5, 2), np.uint32))
     theirs = mx.gather_mm(x, matrices, rhs_indices=experts)
     np.testing.assert_allclose(expert_products(x, matrices, experts), theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [256, 1024, 2048])
+@pytest.mark.parametrize("text", ["0123456789," * 500, "abc def " * 700], ids=["digits", "words"])
+def test_gptq_on_text_that_repeats_itself_does_no_harm(source, tmp_path, text, tokens, listener):
+    (file := tmp_path / "text.txt").write_text(text)
+    options = {"calibration": file, "calibration_tokens": tokens, "listener": listener}
+    plain = mlxq.convert(source, tmp_path / "imatrix", **options)
+    assert not listener.warnings
+    fed_back = mlxq.convert(source, tmp_path / "gptq", method="gptq", **options)
+    assert f"{file} repeats itself" in listener.warnings[0]
+    assert stock_error(fed_back, source) < stock_error(plain, source)

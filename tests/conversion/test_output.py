@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from converted import layers, snapshot, weight_bytes
 from loopback_ranks import finish, mlxq_command, run_commands, run_ranks, started_ranks
-from tiny_checkpoints import update_json
+from tiny_checkpoints import gpt2, llama, save, update_json
 
 import mlxq
 from mlxq.staging import staged_folder
@@ -163,9 +163,17 @@ def test_a_full_disk_keeps_the_work_of_gptq(source, out, monkeypatch):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"chat_template": "{% for %}"}, "chat template"), ({"eos_token": "<|end|>"}, "'<|end|>'")],
+    [
+        ({"chat_template": "{% for %}"}, "chat template"),
+        ({"chat_template": "{% if add_generation_prompt %}{{ 1 + 'a' }}{% endif %}"}, "template"),
+        ({"eos_token": "<|end|>"}, "'<|end|>'"),
+    ],
 )
-def test_a_fault_that_would_show_only_in_chat_is_warned_of(source, out, listener, settings, cause):
+@pytest.mark.parametrize("model", [llama, gpt2])
+def test_a_fault_that_would_show_only_in_chat_is_warned_of(
+    tmp_path, out, listener, model, settings, cause
+):
+    save(source := tmp_path / "source", model())
     update_json(source / "tokenizer_config.json", **settings)
     mlxq.convert(source, out, method="rtn", listener=listener)
     (warning,) = listener.warnings
