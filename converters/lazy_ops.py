@@ -9,14 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.cpu.arrays import view
 
 
 def is_same(first: LazyTensor, second: LazyTensor) -> bool:
     """Whether two tensors are equal, with only one in memory at a time."""
 
     def digest(tensor: LazyTensor) -> bytes:
-        array = mx.contiguous(tensor.load().reshape(-1))
-        return hashlib.sha256(np.asarray(array.view(mx.uint8)).data).digest()
+        return hashlib.sha256(np.ascontiguousarray(view(tensor.load())).data).digest()
 
     alike = (first.shape, first.dtype) == (second.shape, second.dtype)
     return alike and (first.size == 0 or digest(first) == digest(second))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
+import numpy as np
 
 from mlxq import limits
 from mlxq.converters import meta_layout
@@ -20,6 +20,7 @@ from mlxq.converters.tokenizer_conversion import special_ids
 from mlxq.converters.tokenizer_search import find_tokenizer
 from mlxq.converters.weight_files import USUAL_NAMES, read_weights
 from mlxq.converters.wording import listed
+from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 from mlxq.textfiles import read_json_object
 
@@ -162,9 +163,10 @@ def _join(
 
 def _copies_differ(name: str, first: LazyTensor, other: LazyTensor) -> bool:
     """Training lets the copies of a norm drift a little apart. More than that is refused."""
-    one, two = (tensor.load().astype(mx.float32).reshape(-1) for tensor in (first, other))
-    distance = mx.linalg.norm(one - two)
-    if not distance <= 0.1 * mx.linalg.norm(one):
+    one, two = (floats(tensor.load()) for tensor in (first, other))
+    with np.errstate(all="ignore"):
+        distance, length = np.linalg.norm(one - two), np.linalg.norm(one)
+    if not distance <= 0.1 * length:
         raise MlxqError(
             f"{other.file} and {first.file.name} hold different values of {name}. "
             "One is damaged, or they are shards of different models."

@@ -6,9 +6,6 @@ computed result runs it again with only those inputs real.
 """
 
 import copy
-import io
-import re
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
@@ -18,8 +15,7 @@ import mlx.nn as nn
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.lazy_ops import read_all_ahead
 from mlxq.errors import MlxqError
-
-_EDGE = re.compile(r'^"?(\w+)"? -> "?(\w+)"?$', re.MULTILINE)
+from mlxq.graph import lineage
 
 
 def sanitized(
@@ -40,7 +36,8 @@ def sanitized(
     results = _run(model, stand_ins, tensors)
     dropped = [(module, key, child) for module, key, child in children if key not in module]
     weights, made_from = {}, {}
-    for name, (inputs, untouched) in _trace(stand_ins, results).items():
+    for name, found in lineage(stand_ins, results).items():
+        inputs, untouched = sorted(found.inputs), found.unchanged
         first = tensors[inputs[0]] if inputs else next(iter(tensors.values()))
         shape, dtype = tuple(results[name].shape), results[name].dtype
         ahead = partial(read_all_ahead, [tensors[source] for source in inputs])
@@ -71,30 +68,3 @@ def _stand_in(tensor: LazyTensor) -> mx.array:
     """NaN where the type has it, so that a stand-in that reached a weight would be refused."""
     value = float("nan") if mx.issubdtype(tensor.dtype, mx.floating) else 0
     return mx.broadcast_to(mx.array(value, tensor.dtype), tensor.shape)
-
-
-def _trace(
-    inputs: Mapping[str, mx.array], outputs: Mapping[str, mx.array]
-) -> dict[str, tuple[list[str], bool]]:
-    """For each output: the inputs that it depends on, and whether it is one of them unchanged."""
-    labels = {f"in_{n}": name for n, name in enumerate(inputs)}
-    named = {label: inputs[name] for label, name in labels.items()}
-    # An array has one name in the graph, so each output gets a node of its own.
-    named |= {f"out_{n}": mx.stop_gradient(array) for n, array in enumerate(outputs.values())}
-    graph = io.StringIO()
-    mx.export_to_dot(graph, **named)
-    parents = defaultdict(list)
-    for parent, child in _EDGE.findall(graph.getvalue()):
-        parents[child].append(parent)
-    traced = {}
-    for n, name in enumerate(outputs):
-        (start,) = parents[parents[f"out_{n}"][0]]
-        found, seen, waiting = [], {start}, [start]
-        while waiting:
-            if (node := waiting.pop()) in labels:
-                found.append(labels[node])
-                continue
-            waiting += [parent for parent in parents[node] if parent not in seen]
-            seen.update(parents[node])
-        traced[name] = sorted(set(found)), start in labels
-    return traced

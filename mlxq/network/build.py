@@ -14,6 +14,7 @@ from mlx.utils import tree_flatten
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.sanitize import sanitized, sanitized_names
 from mlxq.converters.wording import listed
+from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.mlx_lm_bridge import build_model
@@ -142,7 +143,7 @@ def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None
 
 def _is_zeros(array: mx.array) -> bool:
     """What a downloader leaves, if it sets the file's size first and is then stopped."""
-    data = np.asarray(array.reshape(-1).view(mx.uint8))
+    data = view(array).reshape(-1).view(np.uint8)
     return not (data[:_GLANCE_BYTES].any() or data.any())
 
 
