@@ -1,6 +1,6 @@
 """The time and memory of conversion, beside mlx-lm in the same run.
 
-    python benchmarks/scale.py [--work DIR] [--parts time gptq depth ranks 7b]
+    python -m benchmarks.scale [--work DIR] [--parts time gptq depth ranks 7b]
 
 Every figure is of a whole command in a new process: wall time, and peak resident memory.
 The 7b part needs 18 GB of disk.

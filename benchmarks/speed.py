@@ -1,6 +1,6 @@
 """Generation speed on this CPU, beside llama.cpp and stock mlx-lm in the same run.
 
-    python benchmarks/speed.py [--work DIR] [--parts llama.cpp lookup mlx-lm kl] [--rounds 3]
+    python -m benchmarks.speed [--work DIR] [--parts llama.cpp lookup mlx-lm kl] [--rounds 3]
 
 mlxq is timed through its generation loop, with sampling and text, on its default 4-bit conversion.
 llama.cpp runs pure Q4_0 on as many threads (OMP_NUM_THREADS sets both), with flash attention on
@@ -28,7 +28,6 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from scipy.special import log_softmax
 
-from mlxq.corpus.windows import held_out_windows
 from mlxq.cpu import backend
 from mlxq.cpu.threads import thread_count
 from mlxq.listener import Listener
@@ -38,6 +37,7 @@ from mlxq.runtime.loading import load
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompts import Prompt, encode_prompt
+from mlxq.text.windows import held_out_windows
 
 SMOLS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 GPT2 = "openai-community/gpt2"
@@ -100,7 +100,7 @@ def show(what: str, ours: float, peer: str, theirs: float) -> None:
 
 
 def beside_llama_cpp(bench: Bench) -> None:
-    import llama_cpp_peer
+    from benchmarks import llama_cpp_peer
 
     print(llama_cpp_peer.build_description())
     for hub_id in SMOLS:

@@ -1,8 +1,13 @@
 """Which files of a Hub repository a source needs. Repositories often hold a model several times."""
 
-from mlxq.converters import side_files
-from mlxq.converters.quantized_sources import SETTINGS_FILES
-from mlxq.converters.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights, read_index
+from mlxq.converters.containers import side_files
+from mlxq.converters.containers.weight_files import (
+    INDEX_SUFFIX,
+    USUAL_NAMES,
+    could_be_weights,
+    read_index,
+)
+from mlxq.converters.quantized.expand import SETTINGS_FILES
 from mlxq.hub.download import Located, locate
 from mlxq.listener import Listener
 

@@ -37,3 +37,11 @@ def concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
 def read_all_ahead(parts: Sequence[LazyTensor]) -> None:
     for part in parts:
         part.read_ahead()
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    """With its last two axes swapped; one of fewer axes is left for the caller to refuse."""
+    if len(tensor.shape) < 2:
+        return tensor
+    *stack, rows, columns = tensor.shape
+    return tensor.then(lambda array: array.swapaxes(-1, -2), (*stack, columns, rows))

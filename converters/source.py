@@ -3,22 +3,22 @@
 from dataclasses import replace
 from typing import Protocol
 
-from mlxq.converters import (
-    hub_files,
+from mlxq.converters import hub_files
+from mlxq.converters.adapters.merge import ADAPTER_CONFIG, with_adapter
+from mlxq.converters.architectures.stop_tokens import warn_of_unreachable_stops
+from mlxq.converters.checkpoint import Checkpoint, SourceOptions
+from mlxq.converters.containers import side_files
+from mlxq.converters.containers.byte_ranges import refuse_placeholder
+from mlxq.converters.formats import (
     huggingface,
     int8_manifest,
     llama2c,
     meta_llama,
     olmo,
     plain_gpt,
-    side_files,
     weight_manifest,
 )
-from mlxq.converters.adapters import ADAPTER_CONFIG, with_adapter
-from mlxq.converters.byte_ranges import refuse_placeholder
-from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.source_files import Source
-from mlxq.converters.stop_tokens import warn_of_unreachable_stops
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.converters import side_files
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, Origin, SourceOptions
-from mlxq.converters.tokenizer_conversion import convert_tokenizer
-from mlxq.converters.weight_files import Weights, read_weights
+from mlxq.converters.containers import side_files
+from mlxq.converters.containers.weight_files import Weights, read_weights
+from mlxq.converters.tokenizers.conversion import convert_tokenizer
+from mlxq.files.textfiles import read_json_object
 from mlxq.listener import Listener
-from mlxq.textfiles import read_json_object
 
 
 @dataclass(frozen=True)

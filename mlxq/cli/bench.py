@@ -13,7 +13,7 @@ from mlxq.errors import MlxqError
 from mlxq.sizes import format_size
 
 if TYPE_CHECKING:
-    from mlxq.runtime.timing import Speed
+    from mlxq.runtime.bench.timing import Speed
 
 _MOST_TOKENS = 2**24
 
@@ -40,9 +40,9 @@ def command(
 
     import mlx.core as mx
 
-    from mlxq.runtime.benchmark import measure_model, workload_for
-    from mlxq.runtime.stock_timing import measure_stock
-    from mlxq.runtime.team import leading
+    from mlxq.runtime.bench.benchmark import measure_model, workload_for
+    from mlxq.runtime.bench.stock_timing import measure_stock
+    from mlxq.runtime.distributed.team import leading
 
     with ConsoleListener() as listener:
         with leading(name, revision, None, kv_bits, trust_remote_code, listener) as loaded:

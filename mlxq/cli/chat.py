@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mlxq.cli import generation_flags as flags
 from mlxq.cli.console import ConsoleListener, say
-from mlxq.cli.streaming import stream_text
+from mlxq.cli.live_text import stream_text
 
 if TYPE_CHECKING:
     from mlxq.runtime.conversation import Conversation
@@ -35,8 +35,8 @@ def command(
 ) -> None:
     """Talk with a model, one line at a time."""
     from mlxq.runtime.conversation import Conversation
+    from mlxq.runtime.distributed.team import leading
     from mlxq.runtime.options import GenerationOptions
-    from mlxq.runtime.team import leading
 
     name = flags.model_name(model, model_alias)
     options = GenerationOptions(

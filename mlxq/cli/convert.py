@@ -117,8 +117,8 @@ def _run(
     from mlxq.cli.upload import print_upload
     from mlxq.conversion.convert import run_conversion
     from mlxq.conversion.job import prepare
-    from mlxq.publish.upload import check_destination, upload_folder
     from mlxq.ranks import join_ranks
+    from mlxq.upload.upload import check_destination, upload_folder
 
     ranks = join_ranks()
     if repo is not None and (ranks is None or ranks.rank == 0):

@@ -11,7 +11,7 @@ from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
 
 if TYPE_CHECKING:
-    from mlxq.report.comparison import Score
+    from mlxq.evaluate.comparison import Score
 
 
 def command(
@@ -36,7 +36,7 @@ def command(
 ) -> None:
     """Score models against their source: KL, perplexity and top-1 agreement."""
     from mlxq.converters.checkpoint import SourceOptions
-    from mlxq.report.comparison import compare_models
+    from mlxq.evaluate.comparison import compare_models
 
     changes = source_flags.parse_settings(settings)
     options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)

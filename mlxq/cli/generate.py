@@ -8,7 +8,7 @@ import typer
 
 from mlxq.cli import generation_flags as flags
 from mlxq.cli.console import ConsoleListener
-from mlxq.cli.streaming import speed_line, stream_text
+from mlxq.cli.live_text import speed_line, stream_text
 from mlxq.errors import MlxqError
 
 
@@ -49,9 +49,9 @@ def command(
     if prompt is None and sys.stdin.isatty():
         raise MlxqError("Give a prompt with --prompt TEXT, or pipe one in.")
 
+    from mlxq.runtime.distributed.team import leading
     from mlxq.runtime.generation import Generation
     from mlxq.runtime.prompts import encode_prompt
-    from mlxq.runtime.team import leading
 
     with (
         ConsoleListener() as listener,
@@ -78,8 +78,8 @@ def command(
 def _read_stdin() -> str:
     """Without the one newline with which `echo` and editors end a text."""
     from mlxq import limits
+    from mlxq.files.textfiles import decode_text
     from mlxq.sizes import format_size
-    from mlxq.textfiles import decode_text
 
     data = sys.stdin.buffer.read(limits.TEXT_FILE_BYTES + 1)
     if len(data) > limits.TEXT_FILE_BYTES:

@@ -31,8 +31,8 @@ def command(
     """Show what a checkpoint holds and lacks, and its size at each bit width."""
     from mlxq.converters.checkpoint import SourceOptions
     from mlxq.converters.source import find_source
-    from mlxq.report.inspection import inspect_source
-    from mlxq.report.inspection_text import as_fields, as_lines
+    from mlxq.inspection.display import as_fields, as_lines
+    from mlxq.inspection.facts import inspect_source
 
     options = SourceOptions(revision, config, tokenizer, source_flags.parse_settings(setting))
     with ConsoleListener() as listener:

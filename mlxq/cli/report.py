@@ -53,7 +53,7 @@ def command(
             report = stored_report(model, listener)
         else:
             from mlxq.converters.checkpoint import SourceOptions
-            from mlxq.report.measuring import measured_report
+            from mlxq.evaluate.measuring import measured_report
 
             changes = source_flags.parse_settings(settings)
             options = SourceOptions(
@@ -62,8 +62,8 @@ def command(
             report = measured_report(model, source, options, listener)
 
     if html is not None:
+        from mlxq.files.staging import write_atomically
         from mlxq.report.page import report_page
-        from mlxq.staging import write_atomically
 
         write_atomically(html, report_page(report).encode(errors="replace"))
         print(printable(f"Wrote {html}"))

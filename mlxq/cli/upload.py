@@ -9,7 +9,7 @@ from mlxq.cli.console import ConsoleListener, printable
 from mlxq.sizes import format_size
 
 if TYPE_CHECKING:
-    from mlxq.publish.upload import Upload
+    from mlxq.upload.upload import Upload
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
     ] = False,
 ) -> None:
     """Publish a model and its card on the Hugging Face Hub."""
-    from mlxq.publish.upload import upload_folder
+    from mlxq.upload.upload import upload_folder
 
     with ConsoleListener() as listener:
         upload = upload_folder(model.expanduser(), repo, private, dry_run, listener)

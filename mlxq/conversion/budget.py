@@ -10,7 +10,6 @@ import numpy as np
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.sensitivity import Sensitivity, measure_sensitivities
-from mlxq.corpus.windows import Windows
 from mlxq.cpu.arrays import view, widen
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -18,6 +17,7 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.allocation import Choice, allocate
 from mlxq.quantize.packing import BITS, GROUP_SIZES, Precision, stored_bytes
 from mlxq.quantize.search import search
+from mlxq.text.windows import Windows
 
 _FEWEST_ROWS = 64
 _ROW_SHARE = 64  # of a tall layer, one row in this many is tried

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.conversion.evidence import Inputs, token_weights
+from mlxq.conversion.layer_writer import WeightFiles
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.solving import Solver
-from mlxq.conversion.weight_files import WeightFiles
-from mlxq.corpus.checks import check_windows
 from mlxq.cpu.arrays import floats, rows, view
 from mlxq.errors import MlxqError
 from mlxq.network.layers import ALL, Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.gptq import Moments
 from mlxq.quantize.packing import Floats
+from mlxq.text.validation import check_windows
 
 _ERROR_ROWS = 128  # tokens on which a layer's output error is measured
 

@@ -10,24 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxq.conversion.job import Job, prepare
+from mlxq.conversion.layer_writer import started_as
 from mlxq.conversion.memory import bounded_cache
 from mlxq.conversion.request import Request
-from mlxq.conversion.weight_files import started_as
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.checkpoint import SourceOptions
-from mlxq.converters.side_files import CARD
+from mlxq.converters.containers.side_files import CARD
 from mlxq.converters.source import open_checkpoint
-from mlxq.corpus.windows import held_out_windows
 from mlxq.errors import MlxqError
+from mlxq.evaluate.evaluation import evaluate
+from mlxq.evaluate.layer_losses import with_layer_losses
+from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.evaluation import evaluate
-from mlxq.report.layer_losses import with_layer_losses
 from mlxq.report.record import Calibration, LayerRecord, Report, Source, write_report
 from mlxq.report.verdict import DAMAGED_KL, damage_warning
-from mlxq.staging import check_free_space, staged_folder
+from mlxq.text.windows import held_out_windows
 
 _HELD_OUT_TOKENS = 1024
 _BLAME_TOKENS = 512

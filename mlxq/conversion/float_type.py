@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
+from mlxq.files.shards import dtype_name
 from mlxq.listener import Listener
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import FLOAT16_MAX, STORAGES, Storage
-from mlxq.shards import dtype_name
 
 _HEADROOM = 4  # other text may drive a value this many times higher
 _LOGIT_ROWS = 64

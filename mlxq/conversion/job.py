@@ -10,18 +10,18 @@ from mlxq.conversion.memory import peak_bytes, warn_if_short_of_memory
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import Checkpoint
-from mlxq.converters.side_files import CARD
+from mlxq.converters.containers.side_files import CARD
 from mlxq.converters.source import open_checkpoint
-from mlxq.corpus.checks import with_unseen_checks
-from mlxq.corpus.windows import Windows, calibration_windows
 from mlxq.errors import MlxqError
+from mlxq.files.staging import check_output
 from mlxq.listener import Listener, Quiet
+from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.card import edited_card
-from mlxq.runtime.context_limit import vocabulary_rows, window_length
-from mlxq.staging import check_output
-from mlxq.tokenizer import Tokenizer, load_tokenizer
+from mlxq.text.tokenizer import Tokenizer, load_tokenizer
+from mlxq.text.validation import with_unseen_checks
+from mlxq.text.windows import Windows, calibration_windows
 from mlxq.version import __version__
 
 _WINDOW_TOKENS = 256
@@ -69,7 +69,7 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
     streamed = StreamedNetwork(network)
     _warn_of_chat_faults(tokenizer, streamed, listener)
-    length = window_length(network, _WINDOW_TOKENS)
+    length = network.window_length(_WINDOW_TOKENS)
     windows = None
     if recipe.calibrates:
         file = recipe.calibration

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from mlxq.conversion.recipe import Recipe
-from mlxq.corpus.windows import Windows
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.sizes import format_size
+from mlxq.text.windows import Windows
 
 _PROGRAM_BYTES = 400 * 10**6  # Python, the libraries and the tokenizer
 _LEAST_CACHE, _MOST_CACHE = 2**27, 2**30

@@ -12,14 +12,14 @@ import mlx.core as mx
 from mlxq.conversion.recipe import Recipe
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.files.shards import TensorSpec, shard_bytes
 from mlxq.listener import Listener
+from mlxq.models.context_limit import POSITION_TABLE
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
 from mlxq.network.padding import parameter_count
 from mlxq.quantize.packing import Precision, group_size_for
 from mlxq.quantize.storage import Storage
-from mlxq.runtime.context_limit import POSITION_TABLE
-from mlxq.shards import TensorSpec, shard_bytes
 
 # A budget weighs layers by gradients, which cannot see a token go to another expert.
 _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")

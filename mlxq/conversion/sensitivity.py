@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.conversion.evidence import Inputs, token_weights
-from mlxq.corpus.windows import Windows
 from mlxq.cpu.arrays import Floats, view
 from mlxq.errors import MlxqError
+from mlxq.evaluate.layer_losses import loss_of
+from mlxq.evaluate.probe import TASK, by_window, probe
 from mlxq.listener import Listener, Quiet
+from mlxq.network.derivatives import product
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.report.derivatives import product
-from mlxq.report.layer_losses import loss_of
-from mlxq.report.probe import TASK, by_window, probe
+from mlxq.text.windows import Windows
 
 _TOKENS_AT_ONCE = 512  # a backward pass holds about ten times what a forward one does
 _ROW_FLOOR = 0.1  # of the mean: a row that this text left unused is used by other text

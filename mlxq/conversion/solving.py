@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.conversion.evidence import Inputs
-from mlxq.conversion.weight_files import Packed
+from mlxq.conversion.layer_writer import Packed
 from mlxq.quantize.gptq import Moments, fit_layer
 from mlxq.quantize.packing import Floats, Precision, Quantized, Words, pack
 from mlxq.quantize.search import search

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from mlxq.conversion.calibration import CalibrationPass
 from mlxq.conversion.job import Job
+from mlxq.conversion.layer_writer import WeightFiles
 from mlxq.conversion.memory import bounded_cache, cache_bytes
 from mlxq.conversion.solving import Solver, round_plainly
-from mlxq.conversion.weight_files import WeightFiles
 from mlxq.cpu.arrays import floats
 from mlxq.listener import Listener
 from mlxq.quantize import native

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
-from mlxq.converters.llama2c_layout import Version, has_header
+from mlxq.converters.formats.llama2c_layout import Version, has_header
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.export import huggingface, llama2c
+from mlxq.files.staging import check_free_space, holds_model, staged_folder
 from mlxq.listener import Listener
 from mlxq.network.build import build_network
 from mlxq.network.padding import unpadded
-from mlxq.staging import check_free_space, holds_model, staged_folder
 
 _VERSIONS = {"llama2c": Version.V0, "llama2c-q8": Version.V2, "llama2c-u8": Version.U8}
 FORMATS = ("hf", *_VERSIONS)

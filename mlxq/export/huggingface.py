@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.export.huggingface_names import in_transformers_form
+from mlxq.files.shards import ShardWriter, TensorSpec, dtype_name, shard_bytes
 from mlxq.listener import Listener
 from mlxq.network.build import Network
-from mlxq.shards import ShardWriter, TensorSpec, dtype_name, shard_bytes
 
 _MLX_KEYS = ("quantization", "quantization_config", "model_file")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters import olmo
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.own_class import TOKEN_IDS
+from mlxq.converters.formats import olmo
+from mlxq.converters.formats.own_class import TOKEN_IDS
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network

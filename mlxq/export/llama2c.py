@@ -7,11 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters import meta_layout
 from mlxq.converters.checkpoint import Checkpoint
-from mlxq.converters.llama2c_layout import EPS, ROTARY_TABLES, THETA, Layout, Section, Version
-from mlxq.converters.meta_layout import LlamaSizes
-from mlxq.converters.side_files import is_licence_file
+from mlxq.converters.containers.side_files import is_licence_file
+from mlxq.converters.formats import meta_layout
+from mlxq.converters.formats.llama2c_layout import (
+    EPS,
+    ROTARY_TABLES,
+    THETA,
+    Layout,
+    Section,
+    Version,
+)
+from mlxq.converters.formats.meta_layout import LlamaSizes
 from mlxq.converters.survey import folded
 from mlxq.converters.wording import listed
 from mlxq.cpu.arrays import floats

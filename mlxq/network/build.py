@@ -11,13 +11,14 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxq.converters.architectures.sanitize import sanitized, sanitized_names
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.sanitize import sanitized, sanitized_names
 from mlxq.converters.wording import listed
 from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.mlx_lm_bridge import build_model
+from mlxq.models.context_limit import context_limit
+from mlxq.models.mlx_lm_bridge import build_model
 
 # Masks and tables that older transformers saved beside the weights; every class makes its own.
 _BUFFER = re.compile(
@@ -33,6 +34,11 @@ class Network:
     model: nn.Module  # a skeleton: its own random weights are never computed
     weights: Mapping[str, LazyTensor]  # by the model's parameter names; a load refuses NaN and Inf
     config: Mapping[str, Any]
+
+    def window_length(self, wanted: int) -> int:
+        """Return `wanted`, or the model's context if that is shorter."""
+        limit = context_limit(self.model, self.config)
+        return min(wanted, limit.length) if limit else wanted
 
 
 def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:

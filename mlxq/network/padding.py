@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlxq.converters.llama2c import UNPADDED_WIDTH, resized_mlp
+from mlxq.converters.padding import UNPADDED_WIDTH, resized_mlp
 from mlxq.errors import MlxqError
 from mlxq.network.build import Network
 

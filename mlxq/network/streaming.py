@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mlxq.cpu.matmul import linear
 from mlxq.cpu.swap import fast_ops
 from mlxq.errors import MODEL_FAULTS, MlxqError
-from mlxq.mlx_lm_bridge import experts_in_token_order
+from mlxq.models.mlx_lm_bridge import experts_in_token_order
 from mlxq.network.build import Network
 from mlxq.network.layers import Call, Layer, Tap, quantizable_layers, tapped
 from mlxq.network.wiring import trace, watching_norms

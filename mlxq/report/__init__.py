@@ -1,1 +1,1 @@
-"""What a conversion lost: statistics, evaluation, page and model card."""
+"""The record of a conversion, and its verdict, table, page and card."""

@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 
 from mlxq.converters.checkpoint import Origin
-from mlxq.converters.side_files import CARD
+from mlxq.converters.containers.side_files import CARD
 from mlxq.errors import MlxqError
+from mlxq.files.textfiles import decode_text, read_bytes
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
 from mlxq.report.record import REPORT_FILE, Report
 from mlxq.report.verdict import grade
 from mlxq.sizes import format_size
-from mlxq.textfiles import decode_text, read_bytes
 
 _LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
 _TAG = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)

@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 
 from mlxq.errors import MlxqError
-from mlxq.textfiles import read_json_object
+from mlxq.files.textfiles import read_json_object
 from mlxq.version import __version__
 
 FORMAT_VERSION = 1

@@ -8,13 +8,13 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq import models
-from mlxq.converters.heads import embedding_in, head_in
-from mlxq.converters.weight_files import file_inside
+from mlxq.converters.architectures.heads import embedding_in, head_in
+from mlxq.converters.containers.weight_files import file_inside
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
-from mlxq.mlx_lm_bridge import build_model
+from mlxq.files.textfiles import read_bytes
+from mlxq.models.mlx_lm_bridge import build_model
 from mlxq.runtime.folder import CONVERT_IT, ModelFolder, lazy_weights
-from mlxq.textfiles import read_bytes
 
 # The bits and group sizes of each of MLX's modes.
 _MODES = {

@@ -6,7 +6,7 @@ from mlxq.runtime.generation import Generation
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompts import Prompt, chat_prompt, opening_messages
-from mlxq.tokenizer import Message
+from mlxq.text.tokenizer import Message
 
 
 class MessageTooLong(MlxqError):

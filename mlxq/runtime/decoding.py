@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterable, Iterator
 import mlx.core as mx
 
 from mlxq.cpu.backend import on_cpu
+from mlxq.models.context_limit import Overflow
 from mlxq.runtime.context import Context
-from mlxq.runtime.context_limit import Overflow
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import UNLIMITED, GenerationOptions
 from mlxq.runtime.sampling import DeviceSampler, HostSampler, check_finite

@@ -9,16 +9,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters.config_translation import translated
-from mlxq.converters.safetensors_file import read_safetensors
-from mlxq.converters.weight_files import read_index
+from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.containers.safetensors_file import read_safetensors
+from mlxq.converters.containers.weight_files import read_index
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.files.textfiles import read_json_object
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
-from mlxq.mlx_lm_bridge import build_model
-from mlxq.textfiles import read_json_object
-from mlxq.tokenizer import is_tokenizer_file
+from mlxq.models.mlx_lm_bridge import build_model
+from mlxq.text.tokenizer import is_tokenizer_file
 
 CONVERT_IT = "If it is a checkpoint in another format, run `mlxq convert` on it first."
 _WEIGHTS = "model*.safetensors"  # all that mlx-lm reads

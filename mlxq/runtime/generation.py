@@ -9,8 +9,8 @@ from typing import Unpack
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.models.context_limit import Overflow
 from mlxq.runtime.context import Context
-from mlxq.runtime.context_limit import Overflow
 from mlxq.runtime.decoding import Decoder
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions, OptionKeywords

@@ -11,13 +11,13 @@ from mlxq.cpu import backend
 from mlxq.cpu.accelerate import accelerate
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.models.context_limit import context_limit, vocabulary_rows
 from mlxq.runtime.assembly import assemble
 from mlxq.runtime.context import KV_BITS, Context
-from mlxq.runtime.context_limit import context_limit, vocabulary_rows
 from mlxq.runtime.folder import ModelFolder, find_folder
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.speculation import check_draft
-from mlxq.tokenizer import load_folder_tokenizer
+from mlxq.text.tokenizer import load_folder_tokenizer
 
 
 def load(

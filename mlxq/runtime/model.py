@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlxq.models.context_limit import ContextLimit
 from mlxq.runtime.context import Context
-from mlxq.runtime.context_limit import ContextLimit
-from mlxq.tokenizer import Tokenizer
+from mlxq.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlxq.errors import MlxqError
-from mlxq.tokenizer import Message, Tokenizer
+from mlxq.text.tokenizer import Message, Tokenizer
 
 _LEAD_IN_TOKENS = 4  # enough for the bytes of one character
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.errors import MlxqError
-from mlxq.runtime.context_limit import Overflow
+from mlxq.models.context_limit import Overflow
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.sampling import HostSampler

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlxq.tokenizer import Tokenizer
+from mlxq.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 

@@ -132,7 +132,7 @@ def test_no_quantize_keeps_every_value(source, out):
 
 
 def test_shards_and_their_index_load_in_stock_mlx_lm(source, out, monkeypatch):
-    monkeypatch.setattr("mlxq.shards.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("mlxq.files.shards.SHARD_BYTES", 100_000)
     mlxq.convert(source, out, bits=8)
     index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(index.values())) > 3

@@ -10,7 +10,7 @@ from loopback_ranks import finish, mlxq_command, run_commands, run_ranks, starte
 from tiny_checkpoints import gpt2, llama, save, update_json
 
 import mlxq
-from mlxq.staging import staged_folder
+from mlxq.files.staging import staged_folder
 
 GPTQ = {"method": "gptq", "calibration_tokens": 1024}
 

@@ -13,7 +13,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlxq.cpu import _kernels, backend, twins
 from mlxq.cpu.accelerate import accelerate
 from mlxq.cpu.decoder_cache import DecoderCache
-from mlxq.mlx_lm_bridge import build_model
+from mlxq.models.mlx_lm_bridge import build_model
 
 VOCABULARY = 101
 BASE = {

@@ -11,12 +11,16 @@ from tiny_checkpoints import llama, write_tokenizer
 from mlxq.cli.inspect import planned_bytes
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import find_source, open_checkpoint
-from mlxq.converters.tokenizer_conversion import convert_tokenizer, load_tokenizer_json, special_ids
+from mlxq.converters.tokenizers.conversion import (
+    convert_tokenizer,
+    load_tokenizer_json,
+    special_ids,
+)
 from mlxq.errors import MlxqError
+from mlxq.inspection.display import as_fields, as_lines
+from mlxq.inspection.facts import inspect_source
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
-from mlxq.report.inspection import inspect_source
-from mlxq.report.inspection_text import as_fields, as_lines
 
 
 def inspect(path):

@@ -17,7 +17,7 @@ MEMORY_CAP = 8 * 10**9
 
 
 def main():
-    sys.path.insert(0, str(HERE.parent))
+    sys.path.insert(0, str(HERE.parent / "support"))
     sys.modules.setdefault("torch", None)
     from fuzzing import fuzz
 

@@ -10,9 +10,9 @@ import tiny_checkpoints as tiny
 from fuzzing import Target
 
 from mlxq.converters.checkpoint import SourceOptions
-from mlxq.converters.safetensors_file import read_safetensors
+from mlxq.converters.containers.safetensors_file import read_safetensors
+from mlxq.converters.containers.torch_file import read_torch, state_dict_in
 from mlxq.converters.source import open_checkpoint
-from mlxq.converters.torch_file import read_torch, state_dict_in
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
 

@@ -7,8 +7,8 @@ from tiny_checkpoints import save
 from mlxq.errors import MlxqError
 from mlxq.ranks import Ranks
 from mlxq.runtime.assembly import assemble
+from mlxq.runtime.distributed.pipeline import keep_share, shares
 from mlxq.runtime.folder import find_folder
-from mlxq.runtime.pipeline import keep_share, shares
 
 PROMPT = "one two three one two three"
 

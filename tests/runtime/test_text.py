@@ -9,11 +9,11 @@ from tiny_families import sentencepiece_model
 from tiny_runners import BOS, TURN_END, add_chat_template
 from transformers import AutoTokenizer
 
-from mlxq.converters.tokenizer_conversion import convert_tokenizer
+from mlxq.converters.tokenizers.conversion import convert_tokenizer
 from mlxq.errors import MlxqError
 from mlxq.runtime.prompts import encode_prompt
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
-from mlxq.tokenizer import load_folder_tokenizer, load_tokenizer
+from mlxq.text.tokenizer import load_folder_tokenizer, load_tokenizer
 
 
 @pytest.fixture(scope="module")

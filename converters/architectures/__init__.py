@@ -1,0 +1,1 @@
+"""A config and tensor names, from transformers' terms to the MLX class's."""

@@ -1,0 +1,134 @@
+"""Rewrites a transformers config so that stock mlx-lm computes the same, or refuses it.
+
+mlx-lm's classes read the keys of the day that each was written, with defaults of their own, and
+pass over the rest. Here each key that a class takes gets the value that transformers would use.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlxq import models
+from mlxq.converters.architectures import class_sources
+from mlxq.converters.architectures.class_quirks import (
+    CONSENT_KEYS,
+    WRAPPED_AS,
+    derived_keys,
+    respelt_keys,
+)
+from mlxq.converters.architectures.ignored_keys import check_ignored_keys
+from mlxq.converters.architectures.rope_config import (
+    ROPE_KEYS,
+    check_scaling,
+    rope_for_mlx,
+    with_one_rope,
+)
+from mlxq.converters.architectures.transformers_config import (
+    Resolved,
+    language_config_class,
+    resolve,
+)
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.models.config_values import check_values
+from mlxq.models.mlx_lm_bridge import build_model, decode_floats, encode_floats, model_classes
+
+Values = Mapping[str, Any]
+
+# They describe a model's files, so no class declares them.
+_FILE_KEYS = {"model_type", "auto_map", "quantization", "quantization_config", "text_config"}
+
+
+def translated(
+    config: Values, where: Path | str, listener: Listener, settings: Values | None = None
+) -> dict[str, Any]:
+    """`config` as the MLX class should get it. `settings` are the keys that came from --set."""
+    if config.get("model_file") is not None or models.installed_classes(config):
+        return dict(config)
+    if wrapper := WRAPPED_AS.get(str(config.get("model_type"))):
+        shared = {key: value for key, value in config.items() if key.endswith("_token_id")}
+        config = {"model_type": wrapper, **shared, "text_config": dict(config)}
+    arguments_class = model_classes(config)[1]
+    check_values(config := decode_floats(config), str(where))
+    try:
+        return _translated(config, arguments_class, str(where), listener, settings or {})
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _invalid(config, where, error) from error  # a value of the wrong kind
+
+
+def _translated(
+    config: dict[str, Any], arguments_class: Any, where: str, listener: Listener, settings: Values
+) -> dict[str, Any]:
+    nested = isinstance(config.get("text_config"), dict)
+    section = with_one_rope(config["text_config"] if nested else config, settings)
+    declared, read = _keys_of(arguments_class, section)
+    if resolved := _resolved(config, section, where):
+        rope, section = (
+            resolved.values.get("rope_parameters"),
+            _filled_in(section, resolved, declared),
+        )
+        check_ignored_keys(section, resolved, read, where, listener)
+        known = declared | ROPE_KEYS | _FILE_KEYS | CONSENT_KEYS.get(config["model_type"], set())
+        for name in settings:
+            key = name.removeprefix("text_config.").partition(".")[0]
+            if not (key in known or resolved.declares(key)):
+                listener.warn(f"--set {name} changes nothing: this model has no such setting.")
+    else:
+        rope = section.get("rope_parameters")
+        section |= rope_for_mlx(rope, section, declared)
+    result = section
+    if nested:
+        if resolved or "tie_word_embeddings" in config:  # else only the class knows its default
+            section.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
+        outer = class_sources.declared_keys(arguments_class)  # Gemma 3 has vocab_size there too
+        result = (
+            {k: v for k, v in section.items() if k in outer} | config | {"text_config": section}
+        )
+    check_scaling(rope or section.get("rope_scaling"), read, build_model(result), where, listener)
+    return encode_floats(result)
+
+
+def _keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]:
+    """The keys that the language model's class takes, and those of them that it uses."""
+    declared = class_sources.declared_keys(arguments_class)
+    if "text_config" in declared:
+        try:
+            inner = model_classes({"model_type": section.get("model_type")})[1]
+        except MlxqError:
+            inner = arguments_class
+        if class_sources.builds_on(arguments_class, inner):
+            return _keys_of(inner, section)
+        declared = class_sources.text_config_keys(arguments_class) - {"text_config"}
+    return declared, declared & class_sources.used_by_mlx(arguments_class)
+
+
+def _resolved(config: Values, section: Values, where: Path | str) -> Resolved | None:
+    """None for a model that transformers runs only with code that came with it."""
+    if (config_class := language_config_class(config)) is None:
+        return None
+    try:
+        return resolve(config_class, section)
+    except Exception as error:  # its checks raise many kinds
+        if "auto_map" in config:
+            return None
+        raise _invalid(config, where, error) from error
+
+
+def _invalid(config: Values, where: Path | str, error: Exception) -> MlxqError:
+    cause = " ".join(str(error).split())[:300].rstrip(".")
+    return MlxqError(
+        f"{where} is not a valid {config['model_type']} config: {cause}. "
+        "--set KEY=VALUE corrects a key."
+    )
+
+
+def _filled_in(section: Values, resolved: Resolved, declared: set[str]) -> dict[str, Any]:
+    """`section` with each key that the class takes and it leaves out, as transformers has it."""
+    values, model_type = resolved.values, resolved.config_class.model_type
+    stated = {key: value for key, value in values.items() if value is not None}
+    known = {**values, **derived_keys(model_type, values), **stated}
+    wanted = (declared - {"model_type", "rope_parameters"}) | {"tie_word_embeddings"}
+    gaps = {key: known[key] for key in sorted(wanted & set(known)) if section.get(key) is None}
+    filled = {**section, **gaps}
+    filled |= rope_for_mlx(values.get("rope_parameters"), section, declared)
+    return filled | respelt_keys(model_type, filled, values)

@@ -1,0 +1,213 @@
+"""Tensors read straight from a range of a file's bytes, so that memory follows one tensor."""
+
+import contextlib
+import math
+import os
+import stat
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from mlxq import limits
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.containers import float8
+from mlxq.errors import MlxqError
+from mlxq.sizes import format_size
+
+_READ_BYTES = 2**30  # macOS refuses a single read of 2 GB
+_ADVICE_BYTES = 2**17  # Linux may pass over the rest of a larger request
+_DISCARDED_BYTES = 2**23
+_UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+
+
+@dataclass(frozen=True)
+class ForeignType:
+    """An element type that MLX lacks, and how its bit patterns become one that it has."""
+
+    name: str
+    size: int
+    dtype: mx.Dtype
+    decode: Callable[[NDArray[Any]], mx.array]
+
+
+def _narrowed(patterns: NDArray[Any]) -> mx.array:
+    with np.errstate(all="ignore"):  # an overflow is refused later, as any infinity is
+        return mx.array(patterns.view("<f8").astype(np.float32))
+
+
+FLOAT64 = ForeignType("float64", 8, mx.float32, _narrowed)
+FLOAT8 = {name: ForeignType(name, 1, mx.bfloat16, float8.decoder(name)) for name in float8.FORMATS}
+
+ElementType = mx.Dtype | ForeignType
+
+
+@dataclass(frozen=True)
+class _Range:
+    """Calling it reads the tensor. `steps` is None for a row-major one."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: ElementType
+    steps: tuple[int, ...] | None
+
+    def tensor(self) -> LazyTensor:
+        kind, ahead = self.dtype, self._read_ahead
+        if isinstance(kind, ForeignType):
+            return LazyTensor(self.shape, kind.dtype, self, self.file, kind.name, ahead)
+        return LazyTensor(self.shape, kind, self, self.file, None, ahead)
+
+    @property
+    def _count(self) -> int:
+        return math.prod(self.shape) if self.steps is None else span(self.shape, self.steps)
+
+    def _read_ahead(self) -> None:
+        """Bring the bytes into the system's file cache."""
+        end = self.offset + self._count * self.dtype.size
+        if advise := getattr(os, "posix_fadvise", None):
+            with contextlib.suppress(OSError), self.file.open("rb", buffering=0) as stream:
+                for start in range(self.offset, end, _ADVICE_BYTES):
+                    advise(stream.fileno(), start, _ADVICE_BYTES, vars(os)["POSIX_FADV_WILLNEED"])
+        elif end - self.offset >= _DISCARDED_BYTES:  # macOS
+            threading.Thread(target=self._read_and_discard, args=[end], daemon=True).start()
+
+    def _read_and_discard(self, end: int) -> None:
+        buffer = np.empty(_DISCARDED_BYTES, np.uint8)
+        with contextlib.suppress(MlxqError):  # the load itself reports a fault
+            for start in range(self.offset, end, _DISCARDED_BYTES):
+                _read_into(buffer[: end - start], self.file, start)
+
+    def __call__(self) -> mx.array:
+        if isinstance(self.dtype, ForeignType):
+            return self.dtype.decode(self._patterns())
+        if 0 in self.shape:
+            return mx.zeros(self.shape, self.dtype)
+        if self.steps is not None:
+            return mx.array(self._patterns()).view(self.dtype)
+        array = mx.empty(self.shape, _UNSIGNED[self.dtype.size])
+        _read_into(np.asarray(array), self.file, self.offset)
+        return array.view(self.dtype)
+
+    def _patterns(self) -> NDArray[Any]:
+        size, steps = self.dtype.size, self.steps
+        flat = read_numbers(self.file, self.offset, self._count, f"<u{size}")
+        if steps is None:
+            return flat.reshape(self.shape)
+        return np.lib.stride_tricks.as_strided(flat, self.shape, [s * size for s in steps]).copy()
+
+
+def tensor_at(
+    file: Path,
+    offset: int,
+    shape: Sequence[int],
+    dtype: ElementType,
+    name: str = "a tensor",
+    strides: Sequence[int] | None = None,
+) -> LazyTensor:
+    """The little-endian tensor that starts at byte `offset`; refused if the file is too short.
+
+    It is row-major unless `strides` gives the step of each axis in elements.
+    """
+    shape = checked_shape(shape, file, name)
+    steps = None if strides is None or _is_row_major(shape, strides) else tuple(strides)
+    count = math.prod(shape) if steps is None else span(shape, steps)
+    if type(offset) is not int or offset < 0:
+        raise MlxqError(f"{file} is damaged: {name} has no valid offset.")
+    require_bytes(file, offset + count * dtype.size)
+    return _Range(file, offset, shape, dtype, steps).tensor()
+
+
+def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
+    """`tensor[index]`, read without the rest where it lies in one piece on disk."""
+    stored, shape = tensor.load, tensor.shape[1:]
+    if isinstance(stored, _Range) and stored.steps is None:
+        offset = stored.offset + index * math.prod(shape) * stored.dtype.size
+        return replace(stored, offset=offset, shape=shape).tensor()
+    return tensor.then(lambda array: array[mx.array(index)], shape)  # a copy, not a view
+
+
+def read_numbers(file: Path, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """`count` numbers from byte `offset`, read now."""
+    require_bytes(file, offset + count * np.dtype(dtype).itemsize)
+    numbers = np.empty(count, dtype)
+    _read_into(numbers, file, offset)
+    return numbers
+
+
+def read_start(file: Path, count: int) -> bytes:
+    """The first `count` bytes, or all of a shorter file."""
+    return read_numbers(file, 0, min(count, file_size(file)), np.uint8).tobytes()
+
+
+def file_size(file: Path) -> int:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        raise MlxqError(f"{file} is missing.") from None
+    except OSError as error:
+        raise MlxqError(f"{file} cannot be read: {error.strerror}.") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise MlxqError(f"{file} is not an ordinary file.")
+    return status.st_size
+
+
+def require_bytes(file: Path, needed: int) -> None:
+    if (size := file_size(file)) < needed:
+        have, want = format_size(size), format_size(min(needed, 2**100))
+        amount = f"{have} of {want}" if have != want else f"{size:,} of {needed:,} bytes"
+        raise MlxqError(f"{file} is cut short: {amount}. Download or copy it again.")
+
+
+def refuse_placeholder(file: Path) -> None:
+    """Refuse what a failed download or clone leaves in place of a weight file."""
+    start = read_start(file, 256)
+    if not start:
+        raise MlxqError(f"{file} is empty. Download it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise MlxqError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise MlxqError(f"{file} is a web page: its download failed. Download it again.")
+
+
+def checked_shape(shape: object, file: Path, name: str) -> tuple[int, ...]:
+    if (
+        not isinstance(shape, list | tuple)
+        or len(shape) > limits.TENSOR_RANK
+        or not all(type(n) is int and 0 <= n <= limits.AXIS_LENGTH for n in shape)
+        or math.prod(n or 1 for n in shape) >= 2**56
+    ):
+        raise MlxqError(f"{file} is damaged: {name} has no valid shape.")
+    return tuple(shape)
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many stored elements a strided tensor reaches over."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+
+
+def _is_row_major(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
+    return 0 in shape or all(
+        n == 1 or step == math.prod(shape[axis + 1 :])
+        for axis, (n, step) in enumerate(zip(shape, strides, strict=True))
+    )
+
+
+def _read_into(numbers: NDArray[Any], file: Path, offset: int) -> None:
+    left = numbers.reshape(-1).view(np.uint8).data
+    try:
+        with file.open("rb", buffering=0) as stream:
+            stream.seek(offset, os.SEEK_SET)
+            while len(left):
+                if not (done := stream.readinto(left[:_READ_BYTES])):
+                    raise MlxqError(f"{file} became shorter while it was being read.")
+                left = left[done:]
+    except OSError as error:
+        raise MlxqError(f"{file} cannot be read: {error.strerror}.") from error

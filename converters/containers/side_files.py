@@ -1,0 +1,107 @@
+"""The small files that travel with a model: tokenizer, generation config, licence, trusted code."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlxq.converters.containers.byte_ranges import refuse_placeholder
+from mlxq.errors import MlxqError
+from mlxq.files.textfiles import decode_text, parse_json, read_bytes, read_text
+from mlxq.listener import Listener
+
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tiktoken.model",
+    "tekken.json",
+)
+_TOKENIZER_FILE = re.compile(
+    "|".join(map(re.escape, VOCABULARY_FILES))
+    + r"|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
+    + r"|chat_template\.jinja|additional_chat_templates/[\w-]+\.jinja|[\w-]+\.tiktoken"
+)
+_LICENCE_FILE = re.compile(
+    r"([\w-]*LICEN[CS]E[\w-]*|NOTICE|COPYING|USE_POLICY)(\.(txt|md|rst|pdf))?", re.IGNORECASE
+)
+GENERATION_CONFIG = "generation_config.json"
+CARD = "README.md"
+_CARD_BYTES = 2**20
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return bool(_TOKENIZER_FILE.fullmatch(name))
+
+
+def is_vocabulary_file(name: str) -> bool:
+    return name in VOCABULARY_FILES or name.endswith(".tiktoken")
+
+
+def is_licence_file(name: str) -> bool:
+    return bool(_LICENCE_FILE.fullmatch(name))
+
+
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    """A folder's tokenizer and chat template in Hugging Face's format, by file name."""
+    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    named = {path.relative_to(folder).as_posix(): path for path in sorted(paths)}
+    return {name: readable(path) for name, path in named.items() if is_tokenizer_file(name)}
+
+
+def licence_files(folder: Path) -> dict[str, bytes]:
+    paths = sorted(folder.iterdir())
+    return {p.name: read_bytes(p) for p in paths if is_licence_file(p.name) and p.is_file()}
+
+
+def code_files(folder: Path, config: Mapping[str, Any], named_by: Path) -> dict[str, bytes]:
+    """The Python files that a config's `model_file` or `auto_map` names, and those they import."""
+    named = re.findall(r'"(\w+)\.\w+"', json.dumps(config.get("auto_map")))
+    waiting = [f"{module}.py" for module in named]
+    if (model_file := config.get("model_file")) is not None:
+        if not (isinstance(model_file, str) and re.fullmatch(r"[\w-]+\.py", model_file)):
+            raise MlxqError(f"{named_by}: model_file must name a Python file in the same folder.")
+        waiting.append(model_file)
+    files: dict[str, bytes] = {}
+    for name in waiting:
+        if name not in files and (name == model_file or (folder / name).is_file()):
+            files[name] = read_bytes(folder / name)
+            waiting += [f"{m.decode()}.py" for m in re.findall(rb"from \.(\w+) ", files[name])]
+    return files
+
+
+def readable(path: Path) -> bytes:
+    """A file byte for byte, unless it has an encoding that stock mlx-lm cannot read."""
+    data = read_bytes(path)
+    if path.suffix not in (".json", ".txt", ".jinja"):
+        return data
+    if path.suffix == ".jinja" or (path.suffix == ".txt" and data):
+        refuse_placeholder(path)  # almost any text would pass for a template or a vocabulary
+    text = decode_text(data, path)
+    if path.suffix == ".json" and not isinstance(parse_json(text, path), dict):
+        raise MlxqError(f"{path} must hold a JSON object.")
+    clean = text.encode(errors="replace")
+    is_plain_utf8 = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") == clean
+    return data if is_plain_utf8 else clean
+
+
+def card_data(folder: Path, listener: Listener) -> dict[str, Any]:
+    """The front matter of a folder's README, such as its licence."""
+    path = folder / CARD
+    if not path.is_file():
+        return {}
+    try:
+        matter = re.match(r"\s*---[ \t]*\n(.*?)\n---", read_text(path)[:_CARD_BYTES], re.DOTALL)
+        if matter and any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(matter[1])):
+            raise yaml.YAMLError("aliases can unfold without limit")
+        data = yaml.safe_load(matter[1]) if matter else {}
+    except (MlxqError, yaml.YAMLError, ValueError, RecursionError):
+        listener.warn(f"The front matter of {path} cannot be read, so its licence is not carried.")
+        return {}
+    return data if isinstance(data, dict) else {}

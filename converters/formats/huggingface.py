@@ -1,0 +1,64 @@
+"""A model as transformers or mlx-lm saves it: config.json, weights and tokenizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlxq import models
+from mlxq.converters.architectures.class_quirks import refuse_known_differences
+from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.architectures.heads import says_tied, settle_head
+from mlxq.converters.architectures.stop_tokens import with_stop_tokens
+from mlxq.converters.architectures.tensor_names import Fitting, fitted_names
+from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.containers import side_files
+from mlxq.converters.quantized.expand import expand_quantized
+from mlxq.converters.quantized.mlx_packed import expand_mlx
+from mlxq.converters.source_files import Source
+from mlxq.errors import MlxqError
+
+# They describe the source's files, not the model.
+_DROPPED_KEYS = ("quantization", "quantization_config", "compression_config", "_name_or_path")
+
+
+def recognises(source: Source) -> bool:
+    return bool(source.tensors)
+
+
+def read(source: Source) -> Checkpoint:
+    if not source.config:
+        problem = "is empty" if source.config_file.exists() else "is missing"
+        raise MlxqError(f"{source.config_file} {problem}. Give a config with --config FILE.")
+    config, files = _with_code(source, _without_dropped_keys(source.config))
+    files |= source.tokenizer_files()
+    config = with_stop_tokens(config, files, source.config_file)
+    code, origin = files.get(str(config.get("model_file"))), source.origin(source.weights.files)
+    if source.config.get("quantization") is not None:
+        # What stock mlx-lm makes of this config is the model, so it is not translated.
+        widths = {
+            name: shape[-1] for name, shape in Fitting(config, code).shapes().items() if shape
+        }
+        tensors, quantized = expand_mlx(source.tensors, source.config["quantization"], widths)
+        return Checkpoint("MLX", config, tensors, files, origin, quantized)
+    tensors = expand_quantized(source)
+    config = translated(config, source.config_file, source.listener, source.options.settings)
+    refuse_known_differences(config, tensors, source.config_file, source.options.settings)
+    fitting = Fitting(config, code)
+    listener = source.listener if says_tied(source.config) else None
+    settled, tensors = settle_head(fitting, fitted_names(fitting, tensors), listener)
+    return Checkpoint("Hugging Face", settled, tensors, files, origin)
+
+
+def _without_dropped_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _DROPPED_KEYS}
+    if isinstance(kept.get("text_config"), dict):
+        kept["text_config"] = _without_dropped_keys(kept["text_config"])
+    return kept
+
+
+def _with_code(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The config, and the Python files that the converted folder needs: ours, or trusted ones."""
+    if own := models.model_file(config):
+        return models.with_model_file(config, own[0]), dict([own])
+    if not source.options.trust_remote_code:
+        return config, {}
+    return config, side_files.code_files(source.folder, config, source.config_file)

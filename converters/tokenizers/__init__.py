@@ -1,0 +1,1 @@
+"""Tokenizers of other formats, turned into tokenizer.json."""

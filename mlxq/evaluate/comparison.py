@@ -1,0 +1,47 @@
+"""What `mlxq eval` finds: several folders scored against one source, on the same text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.evaluate.divergence import Divergence
+from mlxq.evaluate.evaluation import evaluate
+from mlxq.evaluate.models import check_same_tokens, open_model, open_source, why_unrelated
+from mlxq.listener import Listener
+from mlxq.text.windows import evaluation_windows
+
+
+@dataclass(frozen=True)
+class Score:
+    model: str
+    bits_per_weight: float
+    divergence: Divergence
+
+
+def compare_models(
+    names: Sequence[str],
+    source_name: str,
+    options: SourceOptions,
+    text: Path | None,
+    count: int,
+    length: int,
+    listener: Listener,
+) -> list[Score]:
+    """On `count` windows of `length` tokens, from `text` or the shipped held-out text."""
+    trusted = SourceOptions(trust_remote_code=options.trust_remote_code)
+    models = [open_model(name, trusted, listener) for name in names]
+    source = open_source(source_name, options, listener)
+    fitting = min(model.network.window_length(length) for model in (source, *models))
+    if fitting < length:
+        listener.warn(f"The model's context is {fitting:,} tokens, so the windows are cut to that.")
+    windows = evaluation_windows(source.tokenizer, text, count, fitting, listener)
+    for model in models:
+        check_same_tokens(source, model, windows)
+        if reason := why_unrelated(source, model):
+            listener.warn(reason)
+    divergences = evaluate(source.network, [model.network for model in models], windows, listener)
+    return [
+        Score(model.name, 8 * model.size / model.parameters, divergence)
+        for model, divergence in zip(models, divergences, strict=True)
+    ]

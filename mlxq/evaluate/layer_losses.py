@@ -1,0 +1,84 @@
+"""Each layer's share of a quantized model's KL, from one backward pass through its source."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.errors import MlxqError
+from mlxq.evaluate.divergence import measure_divergence
+from mlxq.evaluate.evaluation import logits_of
+from mlxq.evaluate.probe import by_window, probe
+from mlxq.listener import Listener
+from mlxq.network.build import Network
+from mlxq.network.derivatives import product
+from mlxq.network.layers import Call
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.report.record import Report
+from mlxq.text.tokenizer import Tokenizer
+from mlxq.text.windows import Windows, held_out_windows
+
+_WINDOW_TOKENS = 64
+
+
+def with_layer_losses(
+    report: Report,
+    source: StreamedNetwork,
+    model: Network,
+    tokenizer: Tokenizer,
+    listener: Listener,
+    tokens: int = 512,
+) -> Report:
+    """`report` with each layer's `kl`; as it was, after a warning, if they cannot be had."""
+    length = source.network.window_length(_WINDOW_TOKENS)
+    windows = held_out_windows(tokenizer, max(1, tokens // length), length)
+    try:
+        losses = layer_losses(source, model, windows, listener)
+    except MlxqError as error:
+        listener.warn(f"The layers' shares of the KL are left out. {error}")
+        return report
+    layers = tuple(replace(layer, kl=losses.get(layer.name)) for layer in report.layers)
+    return replace(report, layers=layers)
+
+
+def layer_losses(
+    source: StreamedNetwork, model: Network, windows: Windows, listener: Listener
+) -> dict[str, float]:
+    """For each layer, the KL of `source` with that one layer taken from `model`.
+
+    The head's is measured and the others' estimated. A layer that no gradient reaches has none.
+    """
+    losses: defaultdict[str, float] = defaultdict(float)
+
+    def quantized(name: str) -> mx.array:
+        return model.weights[f"{name}.weight"].load().astype(mx.float32)
+
+    def visit(call: Call, weight: mx.array, gradient: mx.array) -> None:
+        if call.role == "embedding":  # spares a third copy of what is often the largest tensor
+            error = product(call, quantized(call.layer.name)) - product(call, weight)
+        else:
+            error = product(call, quantized(call.layer.name) - weight)
+        losses[call.layer.name] += loss_of(call, error, gradient) / windows.size
+
+    states = probe(source, windows, visit, listener)
+    if source.head is not None:
+        head = quantized(source.head)
+        losses[source.head] += measure_divergence(
+            windows, logits_of(source, states), lambda rows: source.logits(states[rows], head)
+        ).kl
+    if not math.isfinite(sum(losses.values())):
+        raise MlxqError("The model's gradients overflow.")
+    return dict(losses)
+
+
+def loss_of(call: Call, error: mx.array, gradient: mx.array) -> float:
+    """The KL, summed over tokens, that `error` at the call's output causes.
+
+    A window's tokens are summed before squaring: they meet the same wrong weights, so their errors
+    add up, above all in attention's values. Output channels are squared apart, as their weights are
+    rounded apart, and that takes most of the noise out of the estimate.
+    """
+    effects = np.einsum("wtc,wtc->wc", by_window(call, gradient), by_window(call, error))
+    return float(np.square(effects, dtype=np.float64).sum()) / 2

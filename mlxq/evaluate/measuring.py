@@ -1,0 +1,122 @@
+"""A report on any MLX folder, whoever made it, measured against its source."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.cpu.arrays import floats
+from mlxq.errors import MlxqError
+from mlxq.evaluate.evaluation import evaluate
+from mlxq.evaluate.layer_losses import with_layer_losses
+from mlxq.evaluate.models import Model, check_same_tokens, open_model, open_source, why_unrelated
+from mlxq.listener import Listener
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.report.layer_stats import measure_layer
+from mlxq.report.record import REPORT_FILE, LayerRecord, Report, Source, read_report
+from mlxq.text.windows import held_out_windows
+
+_QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
+
+
+def measured_report(
+    name: str, source_name: str, options: SourceOptions, listener: Listener
+) -> Report:
+    """With each layer's KL. What only the conversion knew is taken from its stored report."""
+    model = open_model(name, SourceOptions(trust_remote_code=options.trust_remote_code), listener)
+    source = open_source(source_name, options, listener)
+    if reason := why_unrelated(source, model):
+        raise MlxqError(reason)
+    windows = held_out_windows(
+        source.tokenizer, _QUALITY_WINDOWS, source.network.window_length(_QUALITY_LENGTH)
+    )
+    check_same_tokens(source, model, windows)
+    streamed = StreamedNetwork(source.network)
+    report = _fresh_report(source, model, _measure_layers(streamed, model, listener))
+    report = _stored_if_true(model, report, listener) or report
+    if report.quality is None:
+        quality = evaluate(streamed, [model.network], windows, listener)[0].quality()
+        report = replace(report, quality=quality)
+    if report.method == "gptq":
+        listener.warn(
+            "gptq changes each layer to correct those before it. Taken alone, that correction "
+            "looks like loss, so the layers' KLs are too high. Output error leaves it out."
+        )
+    return with_layer_losses(report, streamed, model.network, source.tokenizer, listener)
+
+
+def _measure_layers(
+    streamed: StreamedNetwork, model: Model, listener: Listener
+) -> tuple[LayerRecord, ...]:
+    stored = _stored_bytes(model)
+    records = []
+    for name in streamed.order:
+        tensor = model.network.weights[f"{name}.weight"]
+        bits, group_size = model.checkpoint.quantized.get(name, (None, None))
+        records.append(
+            measure_layer(
+                name,
+                floats(streamed.weight(name)),
+                floats(tensor.load()),
+                bits=bits,
+                group_size=group_size,
+                method=None,
+                stored_bytes=stored[name] if bits and stored[name] else tensor.nbytes,
+            )
+        )
+        listener.progress("Comparing weights", len(records), len(streamed.order))
+    return tuple(records)
+
+
+def _stored_bytes(model: Model) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for name, tensor in model.stored.items():
+        layer, _, part = name.rpartition(".")
+        if part in ("weight", "scales", "biases"):
+            sizes[layer] += tensor.nbytes
+    return sizes
+
+
+def _fresh_report(source: Model, model: Model, layers: tuple[LayerRecord, ...]) -> Report:
+    precisions: Counter[tuple[int | None, int | None]] = Counter({(None, None): 0})
+    for layer in layers:
+        precisions[layer.bits, layer.group_size] += layer.parameters if layer.bits else 0
+    types: Counter[str] = Counter()
+    for tensor in (model.stored or model.network.weights).values():
+        name = str(tensor.dtype).rpartition(".")[2]
+        types[name] += tensor.size if "float" in name else 0
+    (bits, group_size), origin = precisions.most_common(1)[0][0], source.checkpoint.origin
+    return Report(
+        source=Source(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
+        method=None,
+        bits=bits,
+        group_size=group_size,
+        dtype=types.most_common(1)[0][0],
+        parameters=model.parameters,
+        bytes_before=source.size,
+        bytes_after=model.size,
+        layers=layers,
+    )
+
+
+def _stored_if_true(model: Model, fresh: Report, listener: Listener) -> Report | None:
+    """The folder's own report, if it has one that describes these weights and this source."""
+    folder = model.checkpoint.origin.weight_files[0].parent
+    if not (folder / REPORT_FILE).exists():
+        return None
+    try:
+        stored = read_report(folder)
+    except MlxqError:
+        listener.warn(f"{folder / REPORT_FILE} cannot be read, so it is left out.")
+        return None
+    errors = {layer.name: layer.weight_error for layer in stored.layers}
+    if len(errors) == len(fresh.layers) and all(
+        math.isclose(layer.weight_error, errors.get(layer.name, -1), rel_tol=0.01, abs_tol=1e-6)
+        for layer in fresh.layers
+    ):
+        return stored
+    listener.warn(
+        f"The weight errors differ from those in {folder / REPORT_FILE}, so it is left out. "
+        "Either --source is not what the model was made from, or its weights have changed."
+    )
+    return None

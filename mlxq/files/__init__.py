@@ -1,0 +1,1 @@
+"""Reading text files, and writing folders and shards safely."""

@@ -1,0 +1,1 @@
+"""Describing a source without converting it."""

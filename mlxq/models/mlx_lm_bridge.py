@@ -1,0 +1,111 @@
+"""Finds the MLX class for a config. Every private name of mlx-lm that mlxq uses is in this file."""
+
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm import utils
+from mlx_lm.models import switch_layers
+
+from mlxq import models
+from mlxq.errors import MlxqError
+from mlxq.models.config_values import check_values
+
+ModelClasses = tuple[Callable[[Any], nn.Module], Any]  # Model and ModelArgs
+
+
+def model_classes(config: Mapping[str, Any], code: bytes | None = None) -> ModelClasses:
+    """The classes that run `config`: mlxq's own, else those in `code`, else mlx-lm's.
+
+    `code` is the config's `model_file`. It is run, so pass it only if the user trusts it.
+    """
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise MlxqError("The config has no model_type. Add one with --set model_type=NAME.")
+    if installed := models.installed_classes(config):
+        return installed
+    if (file := config.get("model_file")) is not None:
+        if code is None:
+            raise MlxqError(
+                f"This model brings its own code, {file}. "
+                "Read it, and add --trust-remote-code if you want it run."
+            )
+        return _classes_in(code, str(file))
+    unknown = MlxqError(f"The config's model_type is {model_type!r}, which mlx-lm does not run.")
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]*", model_type):
+        raise unknown
+    try:
+        if model_type == "olmo":  # mlx-lm's file prints a line and exits
+            raise ValueError(model_type)
+        classes: ModelClasses = utils._get_classes(dict(config))
+    except (ValueError, AttributeError, TypeError, SystemExit) as error:
+        raise unknown from error
+    return classes
+
+
+def decode_floats(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` with transformers' {"__float__": "Infinity"} as the number that it stands for."""
+    decoded: dict[str, Any] = utils._decode_tagged_floats(dict(config))
+    return decoded
+
+
+def encode_floats(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `decode_floats`, for a config that is to be valid JSON."""
+    encoded: dict[str, Any] = utils._encode_tagged_floats(dict(config))
+    return encoded
+
+
+def build_model(config: Mapping[str, Any], code: bytes | None = None) -> nn.Module:
+    """The network of `config` in eval mode. Its random weights are never computed."""
+    model_class, arguments_class = model_classes(config, code)
+    check_values(config, "The config")
+    try:
+        model = model_class(arguments_class.from_dict(decode_floats(config)))
+    except MlxqError:
+        raise
+    except Exception as error:  # the classes check nothing, so a bad value can raise anything
+        raise MlxqError(
+            f"The config does not describe a {config['model_type']} model that mlx-lm can build: "
+            f"{_cause(error)}. --set KEY=VALUE adds or corrects a key."
+        ) from error
+    model.eval()
+    return model
+
+
+@contextmanager
+def experts_in_token_order() -> Iterator[None]:
+    """Stop mlx-lm sorting tokens by expert, so each row still shows which window it is from."""
+
+    def unsorted(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+        order = mx.arange(indices.size)
+        return x.flatten(0, -3)[order // indices.shape[-1]], indices.flatten(), order
+
+    original = switch_layers._gather_sort
+    switch_layers._gather_sort = unsorted
+    try:
+        yield
+    finally:
+        switch_layers._gather_sort = original
+
+
+def _cause(error: Exception) -> str:
+    if missing := re.search(r"missing \d+ required \S+ arguments?: (.*)", str(error)):
+        return f"it lacks {missing[1]}"
+    return f"{type(error).__name__}: {error}".rstrip(".: ")
+
+
+def _classes_in(code: bytes, file: str) -> ModelClasses:
+    spec = importlib.util.spec_from_loader(f"mlxq_model_file_{Path(file).stem}", loader=None)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(code, file, "exec"), module.__dict__)
+        return module.Model, module.ModelArgs
+    except Exception as error:
+        raise MlxqError(f"{file} failed to load: {_cause(error)}.") from error

@@ -1,0 +1,1 @@
+"""The tokenizer, and text to calibrate and to score on."""

@@ -1,0 +1,98 @@
+"""One record of a JSONL file: a text or a chat, and how a model would see it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mlxq.errors import MlxqError
+from mlxq.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Mapping[str, Any], ...]
+    tools: list[Any] | None = None
+
+
+Record = str | Chat
+
+
+def parse_record(value: Any, where: str) -> Record:
+    """The text or chat in a JSON value. `where` is for the message."""
+    if isinstance(value, str):
+        return value
+    fields = _given_fields(value)
+    tools = fields["tools"] if isinstance(fields.get("tools"), list) else None
+    if "messages" in fields:
+        return Chat(_messages(fields["messages"], where), tools)
+    if "prompt" in fields and "completion" in fields:
+        prompt = _turns(fields["prompt"], "user", where)
+        return Chat(prompt + _turns(fields["completion"], "assistant", where), tools)
+    if "text" in fields:
+        if not isinstance(fields["text"], str):
+            raise MlxqError(f'"text" in {where} must be a string.')
+        return fields["text"]
+    if isinstance(value, dict) and "text" in map(str.lower, value):
+        return ""  # a null: an empty cell of an exported table
+    found = f" It has {', '.join(map(repr, list(fields)[:8]))[:200]}." if fields else ""
+    raise MlxqError(
+        f'{where} must be an object with "text", "messages", or "prompt" and "completion".{found}'
+    )
+
+
+def is_record(value: Any) -> bool:
+    return not _given_fields(value).keys().isdisjoint({"text", "messages", "prompt"})
+
+
+def render(record: Record, tokenizer: Tokenizer) -> str:
+    """A chat through the model's template, or as plain text if there is none or it refuses."""
+    if isinstance(record, str):
+        return record
+    if tokenizer.has_chat_template:
+        with suppress(MlxqError):  # many templates refuse a system or tool turn
+            return tokenizer.render_chat(record.messages, record.tools)
+    return "\n".join(_plain_turn(message) for message in record.messages)
+
+
+def _given_fields(value: Any) -> dict[str, Any]:
+    """Tables exported as JSONL have nulls in the columns that a row does not use."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {key.lower(): item for key, item in items if item is not None}
+
+
+def _turns(value: Any, role: str, where: str) -> tuple[Mapping[str, Any], ...]:
+    if isinstance(value, str):
+        return ({"role": role, "content": value},)
+    return _messages(value, where)
+
+
+def _messages(value: Any, where: str) -> tuple[Mapping[str, Any], ...]:
+    if not isinstance(value, list) or not all(map(_is_message, value)):
+        raise MlxqError(f'The chat in {where} must be a list of objects with "role" and "content".')
+    return tuple({**message, "content": _text_of(message.get("content"))} for message in value)
+
+
+def _is_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("role"), str)
+        and ("content" in value or "tool_calls" in value)
+    )
+
+
+def _text_of(content: Any) -> str:
+    """Content may be absent beside a tool call, or a list of parts of which some are text."""
+    if isinstance(content, list):
+        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        return "\n".join(part for part in parts if isinstance(part, str))
+    if isinstance(content, str | None):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _plain_turn(message: Mapping[str, Any]) -> str:
+    calls = message.get("tool_calls")
+    called = json.dumps(calls, ensure_ascii=False) if calls else ""
+    return f"{message['role'].capitalize()}: {message['content']}{called}"

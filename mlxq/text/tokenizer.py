@@ -1,0 +1,239 @@
+"""A model's tokenizer, chat template and stop tokens, loaded as stock mlx-lm would load them."""
+
+import contextlib
+import functools
+import importlib
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxq.errors import MlxqError
+from mlxq.files.textfiles import decode_text, parse_json, read_bytes
+
+Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
+
+_VOCABULARY = re.compile(
+    r"tokenizer\.jsonl?|tekken\.json|vocab\.(json|txt)|[^/\\]*\.(model|tiktoken|spm)"
+)
+_COMPANIONS = re.compile(
+    r"(tokenizer_config|special_tokens_map|added_tokens|chat_template|generation_config)\.json"
+    r"|merges\.txt|chat_template\.jinja"
+)
+_SETTINGS = "tokenizer_config.json"
+_CODE = re.compile(r"[^/\\]*\.py")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: Any  # transformers' own tokenizer
+    stop_ids: frozenset[int]  # every token that ends a text or a turn
+    name: str  # where it came from, for messages
+
+    def __len__(self) -> int:
+        return len(self.backend)
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, after the BOS if the model has one and `special_tokens` is set."""
+        try:
+            return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
+        except Exception as error:  # a bare one, from a small alphabet with no unknown token
+            raise MlxqError(f"The tokenizer of {self.name} cannot encode this: {error}.") from error
+
+    def dropped_characters(self, text: str) -> list[str]:
+        """Those of `text` that get no token, as in a small alphabet with no unknown token."""
+        # A space may have no token of its own, and still be kept in the word that follows it.
+        visible = (c for c in dict.fromkeys(text) if c.isprintable() and c != " ")
+        return [character for character in visible if self._encoded_alone(character) == []]
+
+    def _encoded_alone(self, character: str) -> list[int] | None:
+        with contextlib.suppress(MlxqError):
+            return self.encode(character, special_tokens=False)
+        return None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._decode(list(ids)))
+
+    @functools.cached_property
+    def _decode(self) -> Callable[[list[int]], str]:
+        """Streaming decodes twice a token, and transformers' wrapper costs more than the work."""
+        inner = getattr(self.backend, "backend_tokenizer", None)
+        if inner is not None and type(self.backend).__module__.startswith("transformers."):
+            return functools.partial(inner.decode, skip_special_tokens=False)
+        return functools.partial(self.backend.decode, clean_up_tokenization_spaces=False)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.backend.chat_template or self._template_module)
+
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """A conversation as the model's template writes it, BOS included."""
+        try:
+            render = functools.partial(self.backend.apply_chat_template, tokenize=False)
+            if self._template_module:
+                module = importlib.import_module(f"mlx_lm.chat_templates.{self._template_module}")
+                render = module.apply_chat_template
+            extras = {"tools": list(tools)} if tools else {}
+            turns = [dict(message) for message in messages]
+            return str(render(turns, add_generation_prompt=add_generation_prompt, **extras))
+        except Exception as error:  # a template may raise anything
+            raise MlxqError(f"The chat template of {self.name} failed: {error}") from error
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The ids of a conversation, up to where the assistant's next answer starts."""
+        text = self.render_chat(messages, add_generation_prompt=True)
+        return self.encode(text, special_tokens=False)  # the template writes the BOS itself
+
+    @functools.cached_property
+    def opening_ids(self) -> list[int]:
+        """What `encode` puts before a text: the BOS, or nothing."""
+        if not (plain := self._encoded_alone("a")):
+            return [token for token in self.encode("")[:1] if token == self.backend.bos_token_id]
+        whole = self.encode("a")
+        starts = (at for at in range(len(whole)) if whole[at : at + len(plain)] == plain)
+        return whole[: next(starts, 0)]
+
+    @functools.cached_property
+    def turn_end_ids(self) -> frozenset[int]:
+        """The special token with which the template closes an answer. Configs often omit it."""
+        answer = "An answer."
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
+        try:
+            _, found, closing = self.render_chat(turns).rpartition(answer)
+        except MlxqError:
+            return frozenset()
+        ids = self.encode(closing.strip(), special_tokens=False) if found else []
+        first = next((token for token in ids if self.decode([token]).strip()), None)
+        return frozenset({first} & self.backend.added_tokens_decoder.keys())
+
+    def ordinary_pieces(self) -> dict[str, int]:
+        """The vocabulary without its added tokens."""
+        added = self.backend.added_tokens_decoder
+        return {piece: id_ for piece, id_ in self.backend.get_vocab().items() if id_ not in added}
+
+    @property
+    def _template_module(self) -> str | None:
+        """A few models have no Jinja template and name one that mlx-lm keeps as Python."""
+        return self.backend.init_kwargs.get("chat_template_type") or None
+
+
+def is_tokenizer_file(name: str, trust_remote_code: bool = False) -> bool:
+    """Whether `load_tokenizer` reads a file of this name."""
+    patterns = (_VOCABULARY, _COMPANIONS, *([_CODE] if trust_remote_code else []))
+    return any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def load_folder_tokenizer(
+    folder: Path, config: Mapping[str, Any], trust_remote_code: bool = False
+) -> Tokenizer:
+    files = {
+        path.name: read_bytes(path)
+        for path in folder.iterdir()
+        if is_tokenizer_file(path.name, trust_remote_code) and not path.is_dir()
+    }
+    return load_tokenizer(files, config, trust_remote_code, name=str(folder))
+
+
+def load_tokenizer(
+    files: Mapping[str, bytes],
+    config: Mapping[str, Any],
+    trust_remote_code: bool = False,
+    name: str = "the model",
+) -> Tokenizer:
+    """The tokenizer in `files` (by file name; others are ignored). `name` is for messages."""
+    if not any(_VOCABULARY.fullmatch(file) for file in files):
+        raise MlxqError(
+            f"There is no tokenizer in {name}: no tokenizer.json, tokenizer.model or vocab.json."
+        )
+    clean = {
+        file: _as_plain_utf8(file, data, name)
+        for file, data in files.items()
+        if is_tokenizer_file(file, trust_remote_code)
+    }
+    if "tokenizer.json" in clean and _SETTINGS in clean:
+        clean[_SETTINGS] = _without_needless_code(clean[_SETTINGS])
+    generation = json.loads(clean.get("generation_config.json", "{}"))
+    backend = _load_backend(clean, config, trust_remote_code, name)
+    return Tokenizer(backend, _stop_ids(backend, config, generation, name), name)
+
+
+def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
+    """transformers reads only UTF-8 with no BOM, and does not say which file is at fault."""
+    if not file.endswith((".json", ".txt", ".jinja")):
+        return data
+    where = f"{file} of {name}"
+    text = decode_text(data, where)
+    if file.endswith(".json") and not isinstance(parse_json(text, where), dict):
+        raise MlxqError(f"{where} must hold a JSON object.")
+    return text.encode(errors="replace")
+
+
+def _without_needless_code(settings: bytes) -> bytes:
+    """AI2's OLMo names a class of its own, which adds nothing to its tokenizer.json."""
+    stated = json.loads(settings)
+    if stated.get("tokenizer_class") not in ("OLMoTokenizer", "OLMoTokenizerFast"):
+        return settings
+    stated.pop("auto_map", None)
+    return json.dumps(stated | {"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
+
+
+def _load_backend(
+    files: Mapping[str, bytes], config: Mapping[str, Any], trust_remote_code: bool, name: str
+) -> Any:
+    from transformers import AutoTokenizer
+
+    # Only the keys that choose a tokenizer class: transformers validates any others that it sees.
+    chosen_by = ("model_type", "model_name", "tokenizer_class", "transformers_version")
+    with tempfile.TemporaryDirectory(prefix="mlxq-tokenizer-") as temporary:
+        folder = Path(temporary)
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+        (folder / "config.json").write_text(
+            json.dumps({key: config[key] for key in chosen_by if key in config})
+        )
+        try:
+            backend = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, local_files_only=True
+            )
+        except Exception as error:  # the Rust tokenizers raise a bare Exception
+            raise MlxqError(_why_not_loaded(str(error).replace(temporary, name), name)) from error
+    if len(backend) <= len(backend.added_tokens_decoder):
+        raise MlxqError(f"The tokenizer of {name} has no vocabulary: one of its files is missing.")
+    return backend
+
+
+def _why_not_loaded(cause: str, name: str) -> str:
+    if "trust_remote_code" in cause:
+        return (
+            f"The tokenizer of {name} is Python code that came with the model. "
+            "Read it, and pass --trust-remote-code to run it."
+        )
+    return f"The tokenizer of {name} cannot be loaded: {' '.join(cause.split())[:300]}"
+
+
+def _stop_ids(
+    backend: Any, config: Mapping[str, Any], generation: Mapping[str, Any], name: str
+) -> frozenset[int]:
+    """Models list their end tokens in up to four places, and often only some in each."""
+    text_config = config.get("text_config")
+    lists = {
+        "the tokenizer": backend.eos_token_id,
+        "config.json": config.get("eos_token_id"),
+        "text_config": text_config.get("eos_token_id") if isinstance(text_config, dict) else None,
+        "generation_config.json": generation.get("eos_token_id"),
+    }
+    stop_ids: set[int] = set()
+    for where, value in lists.items():
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            raise MlxqError(f"eos_token_id in {where} of {name} must be an id or a list of ids.")
+        stop_ids.update(ids)
+    return frozenset(stop_ids)

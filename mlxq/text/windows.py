@@ -1,0 +1,150 @@
+"""Text as equal windows of tokens, with no padding, for calibration and for scoring."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+from mlxq.text.records import Record, render
+from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
+from mlxq.text.tokenizer import Tokenizer
+from mlxq.text.user_file import read_user_file
+
+Windows = NDArray[np.int32]  # (windows, length)
+
+_WHOLE_CHARACTERS = 2**24  # a plain file is tokenized whole, for scoring, up to this size
+_CHARACTERS_PER_TOKEN = 8  # more than prose and code have
+_SEPARATOR = "\n\n"
+
+
+def calibration_windows(
+    tokenizer: Tokenizer, file: Path | None, tokens: int, length: int, listener: Listener
+) -> Windows:
+    """About `tokens` tokens of the shipped text or of `file`, in windows of at most `length`."""
+    length = max(2, min(length, tokens))
+    count = max(1, round(tokens / length))
+    if file is None:
+        windows = _shipped_windows(tokenizer, CALIBRATION, count, length)
+    else:
+        windows = _file_windows(tokenizer, _read(file, count, length), file, count, length)
+    if windows.size < count * length:
+        more = "Give more with --calibration FILE." if file is None else "More would fit better."
+        listener.warn(
+            f"{file or 'The shipped text'} gives only {windows.size:,} of the "
+            f"{count * length:,} tokens wanted for calibration. {more}"
+        )
+    return windows
+
+
+def held_out_windows(tokenizer: Tokenizer, count: int, length: int) -> Windows:
+    """Up to `count` windows of the shipped text that no fit sees."""
+    return _shipped_windows(tokenizer, HELD_OUT, count, length)
+
+
+def evaluation_windows(
+    tokenizer: Tokenizer,
+    file: Path | None,
+    count: int,
+    length: int,
+    listener: Listener | None = None,
+) -> Windows:
+    """Up to `count` windows to score on: of the held-out text, or evenly spaced through `file`.
+
+    Plain text is scored the way perplexity usually is: as one stream of tokens, with no BOS.
+    """
+    if file is None:
+        windows = held_out_windows(tokenizer, count, length)
+        distinct = windows.size
+    elif isinstance(content := _read(file, count, length), str):
+        ids = _encode(tokenizer, content) if content.strip() else []
+        windows = _evenly_spaced(ids, count if len(ids) > length else 1, length, file)
+        distinct = len(ids)
+    else:
+        windows = _file_windows(tokenizer, content, file, count, length)
+        distinct = windows.size
+    if listener is not None and distinct < count * length:
+        listener.warn(
+            f"{file or 'The shipped text'} gives only {distinct:,} of the {count * length:,} "
+            "tokens wanted for scoring, so the figures are less sure. Give more with --text FILE."
+        )
+    return windows
+
+
+def _read(file: Path, count: int, length: int) -> str | list[Record]:
+    return read_user_file(file, _WHOLE_CHARACTERS, count * length * _CHARACTERS_PER_TOKEN)
+
+
+def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -> Windows:
+    opening = tokenizer.opening_ids[: length - 1]
+    wanted = count * (length - len(opening))
+    kinds = [
+        [_encode(tokenizer, _joined([record], tokenizer, opening) + _SEPARATOR) for record in kind]
+        for kind in shipped_records(name).values()
+    ]
+    return _cut(even_mix(kinds, wanted), opening, count, length, "The shipped text")
+
+
+def _file_windows(
+    tokenizer: Tokenizer, content: str | list[Record], file: Path, count: int, length: int
+) -> Windows:
+    """One window from each of `count` equal stretches, of which only the start is tokenized."""
+    opening = tokenizer.opening_ids[: length - 1]
+    body = length - len(opening)
+    text = (content if isinstance(content, str) else _joined(content, tokenizer, opening)).strip()
+    rows = []
+    for index in range(count):
+        stretch = text[len(text) * index // count : len(text) * (index + 1) // count]
+        if index and (space := re.search(r"\s", stretch[:40])):
+            stretch = stretch[space.start() :]  # not from the middle of a word
+        rows.append(opening + _first_tokens(tokenizer, stretch, body))
+        if len(rows[-1]) < length:
+            return _cut(_encode(tokenizer, text), opening, count, length, file)
+    return np.array(rows, np.int32)
+
+
+def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
+    size = count * _CHARACTERS_PER_TOKEN
+    while len(ids := _encode(tokenizer, text[:size])) <= count and size < len(text):
+        size *= 4
+    return ids[:count]
+
+
+def _cut(ids: list[int], opening: list[int], count: int, length: int, name: Path | str) -> Windows:
+    """As many windows as `ids` fills without overlap, up to `count`; at worst, one short one."""
+    body = length - len(opening)
+    rows = _evenly_spaced(ids, max(1, min(count, len(ids) // body)), body, name)
+    return np.hstack([np.tile(np.array(opening, np.int32), (len(rows), 1)), rows])
+
+
+def _evenly_spaced(ids: list[int], count: int, length: int, name: Path | str) -> Windows:
+    if len(ids) < min(2, length):
+        raise MlxqError(f"{name} has no text that the model's tokenizer can use.")
+    starts = np.linspace(0, max(0, len(ids) - length), count).astype(int)
+    return np.array([ids[start : start + length] for start in starts], np.int32)
+
+
+def _joined(records: list[Record], tokenizer: Tokenizer, opening: list[int]) -> str:
+    """A template's own BOS is dropped: the model expects one only where a window starts."""
+    bos = tokenizer.decode(opening)
+    texts = (render(record, tokenizer).removeprefix(bos).strip("\n") for record in records)
+    return _SEPARATOR.join(text for text in texts if text)
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        return tokenizer.encode(text, special_tokens=False)
+    except Exception:  # a character-level tokenizer raises a bare one on what it never saw
+        return tokenizer.encode(_known_characters(tokenizer, text), special_tokens=False)
+
+
+def _known_characters(tokenizer: Tokenizer, text: str) -> str:
+    unknown: dict[int, None] = {}
+    for character in set(text):
+        try:
+            tokenizer.encode(character, special_tokens=False)
+        except Exception:
+            unknown[ord(character)] = None
+    return text.translate(unknown)

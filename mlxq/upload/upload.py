@@ -1,0 +1,189 @@
+"""Publishing a model folder on the Hub, in one commit that holds only what has changed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
+
+from mlxq.converters.containers.side_files import CARD
+from mlxq.converters.wording import listed
+from mlxq.errors import MlxqError
+from mlxq.files.textfiles import read_text
+from mlxq.hub import card_stamp, client
+from mlxq.hub.checksums import is_same_file
+from mlxq.listener import Listener
+from mlxq.upload.destination import Destination, check_repo_id, find_destination, look_up
+from mlxq.upload.model_folder import ModelFolder, is_model_file, read_model_folder
+from mlxq.version import __version__
+
+
+@dataclass(frozen=True)
+class Upload:
+    """What an upload did, or with `dry_run` would do."""
+
+    repo: str
+    url: str
+    private: bool
+    dry_run: bool
+    sent: Mapping[str, int]  # each file's size, by name
+    unchanged: tuple[str, ...]
+    removed: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Changes:
+    send: dict[str, Path | bytes]
+    unchanged: tuple[str, ...]
+    remove: tuple[str, ...]
+
+
+def check_destination(repo: str, private: bool, listener: Listener | None = None) -> None:
+    """Refuse a repo that the upload would refuse. It is quick, and makes nothing."""
+    check_repo_id(repo)
+    with client.explained(partial(_advice, repo)):
+        find_destination(repo, private, listener or Listener())
+
+
+def upload_folder(
+    folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener
+) -> Upload:
+    """Make `repo` hold the model in `folder`. The folder is only read."""
+    check_repo_id(repo)
+    with client.explained(partial(_advice, repo)):
+        model = read_model_folder(folder, listener)
+        destination = _checked(model, folder, repo, private, dry_run, listener)
+        if dry_run:
+            changes = client.retrying(lambda: _changes(model, destination, listener), listener)
+        else:
+            destination, changes = _publish(model, destination, private, listener)
+        return Upload(
+            repo=destination.repo,
+            url=f"{HfApi().endpoint}/{destination.repo}",
+            private=destination.private,
+            dry_run=dry_run,
+            sent={name: _size(content) for name, content in sorted(changes.send.items())},
+            unchanged=changes.unchanged,
+            removed=changes.remove,
+        )
+
+
+def _checked(
+    model: ModelFolder, folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener
+) -> Destination:
+    """The destination, once the Hub has accepted the token and the card."""
+    unchecked = "So this dry run has checked the folder, but not the repo."
+    if dry_run and client.saved_token() is None:
+        listener.warn(f"You are not logged in to the Hub. {unchecked}")
+        return Destination(repo, private, None)
+    try:
+        destination = find_destination(repo, private, listener)
+    except Exception as error:
+        if not (dry_run and client.is_unreachable(error)):
+            raise
+        listener.warn(f"{client.why(error)} {unchecked}")
+        return Destination(repo, private, None)
+    if destination.repo.lower() == (model.source_id or "").lower():
+        raise MlxqError(
+            f"{destination.repo} is this model's source, whose weights the upload would replace. "
+            "Choose another name."
+        )
+    client.retrying(lambda: _validate_card(model.card, folder / CARD), listener)
+    return destination
+
+
+def _validate_card(card: str, path: Path) -> None:
+    """The client would ask this only once the repo exists."""
+    try:
+        RepoCard(card).validate()
+    except ValueError as error:
+        try:
+            said = "; ".join(fault["message"] for fault in json.loads(str(error))["errors"])
+        except (ValueError, LookupError, TypeError):
+            said = str(error)
+        raise MlxqError(
+            f"The Hub refuses the front matter of {path}: {client.shortened(said)}. "
+            "Correct it, and upload again."
+        ) from None
+
+
+def _publish(
+    model: ModelFolder, destination: Destination, private: bool, listener: Listener
+) -> tuple[Destination, _Changes]:
+    api, repo = HfApi(), destination.repo
+    if destination.commit is None:
+        repo = client.retrying(
+            lambda: api.create_repo(repo, private=private or None, exist_ok=True), listener
+        ).repo_id
+    attempts: list[_Changes] = []
+
+    def attempt() -> Destination:
+        # Looked up afresh: a commit may have gone through although its answer was lost.
+        now = look_up(repo, private)
+        attempts.append(_changes(model, now, listener))
+        _commit(attempts[-1], now)
+        return now
+
+    destination = client.retrying(attempt, listener)
+    changes = attempts[0]
+    held = client.retrying(lambda: client.files_in(repo, None), listener)
+    sizes = {name: file.size for name, file in held.items()}
+    if lost := [
+        name for name, content in changes.send.items() if sizes.get(name) != _size(content)
+    ]:
+        raise MlxqError(f"{repo} did not take {listed(lost)}. Does its .gitignore name them?")
+    return destination, changes
+
+
+def _changes(model: ModelFolder, destination: Destination, listener: Listener) -> _Changes:
+    held = client.files_in(destination.repo, destination.commit) if destination.commit else {}
+    files = model.files | {CARD: card_stamp.for_repo(model.card, destination.repo).encode()}
+    same = {name for name in files if name in held and is_same_file(files[name], held[name])}
+    replaces_card = CARD in held and CARD not in same
+    if replaces_card and card_stamp.is_as_written(model.card) and _has_edited_card(destination):
+        listener.warn(
+            f"The card of {destination.repo} was edited, so it is kept, with its old figures. "
+            f"To replace it, edit the folder's {CARD} or delete the repo's."
+        )
+        same.add(CARD)
+    return _Changes(
+        send={name: content for name, content in files.items() if name not in same},
+        unchanged=tuple(sorted(same)),
+        remove=tuple(sorted(name for name in held if is_model_file(name) and name not in files)),
+    )
+
+
+def _has_edited_card(destination: Destination) -> bool:
+    path = HfApi().hf_hub_download(destination.repo, CARD, revision=destination.commit)
+    try:
+        card = read_text(Path(path))
+    except MlxqError:  # not text, so not a card of ours
+        return False
+    return card_stamp.has_stamp(card) and not card_stamp.is_as_written(card)
+
+
+def _commit(changes: _Changes, destination: Destination) -> None:
+    removals = [CommitOperationDelete(name) for name in changes.remove]
+    additions = [CommitOperationAdd(name, content) for name, content in changes.send.items()]
+    if removals or additions:
+        HfApi().create_commit(
+            destination.repo,
+            [*removals, *additions],
+            commit_message=f"Upload with mlxq {__version__}",
+            parent_commit=destination.commit,
+        )
+
+
+def _size(content: Path | bytes) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
+
+
+def _advice(repo: str, error: Exception) -> str:
+    again = "Try again: only what is missing will be sent." if client.is_passing(error) else ""
+    remedy = {
+        401: f"Your token is wrong or has expired. {client.LOG_IN}",
+        403: f"Your token needs write access to {repo}, and its owner enough storage.",
+    }.get(client.status_of(error) or 0, again)
+    return f"Cannot upload to {repo}. {client.why(error)} {remedy}".rstrip()

@@ -1,0 +1,1 @@
+from format_fixtures import *  # noqa: F403

@@ -1,0 +1,1 @@
+from scored_fixtures import *  # noqa: F403

@@ -1,0 +1,131 @@
+"""The estimates, against putting one layer at a time into stock mlx-lm."""
+
+import gc
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.utils import load_model
+from scipy.special import log_softmax
+from tiny_checkpoints import gpt2, llama, save
+from tiny_runners import random_folder
+
+from mlxq.conversion.sensitivity import measure_sensitivities
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.evaluate.layer_losses import layer_losses
+from mlxq.evaluate.models import open_model
+from mlxq.network.streaming import StreamedNetwork
+
+WINDOWS = np.random.default_rng(0).integers(0, 256, (8, 12)).astype(np.int32)
+# Every expert is in use, as a gradient cannot see a token change its expert.
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_hidden_layers": 1}
+LATENT = {
+    "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32,
+    "v_head_dim": 16, "num_key_value_heads": 2, "first_k_dense_replace": 1, "num_hidden_layers": 1,
+}  # fmt: skip
+CAPPED = {"query_pre_attn_scalar": 32, "final_logit_softcapping": 0.2, "tie_word_embeddings": True}
+MODELS = {
+    "llama": lambda folder: random_folder(folder, num_hidden_layers=2),
+    "tied, with positions": lambda folder: save(folder, gpt2()),
+    "capped logits": lambda folder: random_folder(folder, "gemma2", num_hidden_layers=1, **CAPPED),
+    "experts": lambda folder: random_folder(folder, "mixtral", **EXPERTS),
+    "latent attention": lambda folder: random_folder(folder, "deepseek_v3", **LATENT),
+    "recurrent": lambda folder: random_folder(folder, "mamba", tie_word_embeddings=True),
+}
+
+
+def foresee(sensitivity, error, count):
+    rows = sensitivity.sample(count)
+    return sensitivity.kl(np.asarray(error).reshape(-1, error.shape[-1])[rows], rows)
+
+
+def measured(folder, errors):
+    model, _ = load_model(folder)
+    layers = dict(model.named_modules())
+
+    def predictions():
+        return log_softmax(np.asarray(model(mx.array(WINDOWS)), np.float64), axis=-1)
+
+    mx.disable_compile()  # on a CPU it would run a C++ compiler
+    expected, losses = predictions(), {}
+    for name, error in errors.items():
+        weight = layers[name].weight
+        layers[name].weight = weight + error
+        losses[name] = (np.exp(expected) * (expected - predictions())).sum(axis=-1).mean()
+        layers[name].weight = weight
+    mx.enable_compile()
+    return losses
+
+
+def streamed_from(folder, listener):
+    return StreamedNetwork(open_model(str(folder), SourceOptions(), listener).network)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_both_estimates_follow_the_kl_of_each_layer_alone(kind, tmp_path, listener):
+    MODELS[kind](tmp_path / "model")
+    source = streamed_from(tmp_path / "model", listener)
+    errors, weights = {}, dict(source.network.weights)
+    for place, (name, layer) in enumerate(source.layers.items()):
+        noise = mx.random.normal(layer.shape, key=mx.random.key(place))
+        errors[name] = error = 0.03 * source.weight(name).std() * noise
+        weights[f"{name}.weight"] = weights[f"{name}.weight"].then(error.__add__)
+    truth = measured(tmp_path / "model", errors)
+    losses = layer_losses(source, replace(source.network, weights=weights), WINDOWS, listener)
+    sensitivities = measure_sensitivities(source, WINDOWS, listener)
+    foreseen = {name: foresee(sensitivities[name], errors[name], 1000) for name in errors}
+    assert max(truth.values()) > 3 * min(truth.values())
+    for estimates in (losses, foreseen):
+        ratios = {name: estimates[name] / truth[name] for name in truth}
+        assert 0.75 < np.median(list(ratios.values())) < 1.33
+        assert all(0.5 < ratio < 2 for name, ratio in ratios.items() if "moe.gate" not in name)
+
+
+def test_a_sample_of_rows_stands_for_the_layer(tmp_path, listener):
+    MODELS["experts"](tmp_path / "model")
+    source = streamed_from(tmp_path / "model", listener)
+    for name, sensitivity in measure_sensitivities(source, WINDOWS, listener).items():
+        error = np.random.default_rng(0).normal(size=source.layers[name].shape).astype(np.float32)
+        few, many = (foresee(sensitivity, error, count) for count in (32, 1000))
+        assert few == pytest.approx(many, rel=0.3)
+
+
+def test_memory_does_not_follow_depth(tmp_path, listener):
+    peaks = []
+    for depth in (2, 12):
+        source = streamed_from(
+            random_folder(tmp_path / str(depth), num_hidden_layers=depth), listener
+        )
+        gc.collect()  # or earlier tests' arrays, freed midway, would hide some of the peak
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        measure_sensitivities(source, np.tile(WINDOWS, 4), listener)
+        peaks.append(mx.get_peak_memory() - before)
+    assert peaks[1] < 2 * peaks[0]  # six times the depth; MLX frees on another thread, so it varies
+
+
+def test_a_model_without_gradients_still_gets_its_report(cli, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise ValueError("[Primitive::vjp] Not implemented for CustomKernel.")
+
+    save(tmp_path / "model", llama())
+    monkeypatch.setattr(mx, "vjp", refuse)
+    result = cli("report", tmp_path / "model", "--source", tmp_path / "model")
+    assert (result.status, "lm_head" in result.out) == (0, True)
+    assert "shares of the KL are left out" in result.err
+
+
+def test_what_every_token_shares_costs_nothing_once_corrected(tmp_path, listener):
+    config, weights = llama()
+    weights["model.embed_tokens.weight"][:, 0] = 1  # far above the other channels
+    save(tmp_path / "model", (config, weights))
+    source = streamed_from(tmp_path / "model", listener)
+    name = "model.layers.0.self_attn.v_proj"
+    plain, corrected = (
+        measure_sensitivities(source, WINDOWS, listener, corrected)[name]
+        for corrected in (False, True)
+    )
+    shared, varying = np.eye(128, dtype=np.float32)[:2, None].repeat(64, axis=1)
+    assert foresee(corrected, shared, 64) < 0.05 * foresee(plain, shared, 64)
+    assert foresee(corrected, varying, 64) > 0.3 * foresee(plain, varying, 64)

@@ -1,0 +1,88 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from mlxq.text.records import render
+from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
+from mlxq.text.tokenizer import load_tokenizer
+from mlxq.text.windows import calibration_windows, evaluation_windows, held_out_windows
+
+
+def texts(name, tokenizer):
+    kinds = shipped_records(name).items()
+    return {kind: [render(record, tokenizer) for record in records] for kind, records in kinds}
+
+
+def phrases(name, tokenizer, words):
+    """In how many records each run of that many words stands."""
+    split = [text.split() for kind in texts(name, tokenizer).values() for text in kind]
+    return Counter(
+        phrase
+        for text in split
+        for phrase in {tuple(text[at : at + words]) for at in range(len(text) - words + 1)}
+    )
+
+
+def test_no_passage_is_repeated_or_shared_with_the_held_out_text(tokenizer):
+    calibration = phrases(CALIBRATION, tokenizer, 8)
+    assert len(calibration) > 16_000
+    assert [phrase for phrase, count in calibration.items() if count > 1] == []
+    assert calibration.keys() & phrases(HELD_OUT, tokenizer, 8).keys() == set()
+
+
+@pytest.mark.parametrize(("wanted", "start"), [(6, 6), (50, 50), (50, 15), (100, 100)])
+def test_any_budget_and_any_start_have_the_same_mix(tokenizer, wanted, start):
+    """In percent of the whole text. Each token is replaced by its kind, to count them."""
+    kinds = [
+        [[kind] * len(text.encode()) for text in records]
+        for kind, records in texts(CALIBRATION, tokenizer).items()
+    ]
+    whole = Counter(token for records in kinds for ids in records for token in ids)
+    mix = even_mix(kinds, whole.total() * wanted // 100)[: whole.total() * start // 100]
+    assert len(mix) == whole.total() * start // 100
+    assert len(whole) == len(set(mix)) == 8
+    for kind, count in Counter(mix).items():
+        assert count / len(mix) == pytest.approx(whole[kind] / whole.total(), abs=0.05)
+    assert 0.45 < mix.count("reference") / len(mix) < 0.62
+
+
+def test_every_window_starts_with_the_only_bos(chat_tokenizer, listener):
+    windows = calibration_windows(chat_tokenizer, None, 16_384, 512, listener)
+    assert (windows.shape, windows.dtype, listener.warnings) == ((32, 512), np.int32, [])
+    assert (windows[:, 0] == 256).all()
+    assert (windows[:, 1:] != 256).all()
+    assert "[assistant]" in chat_tokenizer.decode(windows[:, 1:].ravel().tolist())
+
+
+def test_asking_for_more_than_there_is_warns_and_repeats_nothing(tokenizer, listener):
+    windows = calibration_windows(tokenizer, None, 10**7, 512, listener)
+    whole = sum(
+        len(t.encode()) + 2 for kind in texts(CALIBRATION, tokenizer).values() for t in kind
+    )
+    assert whole - 512 < windows.size <= whole
+    assert "--calibration FILE" in listener.warnings[0]
+
+
+def test_scoring_uses_the_held_out_text(tokenizer):
+    windows = evaluation_windows(tokenizer, None, 4, 256)
+    assert np.array_equal(windows, held_out_windows(tokenizer, 4, 256))
+    start = tokenizer.decode(windows[0, :30].tolist())
+    assert start in "".join(text for kind in texts(HELD_OUT, tokenizer).values() for text in kind)
+
+
+def test_a_tokenizer_that_knows_few_characters_gets_those(listener):
+    model = {"type": "BPE", "vocab": {c: i for i, c in enumerate(" aeiost")}, "merges": []}
+    files = {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [],
+            "model": model | {"unk_token": "?"},
+        },
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
+    }
+    few = load_tokenizer({name: json.dumps(value).encode() for name, value in files.items()}, {})
+    windows = calibration_windows(few, None, 256, 64, listener)
+    assert windows.shape == (4, 64)
+    assert set(windows.ravel()) == set(range(7))

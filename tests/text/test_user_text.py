@@ -1,0 +1,121 @@
+import json
+
+import numpy as np
+import pytest
+
+from mlxq.errors import MlxqError
+from mlxq.text.user_file import read_user_file
+from mlxq.text.windows import calibration_windows, evaluation_windows
+
+PROSE = "".join(f"Line {number} of Zoë's text.\n" for number in range(400))
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@pytest.fixture
+def seen(tmp_path, listener, tokenizer):
+    """The text that calibration gets from a file with this content."""
+
+    def call(content, name="text.jsonl", tokens=4096, by=tokenizer):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return by.decode(calibration_windows(by, path, tokens, 512, listener).ravel().tolist())
+
+    return call
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(seen, encoding, newline):
+    records = jsonl({"text": line} for line in PROSE.splitlines())
+    for name, text in (("a.txt", PROSE), ("a.JSONL", records)):
+        assert seen(text.replace("\n", newline).encode(encoding), name) == seen(text, name)
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ('\n{"text": "one"}\n\n  \n{"text": "two"}', "a.jsonl"),
+        ('{"text": "one"}\n{"text": "two"}\n', "a.txt"),
+        ('{"Text": "one"}\n\ufeff{"text": "two", "messages": null}\n', "a.jsonl"),
+        ('{"text": "one"}\n{"text": null}\n{"text": ""}\n{"text": "two"}', "a.jsonl"),
+        ('"one"\n"two"\n', "a.ndjson"),
+        ('[\n {"text": "one"},\n {"text": "two"}\n]', "a.json"),
+    ],
+)
+def test_forms_of_records(seen, content, name):
+    assert seen(content, name) == "one\n\ntwo"
+
+
+def test_text_that_only_looks_like_json_is_text(seen):
+    assert seen("{ int x; }\nmore", "a.txt") == "{ int x; }\nmore"
+
+
+def test_chats_go_through_the_template_or_else_are_plain(seen, chat_tokenizer):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, TURNS[1]]
+    for row in ({"messages": TURNS}, {"messages": parts}, {"prompt": "Hi", "completion": "Yo"}):
+        assert seen(jsonl([row]), by=chat_tokenizer) == "<|endoftext|>[user]Hi[assistant]Yo"
+        assert seen(jsonl([row])) == "User: Hi\nAssistant: Yo"
+    refused = {"messages": [{"role": "tool", "content": "42"}]}
+    assert seen(jsonl([refused]), by=chat_tokenizer) == "<|endoftext|>Tool: 42"
+
+
+def test_calibration_samples_the_whole_file(seen, listener):
+    text = seen("".join(letter * 9 + " " for letter in "abcd" for _ in range(999)), "a.txt", 2048)
+    assert [set(text[at : at + 512]) for at in range(0, 2048, 512)] == [{c, " "} for c in "abcd"]
+    assert listener.warnings == []
+
+
+def test_a_short_file_is_used_once_with_a_warning(seen, listener):
+    assert seen("Too short.", "a.txt") == "Too short."
+    assert "only 10 of the 4,096 tokens" in listener.warnings[0]
+
+
+def test_a_large_file_is_thinned_evenly(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_text("".join(letter * 2**19 for letter in "abcd"))
+    kept = read_user_file(path, 2**19, 1000)
+    assert [kept.count(letter) for letter in "abcd"] == [2**17] * 4
+
+
+def test_plain_text_is_scored_in_evenly_spaced_windows_with_no_bos(tmp_path, chat_tokenizer):
+    path, data = tmp_path / "a.txt", f"\n {PROSE}".encode()
+    path.write_bytes(data)
+    starts = np.linspace(0, len(data) - 64, 5).astype(int)
+    expected = [list(data[start : start + 64]) for start in starts]
+    assert evaluation_windows(chat_tokenizer, path, 5, 64).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "cause"),
+    [
+        ("", "a.txt", "has no text"),
+        (" \n\n", "a.jsonl", "has no text"),
+        ('{"text": "a"}\n\n{"text": "b"\n', "a.jsonl", "line 3 of .* is not valid JSON"),
+        ('{"body": "a"}\n', "a.jsonl", "line 1 of .* It has 'body'"),
+        ('{"text": 3}\n', "a.jsonl", "must be a string"),
+        ('{"messages": ["a"]}\n', "a.jsonl", '"role" and "content"'),
+        ("[" * 100_000, "a.json", "nested deeper"),
+        ("café".encode("cp1252"), "a.txt", "not UTF-8"),
+        (b"PAR1\x15\x04\0\0\0", "a.parquet", "not UTF-8"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a.txt", "LFS pointer"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_by_name(seen, content, name, cause):
+    with pytest.raises(MlxqError, match=cause) as refusal:
+        seen(content, name)
+    assert name in str(refusal.value)
+
+
+def test_half_of_an_emoji_in_json_spoils_nothing_else(seen):
+    assert seen('{"text": "cut \\ud83d off"}') == "cut  off"
+
+
+def test_a_missing_file_or_a_folder_is_refused(tokenizer, tmp_path, listener):
+    for path in (tmp_path, tmp_path / "gone.txt"):
+        with pytest.raises(MlxqError, match="cannot be read"):
+            calibration_windows(tokenizer, path, 64, 64, listener)
