@@ -2,23 +2,51 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor still on disk. Each `load()` reads it afresh, so dropping the result frees it."""
+    """A tensor still on disk. Each read is made afresh, so dropping the result frees it."""
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
-    load: Callable[[], mx.array]
+    read: Callable[[slice], mx.array]  # ALL, or a start and a stop within the first axis
     file: Path  # named in messages about this tensor
     stored_as: str | None = None  # the type on disk where MLX lacks it, such as "float8_e4m3fn"
     read_ahead: Callable[[], None] = lambda: None  # has the disk start on it, without waiting
+    divisible: bool = True  # whether a part can be read without the rest
+
+    @classmethod
+    def whole(
+        cls,
+        shape: tuple[int, ...],
+        dtype: mx.Dtype,
+        load: Callable[[], mx.array],
+        file: Path,
+        stored_as: str | None = None,
+        read_ahead: Callable[[], None] = lambda: None,
+    ) -> "LazyTensor":
+        """Return a tensor that can only be computed all at once."""
+
+        def read(rows: slice) -> mx.array:
+            # A copy, as a view would keep the whole alive.
+            return load() if rows == ALL else mx.contiguous(load()[rows])
+
+        return cls(shape, dtype, read, file, stored_as, read_ahead, divisible=False)
+
+    def holding(self, array: mx.array) -> "LazyTensor":
+        """Return `array`, which was read from this tensor, as a tensor of its own."""
+        return LazyTensor(array.shape, array.dtype, array.__getitem__, self.file)
+
+    def load(self) -> mx.array:
+        return self.read(ALL)
 
     @property
     def size(self) -> int:
@@ -34,14 +62,24 @@ class LazyTensor:
         shape: tuple[int, ...] | None = None,
         dtype: mx.Dtype | None = None,
     ) -> "LazyTensor":
-        """This tensor with `change` applied at each load. Give the shape or type if it changes."""
-        return LazyTensor(
+        """Apply `change` to the whole at each read. Give the shape or type if it changes."""
+        return LazyTensor.whole(
             self.shape if shape is None else shape,
             self.dtype if dtype is None else dtype,
             lambda: change(self.load()),
             self.file,
             read_ahead=self.read_ahead,
         )
+
+    def rowwise(
+        self,
+        change: Callable[[mx.array], mx.array],
+        shape: tuple[int, ...] | None = None,
+        dtype: mx.Dtype | None = None,
+    ) -> "LazyTensor":
+        """As `then`, for a change that treats each item of the first axis alone."""
+        changed = self.then(change, shape, dtype)
+        return replace(changed, read=lambda rows: change(self.read(rows)), divisible=self.divisible)
 
 
 @dataclass(frozen=True)

@@ -1,47 +1,108 @@
-"""Comparing and joining tensors that are still on disk."""
+"""Comparing, cutting and joining tensors that are still on disk."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.cpu.arrays import view
+from mlxq.converters.checkpoint import ALL, LazyTensor
+from mlxq.converters.pieces import spans
+from mlxq.cpu.arrays import floats, output, view
 
 
 def is_same(first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether two tensors are equal, with only one in memory at a time."""
+    """Return whether two tensors have the same bits."""
 
-    def digest(tensor: LazyTensor) -> bytes:
-        return hashlib.sha256(np.ascontiguousarray(view(tensor.load())).data).digest()
+    def bits(tensor: LazyTensor, span: slice) -> np.ndarray:
+        return view(tensor.read(span)).reshape(-1).view(np.uint8)
 
-    alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return alike and (first.size == 0 or digest(first) == digest(second))
+    return (first.shape, first.dtype) == (second.shape, second.dtype) and all(
+        np.array_equal(bits(first, span), bits(second, span))
+        for span in shared_spans(first, second)
+    )
+
+
+def shared_spans(first: LazyTensor, second: LazyTensor) -> list[slice]:
+    """Return the spans in which to read two tensors of one shape side by side."""
+    return spans(first if second.divisible else second)
 
 
 def concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
-    """`parts`, of one type and alike on the other axes, joined when loaded."""
+    """Join `parts`, which are of one type and alike on the other axes."""
     first, shape = parts[0], list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
+    starts = [0, *accumulate(part.shape[0] for part in parts)]
+
+    def read(rows: slice) -> mx.array:
+        if axis or rows == ALL:
+            return mx.concatenate([part.read(rows) for part in parts], axis)
+        return mx.concatenate(
+            [
+                part.read(slice(max(rows.start - start, 0), min(rows.stop - start, part.shape[0])))
+                for part, start in zip(parts, starts, strict=False)
+                if start < rows.stop and rows.start < start + part.shape[0]
+            ]
+        )
+
     return replace(
         first,
         shape=tuple(shape),
-        load=lambda: mx.concatenate([p.load() for p in parts], axis),
+        read=read,
         read_ahead=partial(read_all_ahead, parts),
+        divisible=axis == 0 or all(part.divisible for part in parts),
     )
+
+
+def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Join `parts`, which are alike, along a new first axis."""
+    return concatenated([part.then(lambda a: a[None], (1, *part.shape)) for part in parts], 0)
+
+
+def rows_of(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
+    """Return `tensor[start:stop]`."""
+
+    def read(rows: slice) -> mx.array:
+        first, last, _ = rows.indices(stop - start)
+        return tensor.read(slice(start + first, start + last))
+
+    return replace(tensor, shape=(stop - start, *tensor.shape[1:]), read=read)
+
+
+def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
+    """Return `tensor[index]`."""
+    item = rows_of(tensor, index, index + 1).then(lambda a: a.squeeze(0), tensor.shape[1:])
+    return replace(item, stored_as=tensor.stored_as, read_ahead=lambda: None)
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    """Swap the last two axes. A tensor with fewer is left for the caller to refuse."""
+    if len(tensor.shape) < 2:
+        return tensor
+    *stack, rows, columns = tensor.shape
+    change = tensor.rowwise if stack else tensor.then
+    return change(lambda array: array.swapaxes(-1, -2), (*stack, columns, rows))
+
+
+def cast(tensor: LazyTensor, dtype: mx.Dtype) -> LazyTensor:
+    return tensor.rowwise(lambda array: array.astype(dtype), dtype=dtype)
+
+
+def difference(first: LazyTensor, second: LazyTensor) -> LazyTensor:
+    """Return `first - second` as float32."""
+
+    def read(rows: slice) -> mx.array:
+        minuend = floats(first.read(rows))
+        result, out = output(minuend.shape)
+        np.subtract(minuend, floats(second.read(rows)), out=out)
+        return result
+
+    divisible = first.divisible and second.divisible
+    return LazyTensor(first.shape, mx.float32, read, first.file, divisible=divisible)
 
 
 def read_all_ahead(parts: Sequence[LazyTensor]) -> None:
     for part in parts:
         part.read_ahead()
-
-
-def transposed(tensor: LazyTensor) -> LazyTensor:
-    """With its last two axes swapped; one of fewer axes is left for the caller to refuse."""
-    if len(tensor.shape) < 2:
-        return tensor
-    *stack, rows, columns = tensor.shape
-    return tensor.then(lambda array: array.swapaxes(-1, -2), (*stack, columns, rows))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.conversion.convert import run_conversion
+from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import SourceOptions
@@ -66,7 +67,7 @@ def convert(
         trust_remote_code=trust_remote_code,
     )
     request = Request(os.fspath(source), _path(output), recipe, options, force)
-    return run_conversion(request, listener or Listener())[0]
+    return run_conversion(request, RunProgress(listener or Listener(), recipe))[0]
 
 
 def _path(name: PathName | None) -> Path | None:

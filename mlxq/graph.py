@@ -13,13 +13,14 @@ In = TypeVar("In", bound=Hashable)
 Out = TypeVar("Out", bound=Hashable)
 
 _EDGE = re.compile(r'^"?(\w+)"? -> "?(\w+)"?$', re.MULTILINE)
+_OPERATION = re.compile(r'^{ (\d+) \[label ="(\w+)', re.MULTILINE)
 _SINK = re.compile(r'rank=sink; "(\w+)"')
 
 
 @dataclass(frozen=True)
 class Lineage(Generic[In]):
     inputs: tuple[In, ...]  # in the order in which the operations take them
-    unchanged: bool  # the result is its one input
+    operations: frozenset[str]  # by MLX's names; none if the result is its one input
 
 
 def lineage(
@@ -35,6 +36,7 @@ def lineage(
         parents[child].append(parent)
     nodes = [parents[parents[sink][0]][0] for sink in _SINK.findall(dot.getvalue())]
     key_of = dict(zip(nodes, inputs, strict=False))
+    operation_of = dict(_OPERATION.findall(dot.getvalue()))
     traced = {}
     for key, start in zip(outputs, nodes[len(inputs) :], strict=True):
         found, seen, waiting = [], set(), [start]
@@ -46,5 +48,6 @@ def lineage(
                 found.append(key_of[node])
             else:
                 waiting += reversed(parents[node])
-        traced[key] = Lineage(tuple(found), start in key_of)
+        operations = frozenset(operation_of[node] for node in seen if node in operation_of)
+        traced[key] = Lineage(tuple(found), operations)
     return traced

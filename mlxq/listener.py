@@ -2,6 +2,11 @@
 
 import warnings
 
+# The tasks of scoring, which are also steps of a conversion.
+WEIGHING = "Weighing each layer"
+RUNNING_SOURCE, RUNNING_MODEL = "Running the source", "Running the model"
+COMPARING = "Comparing predictions"
+
 
 class Listener:
     """Receives warnings, notes and progress. Subclass it to show them."""
@@ -15,6 +20,9 @@ class Listener:
 
     def progress(self, task: str, done: int, total: int) -> None:
         """`done` of `total` units of `task` are finished; the task ends when they are equal."""
+
+    def overall(self, step: str, done: float) -> None:
+        """A conversion is at `step`, and about the fraction `done` of its time has passed."""
 
 
 class Quiet(Listener):

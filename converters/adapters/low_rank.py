@@ -6,8 +6,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.errors import MlxqError
+from mlxq.converters.checkpoint import ALL, LazyTensor
+from mlxq.cpu.arrays import floats
+from mlxq.errors import DamagedModel, MlxqError
 
 
 def updated(
@@ -35,19 +36,22 @@ def updated(
             f"not fit its weight, {list(weight.shape)}. Was the adapter trained on this model?"
         )
 
-    def read(part: LazyTensor) -> NDArray[np.float32]:
-        values = np.asarray(part.load().astype(mx.float32))
+    def finite(part: LazyTensor, rows: slice) -> NDArray[np.float32]:
+        values = floats(part.read(rows))
         if not np.isfinite(values).all():
-            raise MlxqError(f"{part.file}: {layer} holds NaN or infinity. Its training diverged.")
+            raise DamagedModel(
+                f"{part.file}: {layer} holds NaN or infinity. Its training diverged."
+            )
         return values
 
-    def load() -> mx.array:
+    def read(rows: slice) -> mx.array:
+        matrices = rows if len(weight.shape) > 2 else ALL
         with np.errstate(all="ignore"):  # an overflow is refused later, as any infinity is
-            merged = (np.float32(scale) * read(left)) @ read(right)
-            merged += read(weight)
+            merged = (np.float32(scale) * finite(left, rows)) @ finite(right, matrices)
+            merged += finite(weight, rows)
             if lengths:
                 norms = np.maximum(np.linalg.norm(merged, axis=-1), np.finfo(np.float32).tiny)
-                merged *= (read(lengths) / norms)[..., None]
+                merged *= (finite(lengths, rows) / norms)[..., None]
         return mx.array(merged).astype(weight.dtype)
 
-    return replace(weight, load=load)
+    return replace(weight, read=read)

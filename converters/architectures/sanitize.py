@@ -2,7 +2,8 @@
 
 `sanitize` renames, drops, stacks and transposes a dict of arrays. It runs once on stand-ins that
 are never computed, and MLX's graph of that run tells which inputs each result needs. Loading a
-computed result runs it again with only those inputs real.
+computed result runs it again with only those inputs real. Experts, whether they are stacked from
+many tensors or cut from one, can be read a few at a time.
 """
 
 import copy
@@ -12,44 +13,96 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import read_all_ahead
+from mlxq.converters.checkpoint import ALL, LazyTensor
+from mlxq.converters.lazy_ops import read_all_ahead, stacked
 from mlxq.errors import MlxqError
-from mlxq.graph import lineage
+from mlxq.graph import Lineage, lineage
+
+# Operations that keep the items of the first axis apart, if they keep that axis's length.
+_ROWWISE = {"Slice", "Split", "Transpose", "Contiguous", "AsType", "View", "Flatten", "Squeeze"}
+_STACKING = {"ExpandDims", "Concatenate"}
+_TRIAL_LENGTHS = (3, 7)
 
 
 def sanitized(
     model: nn.Module, tensors: Mapping[str, LazyTensor]
 ) -> tuple[dict[str, LazyTensor], dict[str, list[str]]]:
-    """The tensors as `model` takes them, and for each the names of those that it is made from."""
+    """Return the tensors as `model` takes them, and the names that each is made from."""
     if not hasattr(model, "sanitize"):
         return dict(tensors), {name: [name] for name in tensors}
-    stand_ins = {name: _stand_in(tensor) for name, tensor in tensors.items()}
+    sanitizer = _Sanitizer(model, tensors)
+    traced = lineage(sanitizer.stand_ins, sanitizer.results)
+    weights = {name: sanitizer.tensor(name, found) for name, found in traced.items()}
+    return weights, {name: sorted(found.inputs) for name, found in traced.items()}
 
-    def load(name: str, inputs: list[str]) -> mx.array:
-        for module, key, child in dropped:  # it fails unless it can drop a tied head again
+
+class _Sanitizer:
+    def __init__(self, model: nn.Module, tensors: Mapping[str, LazyTensor]) -> None:
+        self._model, self._tensors = model, tensors
+        self.stand_ins = {name: _stand_in(t.shape, t.dtype) for name, t in tensors.items()}
+        children = [(module, key, module[key]) for module in model.modules() for key in module]
+        self.results = _run(model, self.stand_ins, tensors)
+        self._dropped = [(owner, key, child) for owner, key, child in children if key not in owner]
+
+    def tensor(self, name: str, found: Lineage[str]) -> LazyTensor:
+        parts = {source: self._tensors[source] for source in found.inputs}
+        first = next(iter((parts or self._tensors).values()))
+        if parts and not found.operations:
+            return first
+        if found.operations == _STACKING and self._is_stack(name, parts):
+            return stacked(list(parts.values()))
+
+        def read(rows: slice) -> mx.array:
+            return self._rerun(name, {source: part.read(rows) for source, part in parts.items()})
+
+        shape, dtype = self.results[name].shape, self.results[name].dtype
+        ahead = partial(read_all_ahead, list(parts.values()))
+        if found.operations <= _ROWWISE and self._keeps_first_axis(name, parts):
+            return LazyTensor(shape, dtype, read, first.file, None, ahead)
+        return LazyTensor.whole(shape, dtype, partial(read, ALL), first.file, None, ahead)
+
+    def _is_stack(self, name: str, parts: Mapping[str, LazyTensor]) -> bool:
+        count, *shape = self.results[name].shape
+        if count != len(parts) or any(list(part.shape) != shape for part in parts.values()):
+            return False
+        # With as many rows as experts, the shape does not tell which axis is the new one.
+        return shape[:1] != [count] or self._shape_with(name, parts, 1) == (count, 1, *shape[1:])
+
+    def _keeps_first_axis(self, name: str, parts: Mapping[str, LazyTensor]) -> bool:
+        shape = self.results[name].shape
+        return (
+            len(shape) > 2
+            and len(parts) == 1
+            and all(part.divisible and part.shape[:1] == shape[:1] for part in parts.values())
+            and all(self._shape_with(name, parts, n) == (n, *shape[1:]) for n in _TRIAL_LENGTHS)
+        )
+
+    def _shape_with(
+        self, name: str, parts: Mapping[str, LazyTensor], length: int
+    ) -> tuple[int, ...] | None:
+        """Return the result's shape, had the first axis of each of `parts` this length."""
+        cut = {key: _stand_in((length, *part.shape[1:]), part.dtype) for key, part in parts.items()}
+        try:
+            return self._rerun(name, cut).shape
+        except (MlxqError, KeyError):
+            return None
+
+    def _rerun(self, name: str, changed: Mapping[str, mx.array]) -> mx.array:
+        for module, key, child in self._dropped:  # it fails unless it can drop a tied head again
             module[key] = child
-        real = {source: tensors[source].load() for source in inputs}
-        return _run(model, stand_ins | real, tensors)[name]
-
-    children = [(module, key, module[key]) for module in model.modules() for key in module]
-    results = _run(model, stand_ins, tensors)
-    dropped = [(module, key, child) for module, key, child in children if key not in module]
-    weights, made_from = {}, {}
-    for name, found in lineage(stand_ins, results).items():
-        inputs, untouched = sorted(found.inputs), found.unchanged
-        first = tensors[inputs[0]] if inputs else next(iter(tensors.values()))
-        shape, dtype = tuple(results[name].shape), results[name].dtype
-        ahead = partial(read_all_ahead, [tensors[source] for source in inputs])
-        computed = LazyTensor(shape, dtype, partial(load, name, inputs), first.file, None, ahead)
-        weights[name], made_from[name] = first if untouched else computed, inputs
-    return weights, made_from
+        try:
+            return _run(self._model, {**self.stand_ins, **changed}, self._tensors)[name]
+        finally:
+            for module, key, _ in self._dropped:
+                module.pop(key, None)
 
 
 def sanitized_names(model: nn.Module, tensors: Mapping[str, LazyTensor]) -> set[str]:
     if not hasattr(model, "sanitize"):
         return set(tensors)
-    return set(_run(model, {name: _stand_in(t) for name, t in tensors.items()}, tensors))
+    return set(
+        _run(model, {name: _stand_in(t.shape, t.dtype) for name, t in tensors.items()}, tensors)
+    )
 
 
 def _run(
@@ -64,7 +117,7 @@ def _run(
         raise MlxqError(f"{file} does not fit the model of its config: {cause}.") from error
 
 
-def _stand_in(tensor: LazyTensor) -> mx.array:
+def _stand_in(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """NaN where the type has it, so that a stand-in that reached a weight would be refused."""
-    value = float("nan") if mx.issubdtype(tensor.dtype, mx.floating) else 0
-    return mx.broadcast_to(mx.array(value, tensor.dtype), tensor.shape)
+    value = float("nan") if mx.issubdtype(dtype, mx.floating) else 0
+    return mx.broadcast_to(mx.array(value, dtype), shape)

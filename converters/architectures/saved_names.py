@@ -3,8 +3,7 @@
 import itertools
 
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.containers.byte_ranges import item_of
-from mlxq.converters.lazy_ops import concatenated, transposed
+from mlxq.converters.lazy_ops import concatenated, item_of, rows_of, stacked, transposed
 
 Tensors = dict[str, LazyTensor]
 
@@ -76,27 +75,22 @@ def _with_three_convolutions(tensors: Tensors) -> Tensors:
             return tensors
         whole = concatenated(parts, 0)
         for n, name in enumerate(names[1:]):
-            split[name] = _rows(whole, sum(rows[:n]), sum(rows[: n + 1]))
+            split[name] = rows_of(whole, sum(rows[:n]), sum(rows[: n + 1]))
     return split
-
-
-def _rows(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
-    return tensor.then(lambda array: array[start:stop], (stop - start, *tensor.shape[1:]))
 
 
 def _halves(matrix: LazyTensor, first: str, second: str) -> Tensors:
     rows = matrix.shape[0]
-    return {first: _rows(matrix, 0, rows // 2), second: _rows(matrix, rows // 2, rows)}
+    return {first: rows_of(matrix, 0, rows // 2), second: rows_of(matrix, rows // 2, rows)}
 
 
 def _stacked(tensors: Tensors) -> Tensors:
     """The other way, for the one class whose `sanitize` does not take experts one by one."""
-    stacked = dict(tensors)
+    joined = dict(tensors)
     for first in (name for name in tensors if ".experts.0." in name):
         names = (first.replace(".experts.0.", f".experts.{n}.") for n in itertools.count())
-        parts = [stacked.pop(name) for name in itertools.takewhile(stacked.__contains__, names)]
+        parts = [joined.pop(name) for name in itertools.takewhile(joined.__contains__, names)]
         if len({(part.shape, part.dtype) for part in parts}) != 1:
             return tensors
-        rows = [part.then(lambda array: array[None], (1, *part.shape)) for part in parts]
-        stacked[first.replace(".experts.0.", ".switch_mlp.")] = concatenated(rows, 0)
-    return stacked
+        joined[first.replace(".experts.0.", ".switch_mlp.")] = stacked(parts)
+    return joined

@@ -1,4 +1,4 @@
-"""Tensors read straight from a range of a file's bytes, so that memory follows one tensor."""
+"""Tensors read straight from a range of a file's bytes, whole or some rows at a time."""
 
 import contextlib
 import math
@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.checkpoint import ALL, LazyTensor
 from mlxq.converters.containers import float8
+from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.sizes import format_size
 
@@ -58,10 +59,17 @@ class _Range:
     steps: tuple[int, ...] | None
 
     def tensor(self) -> LazyTensor:
-        kind, ahead = self.dtype, self._read_ahead
-        if isinstance(kind, ForeignType):
-            return LazyTensor(self.shape, kind.dtype, self, self.file, kind.name, ahead)
-        return LazyTensor(self.shape, kind, self, self.file, None, ahead)
+        kind = self.dtype
+        dtype, name = (kind.dtype, kind.name) if isinstance(kind, ForeignType) else (kind, None)
+        if self.steps is not None:
+            return LazyTensor.whole(self.shape, dtype, self, self.file, name, self._read_ahead)
+        return LazyTensor(self.shape, dtype, self._rows, self.file, name, self._read_ahead)
+
+    def _rows(self, rows: slice) -> mx.array:
+        if rows == ALL:
+            return self()
+        offset = self.offset + rows.start * math.prod(self.shape[1:]) * self.dtype.size
+        return replace(self, offset=offset, shape=(rows.stop - rows.start, *self.shape[1:]))()
 
     @property
     def _count(self) -> int:
@@ -91,7 +99,7 @@ class _Range:
         if self.steps is not None:
             return mx.array(self._patterns()).view(self.dtype)
         array = mx.empty(self.shape, _UNSIGNED[self.dtype.size])
-        _read_into(np.asarray(array), self.file, self.offset)
+        _read_into(view(array), self.file, self.offset)
         return array.view(self.dtype)
 
     def _patterns(self) -> NDArray[Any]:
@@ -121,15 +129,6 @@ def tensor_at(
         raise MlxqError(f"{file} is damaged: {name} has no valid offset.")
     require_bytes(file, offset + count * dtype.size)
     return _Range(file, offset, shape, dtype, steps).tensor()
-
-
-def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
-    """`tensor[index]`, read without the rest where it lies in one piece on disk."""
-    stored, shape = tensor.load, tensor.shape[1:]
-    if isinstance(stored, _Range) and stored.steps is None:
-        offset = stored.offset + index * math.prod(shape) * stored.dtype.size
-        return replace(stored, offset=offset, shape=shape).tensor()
-    return tensor.then(lambda array: array[mx.array(index)], shape)  # a copy, not a view
 
 
 def read_numbers(file: Path, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:

@@ -232,4 +232,4 @@ def _tensor(view: _View, name: str, path: Path, offsets: dict[str, int]) -> Lazy
     start = offsets[view.storage.key] + (view.first * dtype.size if reach else 0)
     tensor = byte_ranges.tensor_at(path, start, shape, dtype, name, view.strides)
     negated = isinstance(view.flags, dict) and view.flags.get("neg") is True
-    return tensor.then(mx.negative) if negated else tensor
+    return tensor.rowwise(mx.negative) if negated else tensor

@@ -141,7 +141,7 @@ def _ranges(manifest: Fields) -> dict[str, tuple[Range, tuple[int, ...], float]]
 def _tensors(manifest: Fields) -> dict[str, LazyTensor]:
     def expanded(place: Range, shape: tuple[int, ...], scale: float) -> LazyTensor:
         codes = byte_ranges.tensor_at(place.file, place.offset, shape, mx.int8, place.name)
-        return codes.then(lambda q: q.astype(mx.float32) * scale, dtype=mx.float32)
+        return codes.rowwise(lambda q: q.astype(mx.float32) * scale, dtype=mx.float32)
 
     ranges = _ranges(manifest)
     check_ranges((place for place, _, _ in ranges.values()), manifest.file)
@@ -170,4 +170,4 @@ def _as_gpt2(tensors: dict[str, LazyTensor], config: dict[str, Any]) -> dict[str
 
 def _zero_bias(weight: LazyTensor) -> LazyTensor:
     shape = weight.shape[1:]
-    return LazyTensor(shape, mx.float32, lambda: mx.zeros(shape), weight.file)
+    return LazyTensor.whole(shape, mx.float32, lambda: mx.zeros(shape), weight.file)

@@ -181,7 +181,7 @@ def _tensor(file: Path, layout: Layout, section: Section) -> LazyTensor:
         return mx.array(values[codes].reshape(section.shape))
 
     if layout.version is Version.U8:
-        return LazyTensor(section.shape, mx.float32, ranged, file, "uint8")
+        return LazyTensor.whole(section.shape, mx.float32, ranged, file, "uint8")
     if layout.version is Version.V2 and len(section.shape) == 2:
-        return LazyTensor(section.shape, mx.float32, grouped, file, "int8")
+        return LazyTensor.whole(section.shape, mx.float32, grouped, file, "int8")
     return byte_ranges.tensor_at(file, start, section.shape, mx.float32, section.name)

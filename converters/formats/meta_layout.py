@@ -124,9 +124,11 @@ def to_hugging_face(
     return converted
 
 
-def from_hugging_face(name: str, weight: mx.array, sizes: LlamaSizes) -> mx.array:
-    """The tensor that Meta calls `name`, from Hugging Face's."""
-    return _regroup(weight, 2, sizes.head_size // 2) if name.endswith(_ROTATED) else weight
+def from_hugging_face(name: str, tensor: LazyTensor, sizes: LlamaSizes) -> LazyTensor:
+    """Return the tensor that Meta calls `name`, from Hugging Face's."""
+    if not name.endswith(_ROTATED):
+        return tensor
+    return tensor.then(lambda weight: _regroup(weight, 2, sizes.head_size // 2))
 
 
 def _regroup(weight: mx.array, outer: int, inner: int) -> mx.array:

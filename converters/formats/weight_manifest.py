@@ -23,7 +23,7 @@ from mlxq.converters.formats.weight_manifest_config import (
     stated_config,
 )
 from mlxq.converters.formats.weight_manifest_files import EMBEDDING, FLOAT_TYPES, Stored
-from mlxq.converters.lazy_ops import is_same
+from mlxq.converters.lazy_ops import cast, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded, layer_count
 from mlxq.converters.tokenizers.conversion import special_ids
@@ -201,7 +201,7 @@ def _over_base(
                 f"and {list(tensor.shape)} in {tensor.file}."
             )
         if (original.dtype, tensor.dtype) == (mx.bfloat16, mx.float16):  # undo the writer's cast
-            tensor = tensor.then(lambda weight: weight.astype(mx.bfloat16), dtype=mx.bfloat16)
+            tensor = cast(tensor, mx.bfloat16)
         tensors[name] = tensor
     config = dict(base.config)
     if _HEAD in own and _HEAD not in names:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.cpu.arrays import floats, view
 from mlxq.errors import MlxqError
 from mlxq.quantize.packing import unpack
 
@@ -66,7 +67,7 @@ def _gptq_layer(tensors: Tensors, layer: str, settings: Mapping[str, Any]) -> La
     first = str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2"
 
     def parts() -> tuple[Codes, Codes, NDArray[Any]]:
-        groups = np.asarray(order.load()) if order else np.arange(inputs) // (inputs // count)
+        groups = view(order.load()) if order else np.arange(inputs) // (inputs // count)
         if groups.min() < 0 or groups.max() >= count:
             raise _misfit(layer, weight)
         starts = (unpack(_words(zeros), bits) + np.uint8(first)) & np.uint8(2**bits - 1)
@@ -97,7 +98,7 @@ def _take(tensors: Tensors, layer: str) -> tuple[LazyTensor, LazyTensor, LazyTen
 
 
 def _words(tensor: LazyTensor) -> NDArray[np.uint32]:
-    return np.asarray(tensor.load()).view(np.uint32)
+    return view(tensor.load()).view(np.uint32)
 
 
 def _expanded(
@@ -113,10 +114,10 @@ def _expanded(
         values = codes.astype(np.float32)
         values -= zeros[groups]
         with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
-            values *= np.asarray(scales.load().astype(mx.float32))[groups]
+            values *= floats(scales.load())[groups]
         return mx.array(values).astype(scales.dtype).T
 
-    return LazyTensor((scales.shape[1], inputs), scales.dtype, load, scales.file, stored_as)
+    return LazyTensor.whole((scales.shape[1], inputs), scales.dtype, load, scales.file, stored_as)
 
 
 def _misfit(layer: str, weight: LazyTensor) -> MlxqError:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.device import dequantized
 from mlxq.errors import MlxqError
 from mlxq.quantize import packing
 
@@ -62,15 +62,16 @@ def unpacked(
             f"{bits} bits in groups of {group}. Is the config this model's?"
         )
 
-    def load() -> mx.array:
+    def read(rows: slice) -> mx.array:
+        codes, steps = words.read(rows), scales.read(rows)
         if biases is None:
-            return mx.dequantize(words.load(), scales.load(), mode=str(mode), dtype=mx.float32)
-        steps, starts = (np.asarray(part.load().astype(mx.float32)) for part in (scales, biases))
-        with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
-            return mx.array(packing.dequantize(np.asarray(words.load()), steps, starts, bits))
+            return mx.dequantize(codes, steps, mode=str(mode), dtype=mx.float32)
+        return dequantized(codes, steps, biases.read(rows), bits, group)
 
     shape = (*words.shape[:-1], scales.shape[-1] * group)
-    return LazyTensor(shape, mx.float32, load, words.file, f"{bits}-bit {mode}")
+    return LazyTensor(
+        shape, mx.float32, read, words.file, f"{bits}-bit {mode}", words.read_ahead, words.divisible
+    )
 
 
 def _precision(

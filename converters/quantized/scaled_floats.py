@@ -9,7 +9,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.lazy_ops import cast
 from mlxq.converters.quantized.mlx_packed import unpacked
+from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 
 Tensors = dict[str, LazyTensor]
@@ -53,9 +55,9 @@ def expand_mxfp4(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
         if scales is None or blocks.dtype != mx.uint8 or blocks.shape != (*scales.shape, 16):
             raise MlxqError(f"{blocks.file}: {layer}_blocks has no scales that fit it.")
         shape = (*blocks.shape[:-2], math.prod(blocks.shape[-2:]) // 4)
-        words = blocks.then(lambda array: array.view(mx.uint32).flatten(-2), shape, mx.uint32)
+        words = blocks.rowwise(lambda array: array.view(mx.uint32).flatten(-2), shape, mx.uint32)
         weight = unpacked(layer, words, scales, None, 4, 32)
-        narrow = weight.then(lambda array: array.astype(mx.bfloat16), dtype=mx.bfloat16)  # exact
+        narrow = cast(weight, mx.bfloat16)  # exact
         expanded[f"{layer}.weight"] = replace(narrow, stored_as=weight.stored_as)
     return expanded
 
@@ -79,13 +81,15 @@ def _scaled(
         )
     height, width = block
 
-    def load() -> mx.array:
+    def read(span: slice) -> mx.array:
         down, across = np.arange(rows) // height, np.arange(columns) // width
-        scales = np.asarray(scale.load().astype(mx.float32)).reshape(grid)
-        values = weight.load().astype(mx.float32) * mx.array(scales[..., across][..., down, :])
-        return values.astype(mx.bfloat16)
+        scales = floats(scale.load()).reshape(grid)
+        if stack:
+            scales = np.broadcast_to(scales, (*stack, *grid[-2:]))[span]
+        factors = scales[..., down if stack else down[span], :][..., across]
+        return (weight.read(span).astype(mx.float32) * mx.array(factors)).astype(mx.bfloat16)
 
-    return replace(weight, load=load)
+    return replace(weight, read=read)
 
 
 def _block_size(

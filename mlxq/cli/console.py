@@ -1,14 +1,16 @@
 """Warnings, notes and progress bars, on stderr."""
 
+import math
 import re
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlxq.listener import Listener
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
+_WHOLE_RUN = ""
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -33,7 +35,7 @@ class ConsoleListener(Listener):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._clear()
+        self.clear()
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -46,24 +48,43 @@ class ConsoleListener(Listener):
     def progress(self, task: str, done: int, total: int) -> None:
         if not sys.stderr.isatty():
             return
-        if self._bars is None:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            self._bars = Progress(console=Console(stderr=True), transient=True)
-            self._bars.start()
-        if task not in self._tasks:
-            from rich.markup import escape
-
-            self._tasks[task] = self._bars.add_task(escape(printable(task)))
-        self._bars.update(self._tasks[task], completed=done, total=total)
-        if done >= total:
+        # A conversion's one estimate is for the whole run, so its tasks only count.
+        detail = f"{printable(task)}, {done:,} of {total:,}"
+        if _WHOLE_RUN in self._tasks:
+            self._update(_WHOLE_RUN, detail=detail if done < total else "")
+            return
+        self._update(task, description=printable(task), completed=done, total=total)
+        if done >= total and self._bars:
             self._bars.remove_task(self._tasks.pop(task))
         if not self._tasks:
-            self._clear()
+            self.clear()
 
-    def _clear(self) -> None:
+    def overall(self, step: str, done: float) -> None:
+        if sys.stderr.isatty():
+            self._update(_WHOLE_RUN, description=step, completed=done, total=1)
+
+    def clear(self) -> None:
         if self._bars is not None:
             self._bars.stop()
         self._bars = None
         self._tasks.clear()
+
+    def _update(self, key: str, **fields: Any) -> None:
+        if self._bars is None:
+            from rich import progress
+            from rich.console import Console
+
+            self._bars = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(20),
+                progress.TaskProgressColumn(),
+                progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.fields[detail]}", style="dim", markup=False),
+                console=Console(stderr=True),
+                transient=True,
+                speed_estimate_period=math.inf,
+            )
+            self._bars.start()
+        if key not in self._tasks:
+            self._tasks[key] = self._bars.add_task(fields["description"], detail="")
+        self._bars.update(self._tasks[key], **fields)

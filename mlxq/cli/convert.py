@@ -112,6 +112,10 @@ def command(
 def _run(
     request: "Request", dry_run: bool, repo: str | None, private: bool, listener: ConsoleListener
 ) -> None:
+    from mlxq.conversion.progress import RunProgress
+
+    progress = RunProgress(listener, request.recipe, writes=not dry_run)  # before the slow imports
+
     from mlxq.cli.plan import print_plan
     from mlxq.cli.summary import print_summary
     from mlxq.cli.upload import print_upload
@@ -124,9 +128,12 @@ def _run(
     if repo is not None and (ranks is None or ranks.rank == 0):
         check_destination(repo, private, listener)
     if dry_run:
-        print_plan(prepare(request, listener, writes=False))
+        job = prepare(request, progress, writes=False)
+        listener.clear()
+        print_plan(job)
         return
-    folder, report = run_conversion(request, listener)
+    folder, report = run_conversion(request, progress)
+    listener.clear()
     if report is None:
         return
     print_summary(report, folder)

@@ -6,7 +6,6 @@ from collections import Counter
 from mlxq.cli.console import printable
 from mlxq.cli.summary import print_facts
 from mlxq.conversion.job import Job
-from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far
 from mlxq.sizes import format_size
 
 
@@ -16,14 +15,11 @@ def print_plan(job: Job) -> None:
     if job.windows is not None:
         method += f" on {job.windows.size:,} tokens"
     size = f"{format_size(plan.size)} ({plan.size:,} bytes)"
-    memory = peak_bytes(job.streamed, recipe, job.windows)
-    if recipe.has_budget:
-        memory = max(memory, peak_bytes_so_far())
     facts = [
         ("Source", f"{job.checkpoint.family}, {plan.parameters:,} parameters"),
         ("Method", f"{method}, {plan.storage}"),
         ("Size", f"{size}, {8 * plan.size / plan.parameters:.2f} bits per weight"),
-        ("Memory", f"about {format_size(memory)}"),
+        ("Memory", f"about {format_size(job.memory)}"),
     ]
     print_facts(f"Would write {job.output}", facts)
     kinds: dict[str, Counter[tuple[int, int]]] = {}

@@ -1,10 +1,11 @@
 """The few lines that end every conversion."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
 
 from mlxq.cli.console import printable
-from mlxq.report.record import UNWEIGHTED, Report
+from mlxq.report.record import UNWEIGHTED, Report, counted
 from mlxq.report.verdict import grade, worst_layers
 from mlxq.sizes import format_size
 
@@ -31,6 +32,11 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
     ]
     if unweighted := sum(layer.method == UNWEIGHTED for layer in report.layers):
         facts.append(("", f"unweighted search for {unweighted} of {len(report.layers)} layers"))
+    methods = sum((Counter(layer.methods) for layer in report.layers), Counter[str]())
+    if methods and set(methods) != {report.method}:
+        facts.append(
+            ("", f"of {methods.total():,} matrices of experts and heads: {counted(methods)}")
+        )
     if quality := report.quality:
         kl = f"KL {quality.kl:.4f} ± {quality.kl_standard_error:.4f}"
         facts.append(

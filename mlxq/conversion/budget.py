@@ -8,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from mlxq.conversion.plan import Plan
+from mlxq.conversion.progress import TRYING
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.sensitivity import Sensitivity, measure_sensitivities
-from mlxq.cpu.arrays import view, widen
+from mlxq.converters.pieces import take_rows
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.network.gradients import NoGradients
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.allocation import Choice, allocate
 from mlxq.quantize.packing import BITS, GROUP_SIZES, Precision, stored_bytes
@@ -21,6 +23,7 @@ from mlxq.text.windows import Windows
 
 _FEWEST_ROWS = 64
 _ROW_SHARE = 64  # of a tall layer, one row in this many is tried
+_MOST_WEIGHTS = 2**22  # in the rows that are tried
 # Room for the config, index, report and card, which are written after the plan is made.
 _TEXT_BYTES = 20_000
 _TEXT_BYTES_PER_LAYER = 2_000
@@ -84,7 +87,7 @@ def _sensitivities(
 ) -> dict[str, Sensitivity]:
     try:
         return measure_sensitivities(streamed, windows, listener, recipe.method == "gptq")
-    except MlxqError as error:
+    except NoGradients as error:
         listener.warn(
             f"Bits are shared out by weight error alone, which is a poorer guide. {error}"
         )
@@ -101,14 +104,14 @@ def _choices(
     choices: dict[str, list[Choice]] = {}
     rates = []  # KL for each unit of squared relative error, in the layers that have both
     for done, (name, some) in enumerate(sizes.items(), 1):
-        stored = view(plan.network.weights[f"{name}.weight"].load())
-        stored = stored.reshape(-1, stored.shape[-1])
-        count = min(len(stored), max(_FEWEST_ROWS, len(stored) // _ROW_SHARE))
+        weight = plan.network.weights[f"{name}.weight"]
+        height, most = weight.size // weight.shape[-1], _MOST_WEIGHTS // weight.shape[-1]
+        count = min(height, max(_FEWEST_ROWS, min(height // _ROW_SHARE, most)))
         if sensitivity := sensitivities.get(name):
             rows, importance = sensitivity.sample(count), sensitivity.importance
         else:
-            rows, importance = np.linspace(0, len(stored) - 1, count).astype(np.intp), None
-        sample = widen(stored[rows])
+            rows, importance = np.linspace(0, height - 1, count).astype(np.intp), None
+        sample = take_rows(weight, rows)
         norm = float(np.square(sample, dtype=np.float64).sum()) or 1.0
         choices[name] = []
         for precision, size in some.items():
@@ -118,7 +121,7 @@ def _choices(
                 loss = sensitivity.kl(error, rows)
                 rates.append(loss / relative)
             choices[name].append(Choice(precision, size, loss))
-        listener.progress("Trying each precision", done, len(sizes))
+        listener.progress(TRYING, done, len(sizes))
     typical = statistics.median(rates) if rates else 1.0
     for name in sizes.keys() - sensitivities.keys():
         choices[name] = [replace(choice, loss=choice.loss * typical) for choice in choices[name]]

@@ -9,14 +9,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mlxq.conversion.awake import kept_awake
 from mlxq.conversion.job import Job, prepare
-from mlxq.conversion.layer_writer import started_as
-from mlxq.conversion.memory import bounded_cache
+from mlxq.conversion.memory import HELD_OUT_TOKENS
+from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.request import Request
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.containers.side_files import CARD
 from mlxq.converters.source import open_checkpoint
+from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
@@ -29,12 +31,12 @@ from mlxq.report.record import Calibration, LayerRecord, Report, Source, write_r
 from mlxq.report.verdict import DAMAGED_KL, damage_warning
 from mlxq.text.windows import held_out_windows
 
-_HELD_OUT_TOKENS = 1024
 _BLAME_TOKENS = 512
 
 
-@bounded_cache()
-def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report | None]:
+@full_precision()
+@kept_awake()
+def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Report | None]:
     """The new folder and its report. A rank that only helped has no report."""
     ranks = join_ranks()
     writes = ranks is None or ranks.rank == 0
@@ -46,18 +48,19 @@ def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report |
         return job.output, None
 
     sources = request.inputs(job.checkpoint.origin)
-    journal = _journal_key(job, sources) if request.recipe.method == "gptq" and not ranks else None
+    key = _journal_key(job, sources) if request.recipe.calibrates else None
     with staged_folder(
-        job.output,
-        force=request.force,
-        sources=sources,
-        resume=lambda folder: journal is not None and started_as(folder, journal),
+        job.output, force=request.force, sources=sources, job=key, listener=listener
     ) as folder:
         check_free_space(folder, job.plan.size)
-        layers = write_weights(job, folder, journal, ranks, listener)
-        report = _complete(job, folder, layers)
+        _write_side_files(job, folder)
+        # Without calibration, the other ranks have nothing to share in.
+        report = _describe(job, write_weights(job, folder, ranks if key else None, listener))
         if job.windows is not None:
-            report = _measured(report, job, folder, listener)
+            try:
+                report = _measured(report, job, folder, listener)
+            except MlxqError as error:
+                listener.warn(f"The model is written, but not scored. {error}")
         write_report(report, folder)
         _write_card(report, job, folder, listener)
         _meet(ranks)
@@ -68,19 +71,20 @@ def run_conversion(request: Request, listener: Listener) -> tuple[Path, Report |
     return job.output, report
 
 
-def _assist(job: Job, ranks: Ranks, listener: Listener) -> None:
+def _assist(job: Job, ranks: Ranks, listener: RunProgress) -> None:
     """Solve this rank's share of each layer, then wait until the first has published."""
     if job.windows is not None:
         # The same name each time, so that a rerun clears what a killed one left.
         key = hashlib.sha256(f"{os.getuid()} {job.output.absolute()} {ranks.rank}".encode())
-        folder = Path(tempfile.gettempdir(), f"mlxq-{key.hexdigest()[:16]}")
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(mode=0o700)
+        work = Path(tempfile.gettempdir(), f"mlxq-{key.hexdigest()[:16]}")
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir(mode=0o700)
         try:
+            (folder := work / "new").mkdir()
             check_free_space(folder, job.plan.size)
-            write_weights(job, folder, None, ranks, listener)
+            write_weights(job, folder, ranks, listener)
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(work, ignore_errors=True)
     _meet(ranks)
     _meet(ranks)
 
@@ -96,16 +100,20 @@ def _journal_key(job: Job, sources: list[Path]) -> str:
     files = [*sources, *(options.adapter.glob("*") if options.adapter else ())]
     stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
     facts = (job.fingerprint, job.request.command(origin), stamps)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _complete(job: Job, folder: Path, layers: tuple[LayerRecord, ...]) -> Report:
-    """Write the config and the source's side files beside the weights, and describe the whole."""
-    plan, recipe, origin = job.plan, job.request.recipe, job.checkpoint.origin
+def _write_side_files(job: Job, folder: Path) -> None:
+    """Write the config and the source's small files, before the work that takes long."""
     for name, data in job.checkpoint.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
-    config = json.dumps(dict(sorted(plan.config().items())), indent=2)
+    config = json.dumps(dict(sorted(job.plan.config().items())), indent=2)
     (folder / "config.json").write_text(config + "\n", encoding="utf-8")
+
+
+def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
+    plan, recipe, origin = job.plan, job.request.recipe, job.checkpoint.origin
     calibration = None
     if job.windows is not None:
         file = recipe.calibration.name if recipe.calibration else None
@@ -126,19 +134,23 @@ def _complete(job: Job, folder: Path, layers: tuple[LayerRecord, ...]) -> Report
     )
 
 
+@full_precision()
 def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Report:
     """Scored from the files as written, so a fault in writing them would show too."""
     options = SourceOptions(trust_remote_code=job.request.options.trust_remote_code)
     quiet = Quiet(listener)
     written = build_network(open_checkpoint(str(folder), options, quiet), quiet)
-    count = -(-_HELD_OUT_TOKENS // job.window_length)
+    count = -(-HELD_OUT_TOKENS // job.window_length)
     windows = held_out_windows(job.tokenizer, count, job.window_length)
     quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
     # Swapped alone into the source, a gptq layer would be blamed for the errors that it corrects.
     if quality.kl >= DAMAGED_KL and job.request.recipe.method != "gptq":
-        report = with_layer_losses(
-            report, job.streamed, written, job.tokenizer, listener, _BLAME_TOKENS
-        )
+        try:
+            report = with_layer_losses(
+                report, job.streamed, written, job.tokenizer, listener, _BLAME_TOKENS
+            )
+        except MlxqError as error:
+            listener.warn(f"The layers' shares of the KL are left out. {error}")
     elif total := sum(job.plan.losses.values()):
         shares = {name: quality.kl * loss / total for name, loss in job.plan.losses.items()}
         layers = tuple(replace(layer, kl=shares.get(layer.name)) for layer in report.layers)

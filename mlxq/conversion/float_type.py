@@ -7,6 +7,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.pieces import value_range
 from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 from mlxq.files.shards import dtype_name
@@ -51,13 +53,17 @@ def choose_storage(
 def _check_wider_tensors(streamed: StreamedNetwork) -> None:
     """The few that a float16 source keeps in another type."""
     for name, tensor in streamed.network.weights.items():
-        if tensor.dtype in (mx.float32, mx.bfloat16) and tensor.size:
-            values = floats(tensor.load())
-            if (peak := max(values.max(), -values.min())) > FLOAT16_MAX:
-                raise MlxqError(
-                    f"{tensor.file}: {name} holds {peak:.3g}, which float16 cannot. "
-                    "Use --dtype bfloat16."
-                )
+        is_wider = tensor.dtype in (mx.float32, mx.bfloat16) and tensor.size
+        if is_wider and (peak := _largest_weight(tensor)) > FLOAT16_MAX:
+            raise MlxqError(
+                f"{tensor.file}: {name} holds {peak:.3g}, which float16 cannot. "
+                "Use --dtype bfloat16."
+            )
+
+
+def _largest_weight(tensor: LazyTensor) -> float:
+    low, high = value_range(tensor)
+    return float(max(high, -low))
 
 
 def _largest_value(
@@ -74,9 +80,8 @@ def _largest_value(
                 peaks.extend((float(values.max()), -float(values.min())))
 
     def tap(call: Call) -> mx.array:
-        weight = call.weight()
-        output, stream = call.apply(weight), streamed.stream_of(call)
-        note(weight, call.inputs, output, None if stream is None else stream + output)
+        output, stream = call.apply(), streamed.stream_of(call)
+        note(call.inputs, output, None if stream is None else stream + output)
         reached.add(call.layer.name)
         listener.progress("Checking float16's range", len(reached), len(streamed.layers) + 1)
         return output
@@ -85,9 +90,9 @@ def _largest_value(
     note(hidden)
     if streamed.head:
         rows = hidden.reshape(-1, hidden.shape[-1])[:_LOGIT_ROWS]
-        note(streamed.logits(rows, streamed.weight(streamed.head)))
-    for name, tensor in streamed.network.weights.items():
-        if name.removesuffix(".weight") not in reached:
-            note(tensor.load())
+        note(streamed.logits(rows))
+    for tensor in streamed.network.weights.values():
+        if tensor.size and mx.issubdtype(tensor.dtype, mx.floating):
+            peaks.append(_largest_weight(tensor))
     listener.progress("Checking float16's range", 1, 1)
     return float(np.max(peaks))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from mlxq.conversion.budget import fit_budget
 from mlxq.conversion.float_type import choose_storage
-from mlxq.conversion.memory import peak_bytes, warn_if_short_of_memory
+from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.containers.side_files import CARD
 from mlxq.converters.source import open_checkpoint
+from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.files.staging import check_output
 from mlxq.listener import Listener, Quiet
@@ -20,7 +21,7 @@ from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.card import edited_card
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
-from mlxq.text.validation import with_unseen_checks
+from mlxq.text.validation import with_unseen_validation
 from mlxq.text.windows import Windows, calibration_windows
 from mlxq.version import __version__
 
@@ -38,6 +39,7 @@ class Job:
     windows: Windows | None  # the calibration text, if the method takes any
     window_length: int
     plan: Plan
+    memory: int  # the bytes that it is expected to need
 
     @property
     def output(self) -> Path:
@@ -52,6 +54,7 @@ class Job:
         return hashlib.sha256(repr(facts).encode() + text).hexdigest()
 
 
+@full_precision()
 def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     recipe = request.recipe
     checkpoint = open_checkpoint(request.source, request.options, listener)
@@ -75,8 +78,9 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
         file = recipe.calibration
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
         if recipe.method == "gptq" and file is not None:
-            windows = with_unseen_checks(windows, tokenizer, file, listener)
-    warn_if_short_of_memory(peak_bytes(streamed, recipe, windows), listener)
+            windows = with_unseen_validation(windows, tokenizer, file, listener)
+    memory = peak_bytes(streamed, recipe, windows, checkpoint.files)
+    warn_if_short_of_memory(memory, streamed, recipe, listener)
 
     def sample() -> Windows:
         if windows is None:
@@ -88,7 +92,8 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     if recipe.has_budget and windows is not None:
         kept = {**checkpoint.files, CARD: edited_card(output) or b""}
         plan = fit_budget(plan, recipe, kept, streamed, _some(windows, _PROBE_TOKENS), listener)
-    return Job(request, checkpoint, streamed, tokenizer, windows, length, plan)
+        memory = max(memory, peak_bytes_so_far())
+    return Job(request, checkpoint, streamed, tokenizer, windows, length, plan, memory)
 
 
 def _warn_of_chat_faults(

@@ -1,52 +1,60 @@
 """The planned tensors on their way to disk, with a record of each layer's loss."""
 
 import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import mlx.core as mx
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.conversion.plan import Plan
-from mlxq.cpu.arrays import floats, view, widen
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.containers.byte_ranges import tensor_at
+from mlxq.converters.lazy_ops import cast
+from mlxq.converters.pieces import spans
+from mlxq.converters.quantized.mlx_packed import unpacked
+from mlxq.cpu.arrays import view, widen
 from mlxq.files.shards import ShardWriter
-from mlxq.files.staging import progress_file, write_atomically
-from mlxq.quantize.packing import Floats, dequantize
-from mlxq.report.layer_stats import measure_layer
-from mlxq.report.record import LayerRecord
+from mlxq.files.staging import journal_of, write_atomically
+from mlxq.quantize.packing import Floats, Precision, Words, dequantize
+from mlxq.ranks import Ranks
+from mlxq.report.layer_stats import LayerMeter, measure_layer
+from mlxq.report.record import POOLED, LayerRecord
 
 _PARTS = ("weight", "scales", "biases")
-Packed = tuple[mx.array, ...]  # those parts, as they are stored
-Parts = list[NDArray[Any]]  # NumPy's views of them
+_Entry = tuple[
+    list[int], LayerRecord
+]  # a line of the journal: each part's checksum, and the record
 
 
-def started_as(folder: Path, fingerprint: str) -> bool:
-    """Whether the unfinished `folder` was begun by a run with this fingerprint."""
-    path = progress_file(folder)
-    return path.is_file() and path.read_bytes().startswith(f"{fingerprint}\n".encode())
+@dataclass(frozen=True)
+class Piece:
+    """The next rows of a layer, as they were and as they are stored."""
+
+    weight: Floats
+    words: Words
+    scales: NDArray[Any]  # as `view` gives the stored type
+    biases: NDArray[Any]
 
 
-class WeightFiles:
-    """Use as a context manager. With a `fingerprint`, the same run can resume after a stop.
+class LayerWriter:
+    """Use as a context manager. Finished layers go in a journal, so that a later run can resume.
 
-    One layer at a time is measured and written on another thread, while the next is solved.
+    One piece at a time is measured and written on another thread, while the next is solved.
     """
 
-    def __init__(self, folder: Path, plan: Plan, fingerprint: str | None) -> None:
-        self.written: set[str] = set()  # the quantized layers so far
-        self._records: dict[str, LayerRecord] = {}
-        self._plan, self._specs = plan, plan.specs()
-        self._writer = ShardWriter(folder, self._specs)
+    def __init__(self, folder: Path, plan: Plan, on_layer: Callable[[str], None]) -> None:
+        self.written: dict[str, LayerRecord] = {}  # the quantized layers so far
+        self._plan, self._specs, self._on_layer = plan, plan.specs(), on_layer
+        self.shards = ShardWriter(folder, self._specs)
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
-        self._journal = progress_file(folder) if fingerprint else None
-        if self._journal:
-            lines = self._journal.read_bytes().splitlines()[1:] if self._journal.exists() else []
-            kept = [line + b"\n" for line in lines if self._recover(line)]
-            write_atomically(self._journal, f"{fingerprint}\n".encode() + b"".join(kept))
+        self._journal = journal_of(folder)
 
     def __enter__(self) -> Self:
         return self
@@ -54,108 +62,133 @@ class WeightFiles:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
 
-    def add_quantized(
-        self,
-        name: str,
-        weight: Floats,
-        packed: Packed,
-        method: str,
-        output_error: Callable[[Floats], float] | None = None,
-    ) -> None:
-        """`output_error` is given the quantized weight, on the other thread."""
+    def resume(self, ranks: Ranks | None) -> None:
+        """Take up the layers that an earlier run finished. The first rank hands them round."""
+        lines = self._journal.read_bytes().splitlines() if self._journal.exists() else []
+        journal = b"".join(line + b"\n" for line in lines if self._is_intact(line))
+        write_atomically(self._journal, journal)
+        for line in (ranks.all_gather(journal)[0] if ranks else journal).splitlines():
+            _, record = msgspec.json.decode(line, type=_Entry)
+            for name in _part_names(record.name):
+                for values in self._pieces(name) if ranks else ():
+                    assert ranks is not None
+                    data = ranks.all_gather(b"" if ranks.rank else values.tobytes())[0]
+                    self.shards.write(name, np.frombuffer(data, values.dtype))
+                self.shards.keep(name)
+            self.written[record.name] = record
+
+    def is_due(self, name: str) -> bool:
+        return self._plan.precisions[name] is not None and name not in self.written
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(map(self.is_due, self._plan.precisions))
+
+    def open(self, name: str) -> "OpenLayer":
         precision = self._plan.precisions[name]
         assert precision is not None
-        # MLX's arrays stay on this thread.
-        parts = [view(mx.contiguous(part)) for part in packed]
+        return OpenLayer(self, name, precision, self._plan.network.weights[f"{name}.weight"])
 
-        def store() -> None:
-            dense = _dense(parts, precision.bits)
-            self._records[name] = record = measure_layer(
-                name,
-                weight,
-                dense,
-                bits=precision.bits,
-                group_size=precision.group_size,
-                method=method,
-                stored_bytes=sum(part.nbytes for part in parts),
-                output_error=output_error(dense) if output_error else None,
-            )
-            self._write(name, parts)
-            if self._journal:
-                with self._journal.open("ab") as journal:
-                    journal.write(msgspec.json.encode([_checksum(parts), record]) + b"\n")
+    def in_background(self, work: Callable[[], None]) -> None:
+        self.wait()
+        self._pending = self._thread.submit(work)
 
-        self._wait()
-        self._pending = self._thread.submit(store)
-        self.written.add(name)
-
-    def read_dense(self, name: str) -> Floats:
-        """The values of a quantized layer that is already written."""
-        self._wait()
-        precision = self._plan.precisions[name]
-        assert precision is not None
-        return _dense(self._read(name), precision.bits)
-
-    def add_floats(self) -> None:
-        """Write every tensor that is not quantized."""
-        for name, source in self._plan.network.weights.items():
-            layer = name.removesuffix(".weight")
-            if self._plan.precisions.get(layer):
-                continue
-            tensor = source.load()
-            cast = tensor.astype(self._specs[name].dtype)
-            self._writer.write(name, cast)
-            if layer in self._plan.precisions:
-                self._records[layer] = measure_layer(
-                    layer,
-                    floats(tensor),
-                    None if cast.dtype == tensor.dtype else floats(cast),
-                    bits=None,
-                    group_size=None,
-                    method=None,
-                    stored_bytes=cast.nbytes,
-                )
-
-    def finish(self) -> dict[str, LayerRecord]:
-        self._wait()
-        self._writer.finish(self._plan.parameters)
-        return self._records
-
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if self._pending:
             self._pending.result()
 
-    def _write(self, name: str, parts: Parts) -> None:
-        for part, values in zip(_PARTS, parts, strict=True):
-            self._writer.write_bytes(f"{name}.{part}", values.data)
+    def note_finished(self, record: LayerRecord, checksums: list[int]) -> None:
+        with self._journal.open("ab") as journal:
+            journal.write(msgspec.json.encode([checksums, record]) + b"\n")
+        self.written[record.name] = record
+        self._on_layer(record.name)
 
-    def _read(self, name: str) -> Parts:
-        return [view(self._writer.read(f"{name}.{part}")) for part in _PARTS]
+    def stored(self, name: str) -> LazyTensor:
+        """Return the values of a quantized layer that is already written."""
+        precision = self._plan.precisions[name]
+        assert precision is not None
+        words, scales, biases = map(self._on_disk, _part_names(name))
+        return unpacked(name, words, scales, biases, precision.bits, precision.group_size)
 
-    def _recover(self, line: bytes) -> bool:
+    def finish(self) -> dict[str, LayerRecord]:
+        """Write every tensor that is not quantized, and return the record of each layer."""
+        records = dict(self.written)
+        for name, source in self._plan.network.weights.items():
+            layer, spec = name.removesuffix(".weight"), self._specs[name]
+            if self._plan.precisions.get(layer):
+                continue
+            for span in spans(source):
+                self.shards.write(name, view(cast(source, spec.dtype).read(span)))
+            if layer in self._plan.precisions:
+                stored = None if spec.dtype == source.dtype else self._on_disk(name)
+                records[layer] = measure_layer(
+                    layer, source, stored, bits=None, group_size=None, stored_bytes=spec.nbytes
+                )
+        self.shards.finish(self._plan.parameters)
+        return records
+
+    def _on_disk(self, name: str) -> LazyTensor:
+        return tensor_at(*self.shards.place(name), self._specs[name].shape, self._specs[name].dtype)
+
+    def _pieces(self, name: str) -> Iterator[NDArray[Any]]:
+        tensor = self._on_disk(name)
+        return (view(tensor.read(span)) for span in spans(tensor))
+
+    def _is_intact(self, line: bytes) -> bool:
         """A stop can cut the last line short, and a power cut can lose what a line describes."""
         try:
-            checksum, record = msgspec.json.decode(line, type=tuple[int, LayerRecord])
+            checksums, record = msgspec.json.decode(line, type=_Entry)
         except msgspec.DecodeError:
             return False
         if not self._plan.precisions.get(record.name):
             return False
-        parts = self._read(record.name)
-        if _checksum(parts) != checksum:
-            return False
-        self._write(record.name, parts)
-        self._records[record.name] = record
-        self.written.add(record.name)
-        return True
+        found = [0] * len(_PARTS)
+        for place, name in enumerate(_part_names(record.name)):
+            for values in self._pieces(name):
+                found[place] = zlib.crc32(values.data, found[place])
+        return found == checksums
 
 
-def _dense(parts: Parts, bits: int) -> Floats:
-    words, scales, biases = parts
-    return dequantize(words, widen(scales), widen(biases), bits)
+class OpenLayer:
+    """A layer that is being quantized. `add` its pieces in order, and then `close` it."""
+
+    def __init__(
+        self, writer: LayerWriter, name: str, precision: Precision, source: LazyTensor
+    ) -> None:
+        self.name, self.precision = name, precision
+        self.methods: Counter[str] = Counter()  # how many of its matrices got each
+        self.output_squares = np.zeros(2)  # of the output's error, and of the output
+        self._writer, self._meter = writer, LayerMeter(name, source)
+        self._checksums, self._bytes = [0] * len(_PARTS), 0
+
+    def dense(self, words: Words, scales: NDArray[Any], biases: NDArray[Any]) -> Floats:
+        return dequantize(words, widen(scales), widen(biases), self.precision.bits)
+
+    def add(self, piece: Piece) -> None:
+        def store() -> None:
+            parts = [np.ascontiguousarray(a) for a in (piece.words, piece.scales, piece.biases)]
+            self._meter.add(piece.weight, self.dense(*parts))
+            for place, (name, part) in enumerate(zip(_part_names(self.name), parts, strict=True)):
+                self._writer.shards.write(name, part)
+                self._checksums[place] = zlib.crc32(part.data, self._checksums[place])
+                self._bytes += part.nbytes
+
+        self._writer.in_background(store)
+
+    def close(self) -> None:
+        self._writer.wait()
+        bits, group_size = self.precision.bits, self.precision.group_size
+        record = self._meter.record(bits=bits, group_size=group_size, stored_bytes=self._bytes)
+        (error, norm), usual = self.output_squares.tolist(), Counter(self.methods)
+        usual["imatrix"] += usual.pop(POOLED, 0)
+        record = replace(
+            record,
+            method=usual.most_common(1)[0][0],
+            methods=dict(self.methods) if self.methods.total() > 1 else None,
+            output_error=(error / norm) ** 0.5 if norm else None,
+        )
+        self._writer.note_finished(record, self._checksums)
 
 
-def _checksum(parts: Parts) -> int:
-    checksum = 0
-    for part in parts:
-        checksum = zlib.crc32(part.data, checksum)
-    return checksum
+def _part_names(layer: str) -> list[str]:
+    return [f"{layer}.{part}" for part in _PARTS]

@@ -1,74 +1,73 @@
-"""How much memory a conversion takes: it follows the largest tensor and the calibration text."""
+"""How much memory a conversion takes. It follows the model's widths, not its size or the text."""
 
-import math
-import os
 import resource
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import mlx.core as mx
 
+from mlxq import device
 from mlxq.conversion.recipe import Recipe
+from mlxq.converters.pieces import largest_piece
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.sizes import format_size
 from mlxq.text.windows import Windows
 
-_PROGRAM_BYTES = 400 * 10**6  # Python, the libraries and the tokenizer
-_LEAST_CACHE, _MOST_CACHE = 2**27, 2**30
+HELD_OUT_TOKENS = 1024  # on which a conversion is scored
+_PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
+_TOKENIZER_GROWTH = 15  # bytes of memory for each byte of its files
 
 
-def peak_bytes(streamed: StreamedNetwork, recipe: Recipe, windows: Windows | None) -> int:
-    """An estimate, with factors fitted to the runs in docs/benchmarks.md."""
-    largest = 4 * max(tensor.size for tensor in streamed.network.weights.values())
-    shapes = _block_shapes(streamed)
-    block = 3 * 4 * max(map(math.prod, shapes)) + 4 * _activation_bytes(streamed, recipe, windows)
-    if recipe.method == "gptq":
-        block += 7 * 4 * max(shape[-1] for shape in shapes) ** 2
-    return _PROGRAM_BYTES + cache_bytes(streamed, recipe, windows) + max(block, 3 * largest)
+def peak_bytes(
+    streamed: StreamedNetwork, recipe: Recipe, windows: Windows | None, files: Mapping[str, bytes]
+) -> int:
+    """Return an estimate, with factors fitted to the runs in docs/benchmarks.md."""
+    wiring = streamed.wiring
+    piece = 4 * max(map(largest_piece, streamed.network.weights.values()))
+    work = 6 * piece
+    if windows is not None:
+        activations = 4 * streamed.batches(windows)[0].size * wiring.widest
+        logits = 4 * min(device.array_values(), HELD_OUT_TOKENS * wiring.vocabulary)
+        work = max(
+            5 * activations + 6 * piece, (3 if wiring.plain_head else 5) * logits + 6 * piece
+        )
+        if recipe.method == "gptq":
+            work = max(work, 6 * activations + 8 * piece + _moments_bytes(streamed))
+    fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
+    return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
+
+
+def _moments_bytes(streamed: StreamedNetwork) -> int:
+    """Return the most that one matrix's Z'Z, Cholesky factor and cross term take."""
+    sizes = [0]
+    for name in streamed.wiring.called_once:
+        *_, rows, columns = streamed.layers[name].shape
+        others = rows if name in streamed.wiring.streams else columns * (3 if rows > columns else 1)
+        sizes.append(4 * columns * (2 * columns + others))
+    return max(sizes)
 
 
 def peak_bytes_so_far() -> int:
-    """What this process has needed. A budget's backward pass is too varied to estimate."""
+    """Return what this process has needed. A budget's backward pass is too varied to estimate."""
     unit = 1 if sys.platform == "darwin" else 1024
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return max(resident, _PROGRAM_BYTES + mx.get_peak_memory())  # Metal's may not be resident
 
 
-def cache_bytes(streamed: StreamedNetwork, recipe: Recipe, windows: Windows | None) -> int:
-    """Room for MLX to reuse its buffers from one layer to the next."""
-    return min(max(4 * _activation_bytes(streamed, recipe, windows), _LEAST_CACHE), _MOST_CACHE)
-
-
-def _block_shapes(streamed: StreamedNetwork) -> list[tuple[int, ...]]:
-    layers = streamed.layers.values()
-    inner = (each for each in layers if each.kind != "embedding" and each.name != streamed.head)
-    return [layer.shape for layer in inner] or [(1, 1)]
-
-
-def _activation_bytes(streamed: StreamedNetwork, recipe: Recipe, windows: Windows | None) -> int:
-    """Of the widest array that the calibration pass makes."""
-    copies = 2 if recipe.method == "gptq" else 1
-    return 0 if windows is None else 4 * copies * windows.size * streamed.wiring.widest
-
-
-def warn_if_short_of_memory(needed: int, listener: Listener) -> None:
-    """Beforehand, as the system may end a process that runs out with no word."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > installed:
+def warn_if_short_of_memory(
+    needed: int, streamed: StreamedNetwork, recipe: Recipe, listener: Listener
+) -> None:
+    """Warn beforehand, as the system may end a process that runs out with no word."""
+    if needed > (available := device.working_set()):
+        less = "imatrix" if recipe.method == "gptq" else "rtn"
         listener.warn(
-            f"This needs about {format_size(needed)} of memory, and the machine has "
-            f"{format_size(installed)}. Fewer --calibration-tokens or --method rtn need less."
+            f"This needs about {format_size(needed)} of memory, and MLX can use "
+            f"{format_size(available)} here. --method {less} needs less."
         )
-
-
-@contextmanager
-def bounded_cache(size: int = _LEAST_CACHE) -> Iterator[None]:
-    """MLX keeps freed buffers for reuse: by default too few on a CPU, and all it can on Metal."""
-    before = mx.set_cache_limit(size)
-    try:
-        yield
-    finally:
-        mx.set_cache_limit(before)
-        mx.clear_cache()
+    name, tensor = max(streamed.network.weights.items(), key=lambda item: largest_piece(item[1]))
+    if (size := 4 * largest_piece(tensor)) > device.largest_buffer():
+        listener.warn(
+            f"{name} takes {format_size(size)} at once, and the device's largest array is "
+            f"{format_size(device.largest_buffer())}."
+        )

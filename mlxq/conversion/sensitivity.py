@@ -2,25 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.conversion.evidence import Inputs, token_weights
+from mlxq.conversion.statistics import token_weights, weighted_squares
 from mlxq.cpu.arrays import Floats, view
-from mlxq.errors import MlxqError
+from mlxq.device import product
 from mlxq.evaluate.layer_losses import loss_of
-from mlxq.evaluate.probe import TASK, by_window, probe
-from mlxq.listener import Listener, Quiet
-from mlxq.network.derivatives import product
+from mlxq.evaluate.probe import BACKWARD_TOKENS, by_window, probe
+from mlxq.listener import WEIGHING, Listener, Quiet
+from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows
 
-_TOKENS_AT_ONCE = 512  # a backward pass holds about ten times what a forward one does
 _ROW_FLOOR = 0.1  # of the mean: a row that this text left unused is used by other text
 
 
@@ -31,7 +29,7 @@ class Use:
     rows: NDArray[np.float64]  # [matrices, outputs], with a matrix for each expert
     columns: NDArray[np.float64]  # [matrices, inputs]
 
-    @cached_property
+    @property
     def row_weights(self) -> NDArray[np.float64]:
         return self.rows.ravel() + _ROW_FLOOR * float(self.rows.mean())
 
@@ -59,7 +57,7 @@ class Sensitivity:
         """The model's KL in nats per token if this layer alone were off, as its `sample` is."""
         return sum(use.kl(np.square(error), rows, self._chances[rows]) for use in self.uses)
 
-    @cached_property
+    @property
     def _chances(self) -> NDArray[np.float64]:
         weights: NDArray[np.float64] = np.sum([use.row_weights for use in self.uses], axis=0)
         return weights if weights.any() else np.ones_like(weights)
@@ -82,14 +80,15 @@ def measure_sensitivities(
         return uses.setdefault(name, {}).setdefault(role, empty)
 
     def add_importance(name: str, inputs: Floats) -> None:
-        found = Inputs(inputs, inputs, token_weights(inputs)).importance()
-        importances[name] = importances.get(name, 0) + found
+        weights = token_weights(inputs)
+        found = weighted_squares(inputs, weights, np.arange(len(inputs))) / weights.sum()
+        importances[name] = (importances.get(name, 0) + found).astype(np.float32)
 
-    def visit(call: Call, weight: mx.array, gradient: mx.array) -> None:
+    def visit(call: Call, gradient: mx.array) -> None:
         use = use_of(call.layer.name, call.role)
         if call.role == "embedding":
             _add_lookups(use, call, gradient)
-        elif call.role == "other":
+        elif call.role in ("heads", "other"):
             _add_evenly(use, call, gradient)
         else:
             inputs = by_window(call, call.inputs)
@@ -103,23 +102,22 @@ def measure_sensitivities(
         add_importance(str(streamed.head), states)
         inputs = np.square(_varying(states[None], 0)[0] if corrected else states)
         outputs = np.square(gradient)
-        use.rows[0] += inputs.sum(axis=1) @ outputs
+        use.rows[0] += product(inputs.sum(axis=1)[None], outputs)[0]
         use.columns[0] += outputs.sum(axis=1) @ inputs
 
-    step = max(1, _TOKENS_AT_ONCE // windows.shape[1])
+    batches = streamed.batches(windows, BACKWARD_TOKENS)
     try:
-        for start in range(0, len(windows), step):
-            listener.progress(TASK, start, len(windows))
-            probe(streamed, windows[start : start + step], visit, Quiet(), visit_head)
+        for done, batch in enumerate(batches):
+            listener.progress(WEIGHING, done, len(batches))
+            probe(streamed, batch, visit, Quiet(), visit_head)
     finally:
-        listener.progress(TASK, len(windows), len(windows))
+        listener.progress(WEIGHING, len(batches), len(batches))
     if not all(np.isfinite(use.rows).all() for found in uses.values() for use in found.values()):
-        raise MlxqError("The model's gradients overflow.")
+        raise NoGradients("The model's gradients overflow.")
+    for use in (use for found in uses.values() for use in found.values()):
+        use.rows[:] /= 2 * windows.size
     return {
-        name: Sensitivity(
-            tuple(Use(u.rows / (2 * windows.size), u.columns) for u in found.values()),
-            importances.get(name),
-        )
+        name: Sensitivity(tuple(found.values()), importances.get(name))
         for name, found in uses.items()
     }
 
@@ -141,8 +139,8 @@ def _add_products(use: Use, call: Call, inputs: Floats, outputs: Floats) -> None
     for xs, gs, routes in zip(inputs, outputs, experts.reshape(len(inputs), -1), strict=True):
         for expert in np.unique(routes):
             x, g = xs[routes == expert], gs[routes == expert]
-            use.rows[expert] += np.einsum("tc,tc->c", x @ x.T @ g, g)
-            use.columns[expert] += np.einsum("tc,tc->c", g @ g.T @ x, x)
+            use.rows[expert] += np.einsum("tc,tc->c", product(product(x, x.T), g), g)
+            use.columns[expert] += np.einsum("tc,tc->c", product(product(g, g.T), x), x)
 
 
 def _add_lookups(use: Use, call: Call, gradient: mx.array) -> None:
@@ -159,6 +157,6 @@ def _add_lookups(use: Use, call: Call, gradient: mx.array) -> None:
 def _add_evenly(use: Use, call: Call, gradient: mx.array) -> None:
     """For a layer whose arithmetic is unknown: the cost of unit noise, spread over its weights."""
     noise = mx.random.normal(call.layer.shape, key=mx.random.key(0))
-    total = 2 * loss_of(call, product(call, noise), gradient)
+    total = 2 * loss_of(call, call.product(call.weight.holding(noise)), gradient)
     use.rows[:] += total / use.rows.size
     use.columns[:] += total / use.columns.size

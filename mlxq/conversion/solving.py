@@ -1,111 +1,167 @@
-"""One layer's weight to its packed form, by the chosen method."""
+"""Layers' weights to their packed form, an expert or some rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.conversion.evidence import Inputs
-from mlxq.conversion.layer_writer import Packed
-from mlxq.quantize.gptq import Moments, fit_layer
+from mlxq.conversion.layer_writer import LayerWriter, OpenLayer, Piece
+from mlxq.conversion.statistics import Statistics
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.pieces import float_pieces, spans, take_rows
+from mlxq.cpu.arrays import floats, view
+from mlxq.device import product
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize import native
+from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
 from mlxq.quantize.packing import Floats, Precision, Quantized, Words, pack
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.ranks import Ranks
-from mlxq.report.record import UNWEIGHTED
+from mlxq.report.record import POOLED, UNWEIGHTED
 
-# Rows are solved in pieces that depend on the layer alone, so any number of ranks gives the same.
-_PIECE_WEIGHTS = 2**22
-_FEWEST_PIECES = 2
-_AIM_ROWS = 128
-
-RowSolver = Callable[[slice], Quantized]
-
-
-@dataclass(frozen=True)
-class Solved:
-    packed: Packed
-    method: str
-    aims: list[tuple[slice, Floats]]  # for each matrix, some rows as they were before rounding
-
-
-def round_plainly(weight: mx.array, precision: Precision, dtype: mx.Dtype) -> Packed:
-    return tuple(mx.quantize(weight.astype(dtype), precision.group_size, precision.bits))
+# Rows are solved in shares that depend on the layer alone, so any number of ranks gives the same.
+_SHARE_WEIGHTS = 2**23
+_FEWEST_SHARES = 2
+_ERROR_ROWS = 256  # of each piece, on which the output error is measured
 
 
 @dataclass(frozen=True)
 class Solver:
+    streamed: StreamedNetwork
+    writer: LayerWriter
     storage: Storage
     ranks: Ranks | None = None
 
-    def solve(
+    def round_plainly(self, name: str) -> None:
+        layer, dtype = self.writer.open(name), getattr(mx, self.storage)
+        tensor, precision = self.streamed.weight(name), layer.precision
+        for span in spans(tensor):
+            weight = tensor.read(span)
+            packed = mx.quantize(weight.astype(dtype), precision.group_size, precision.bits)
+            layer.add(Piece(floats(weight), *map(view, packed)))
+        layer.methods["rtn"] += 1
+        layer.close()
+
+    def solve(self, names: Sequence[str], statistics: Statistics | None) -> None:
+        """Quantize layers that share their inputs: by gptq, imatrix or an unweighted search."""
+        layers = [self.writer.open(name) for name in names]
+        tensors = [self.streamed.weight(name) for name in names]
+        if statistics is None or statistics.matrices == 1:
+            self._solve_matrices(layers, tensors, statistics, 0, closes=True)
+            return
+        for index, matrices in enumerate(zip(*map(_each_matrix, tensors), strict=True)):
+            self._solve_matrices(layers, matrices, statistics, index, closes=False)
+        for layer in layers:
+            layer.close()
+
+    def _solve_matrices(
         self,
-        weight: Floats,
-        precision: Precision,
-        inputs: Inputs | None,
-        moments: Callable[[Inputs], tuple[Moments, Moments]] | None = None,
-    ) -> Solved:
-        """By gptq given `moments`, else by imatrix given `inputs`, else unweighted."""
-        methods, parts, aims = set(), [], []
-        for matrix, seen, importance in _matrices(weight, inputs):
-            fit = None
-            if moments and seen and importance is not None:
-                fit = fit_layer(matrix, *moments(seen), importance, precision, self.storage)
-            methods.add("gptq" if fit else UNWEIGHTED if importance is None else "imatrix")
-            rows = slice(0, None, max(1, len(matrix) // _AIM_ROWS) if fit else 1)
-            aims.append((rows, fit.aim(rows) if fit else matrix))
-            solver = fit.solve if fit else self._searcher(matrix, importance, precision)
-            parts += self._in_pieces(solver, matrix.shape, precision)
-        lead, dtype = weight.shape[:-1], getattr(mx, self.storage)
-        table = np.concatenate(parts).reshape(*lead, -1)
-        groups = weight.shape[-1] // precision.group_size
-        grid = (table[..., :groups], table[..., groups : 2 * groups])
-        packed = (
-            mx.array(table[..., 2 * groups :]),
-            *(mx.array(part.view(np.float32)).astype(dtype) for part in grid),
-        )
-        method = "gptq" if "gptq" in methods else methods.pop()
-        return Solved(packed, method, aims)
+        layers: Sequence[OpenLayer],
+        matrices: Sequence[LazyTensor],
+        statistics: Statistics | None,
+        index: int,
+        closes: bool,
+    ) -> None:
+        for places, fit in self._fits(layers, matrices, statistics, index):
+            for place in places:
+                self._solve_matrix(layers[place], matrices[place], statistics, index, fit)
+                if closes:
+                    layers[place].close()
+            del fit  # it is as large as the next
 
-    def _searcher(
-        self, matrix: Floats, importance: Floats | None, precision: Precision
-    ) -> RowSolver:
-        return lambda rows: search(matrix[rows], importance, precision, self.storage)
+    def _fits(
+        self,
+        layers: Sequence[OpenLayer],
+        matrices: Sequence[LazyTensor],
+        statistics: Statistics | None,
+        index: int,
+    ) -> Iterator[tuple[list[int], Fit | None]]:
+        if statistics is None or not statistics.has_moments or not statistics.was_reached(index):
+            return iter([(list(range(len(layers))), None)])
+        candidates = []
+        for layer, matrix in zip(layers, matrices, strict=True):
+            height = matrix.size // matrix.shape[-1]
+            sample = take_rows(matrix, np.arange(height)[sample_rows(height)])
+            candidates.append(Candidate(height, sample, layer.precision))
+        looked_up = self.streamed.layers[layers[0].name].kind == "embedding"
+        return fit_matrices(candidates, statistics.evidence(index, looked_up), self.storage)
 
-    def _in_pieces(
-        self, solver: RowSolver, shape: tuple[int, ...], precision: Precision
-    ) -> list[Words]:
-        """For each piece, a row of scales, biases and packed codes for each of its rows."""
+    def _solve_matrix(
+        self,
+        layer: OpenLayer,
+        matrix: LazyTensor,
+        statistics: Statistics | None,
+        index: int,
+        fit: Fit | None,
+    ) -> None:
+        precision, start = layer.precision, 0
+        importance = statistics.importance(index) if statistics else None
+        examples = statistics.examples(index) if statistics else None
 
-        def solved(piece: slice) -> Words:
-            found = solver(piece)
+        def quantize(weight: Floats, first: int, rows: slice) -> Quantized:
+            if fit is None:
+                return search(weight[rows], importance, precision, self.storage)
+            target = fit.target(weight[rows], slice(first + rows.start, first + rows.stop))
+            return fit.quantize(target, precision, self.storage)
+
+        for piece in float_pieces(matrix):
+            weight = piece.reshape(-1, piece.shape[-1])
+            table = self._shared_out(partial(quantize, weight, start), weight.shape, precision)
+            groups = weight.shape[1] // precision.group_size
+            scales, biases = np.split(table[:, : 2 * groups].view(np.float32), 2, axis=1)
+            words = table[:, 2 * groups :]
+            layer.add(Piece(weight, words, *map(self._in_stored_type, (scales, biases))))
+            if examples is not None and len(examples):
+                # What gptq adds to a weight to correct earlier layers is no error of this one.
+                step = max(1, len(weight) // _ERROR_ROWS)
+                rows = slice(start, start + len(weight), step)
+                target = fit.target(weight[::step], rows) if fit else weight[::step]
+                dense = layer.dense(words[::step], scales[::step], biases[::step])
+                outputs = (product(examples, each.T) for each in (dense - target, target))
+                layer.output_squares += [
+                    step * np.square(y, dtype=np.float64).sum() for y in outputs
+                ]
+            start += len(weight)
+        layer.methods[self._method(layer.name, statistics, index, fit)] += 1
+
+    def _method(self, name: str, statistics: Statistics | None, index: int, fit: Fit | None) -> str:
+        if statistics:
+            return "gptq" if fit else "imatrix" if statistics.was_reached(index) else POOLED
+        # Every row of a table is read alike, so there the unweighted search is no fallback.
+        return "imatrix" if self.streamed.layers[name].kind == "embedding" else UNWEIGHTED
+
+    def _in_stored_type(self, values: Floats) -> np.ndarray:
+        return view(mx.array(values).astype(getattr(mx, self.storage)))
+
+    def _shared_out(
+        self, solver: Callable[[slice], Quantized], shape: tuple[int, ...], precision: Precision
+    ) -> Words:
+        """Return for each row its scales, biases and packed codes. Each rank solves some."""
+
+        def solved(share: slice) -> Words:
+            found = solver(share)
             grid = (found.scales.view(np.uint32), found.biases.view(np.uint32))
             return np.hstack([*grid, pack(found.codes, precision.bits)])
 
         rows, columns = shape
-        step = -(-rows // max(_FEWEST_PIECES, rows * columns // _PIECE_WEIGHTS))
-        pieces = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+        count = max(_FEWEST_SHARES, rows * columns // _SHARE_WEIGHTS)
+        step = -(-rows // (count * native.ROWS)) * native.ROWS
+        shares = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
         if self.ranks is None:
-            return [solved(piece) for piece in pieces]
+            return np.concatenate([solved(share) for share in shares])
         parts = []
-        for first in range(0, len(pieces), self.ranks.size):
-            turn = pieces[first : first + self.ranks.size]
+        for first in range(0, len(shares), self.ranks.size):
+            turn = shares[first : first + self.ranks.size]
             mine = solved(turn[self.ranks.rank]).tobytes() if self.ranks.rank < len(turn) else b""
-            for piece, data in zip(turn, self.ranks.all_gather(mine), strict=False):
-                parts.append(np.frombuffer(data, np.uint32).reshape(piece.stop - piece.start, -1))
-        return parts
+            for share, data in zip(turn, self.ranks.all_gather(mine), strict=False):
+                parts.append(np.frombuffer(data, np.uint32).reshape(share.stop - share.start, -1))
+        return np.concatenate(parts)
 
 
-def _matrices(
-    weight: Floats, inputs: Inputs | None
-) -> Iterator[tuple[Floats, Inputs | None, Floats | None]]:
-    """Each matrix of the layer, with its own inputs and importance."""
-    if inputs is None or inputs.experts is None:
-        matrix = weight.reshape(-1, weight.shape[-1])
-        yield matrix, inputs, inputs.importance() if inputs else None
-        return
-    pooled = inputs.importance()
-    for expert, matrix in enumerate(weight):
-        seen = inputs.of_expert(expert)
-        yield matrix, seen, seen.importance(pooled)
+def _each_matrix(stack: LazyTensor) -> Iterator[LazyTensor]:
+    for span in spans(stack):
+        some = stack.read(span)
+        yield from (stack.holding(some[index]) for index in range(len(some)))

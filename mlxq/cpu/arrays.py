@@ -17,15 +17,21 @@ _COPY_LIMIT = 2**16
 
 
 def view(array: mx.array) -> NDArray[Any]:
-    """The array's own memory, evaluated. NumPy lacks bfloat16, so that comes as uint16."""
+    """Return the array's own memory. NumPy lacks bfloat16, so that comes as uint16.
+
+    Every MLX array reaches NumPy through here. Given one that fails to evaluate, as when a GPU
+    runs out of memory, `np.asarray` would return garbage and raise nothing.
+    """
     if array.dtype == mx.bfloat16:
-        return np.asarray(array.view(mx.uint16))
+        array = array.view(mx.uint16)
+    mx.eval(array)
     return np.asarray(array)
 
 
 def floats(array: mx.array) -> Floats:
-    """The array as float32, with no copy if it is float32 already. Do not write to it."""
-    return widen(view(array)) if array.dtype == mx.bfloat16 else np.asarray(array, np.float32)
+    """Return the array as float32, with no copy if it is float32 already. Do not write to it."""
+    values = view(array)
+    return widen(values) if array.dtype == mx.bfloat16 else values.astype(np.float32, copy=False)
 
 
 def widen(values: NDArray[Any]) -> Floats:
@@ -46,4 +52,4 @@ def output(shape: Sequence[int]) -> tuple[mx.array, Floats]:
     """A new float32 MLX array, and a writable view through which to fill it."""
     small = math.prod(shape) <= _COPY_LIMIT
     array = mx.array(np.empty(shape, np.float32)) if small else mx.empty(shape)
-    return array, np.asarray(array)
+    return array, view(array)

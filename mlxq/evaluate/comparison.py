@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxq.converters.checkpoint import SourceOptions
+from mlxq.device import full_precision
 from mlxq.evaluate.divergence import Divergence
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.models import check_same_tokens, open_model, open_source, why_unrelated
@@ -19,6 +20,7 @@ class Score:
     divergence: Divergence
 
 
+@full_precision()
 def compare_models(
     names: Sequence[str],
     source_name: str,

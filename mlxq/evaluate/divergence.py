@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.cpu.arrays import floats, view
+from mlxq.cpu.backend import on_cpu
+from mlxq.device import array_values
 from mlxq.errors import MlxqError
 from mlxq.report.record import Quality
 
-# A model's logits [rows, vocabulary], from MLX or NumPy, for some of the windows × length tokens.
-Logits = Callable[[slice], Any]
+# A model's logits [rows, vocabulary], for some of the windows × length tokens.
+Logits = Callable[[slice], mx.array]
 
-_ROWS_AT_ONCE = 128  # with fewer, the head's matrix product waits on memory
 _FEWEST_RUNS = 8
 
 
@@ -41,16 +44,14 @@ def measure_divergence(
     tokens: NDArray[np.int32],
     source: Logits,
     model: Logits,
+    vocabulary: int,
     progress: Callable[[int], None] = lambda done: None,
 ) -> Divergence:
     """Score `tokens` [windows, length], holding only a few rows of logits at a time."""
     targets = np.roll(tokens, -1, axis=1).ravel()
     scores = np.empty((tokens.size, 4))
-    for rows in row_chunks(tokens.size):
-        ours, theirs = np.asarray(source(rows), np.float32), np.asarray(model(rows), np.float32)
-        shared = min(ours.shape[1], theirs.shape[1])  # a vocabulary may be padded
-        # Row by row, the dozen passes over each stay in cache.
-        scores[rows] = list(map(_compare, ours[:, :shared], theirs[:, :shared], targets[rows]))
+    for rows in row_chunks(tokens.size, vocabulary):
+        scores[rows] = _scores(source(rows), model(rows), targets[rows])
         progress(rows.stop)
     kl, agrees = scores[:, 0], scores[:, 1]
     # The last token of a window has no next token to predict.
@@ -67,30 +68,40 @@ def measure_divergence(
     )
 
 
-def log_probabilities(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The log-softmax over the last axis."""
-    peak = logits.max(axis=-1, keepdims=True)
-    if not np.isfinite(peak).all():
+def row_chunks(count: int, vocabulary: int) -> Iterator[slice]:
+    """Yield the rows whose logits are held together. The head is read again for each chunk."""
+    step = max(1, array_values() // vocabulary)
+    for start in range(0, count, step):
+        yield slice(start, min(start + step, count))
+
+
+def log_probabilities(logits: Any, xp: Any = np) -> Any:
+    """Return the log-softmax over the last axis. `xp` is the array's library, NumPy or MLX."""
+    # A masked token's -inf would make the KL NaN.
+    shifted = xp.maximum(logits - logits.max(axis=-1, keepdims=True), -1e4)
+    return shifted - xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def _scores(source: mx.array, model: mx.array, targets: NDArray[np.int32]) -> NDArray[Any]:
+    """Return for each token its KL, whether the two agree, and each one's loss on its target."""
+    shared = min(source.shape[1], model.shape[1])  # a vocabulary may be padded
+    if on_cpu():  # row by row, the dozen passes over each stay in cache
+        ours, theirs = floats(source)[:, None, :shared], floats(model)[:, None, :shared]
+        with np.errstate(all="ignore"):
+            scores = np.concatenate(list(map(_compare, ours, theirs, targets[:, None])))
+    else:
+        scores = view(_compare(source[:, :shared], model[:, :shared], mx.array(targets), mx))
+    if not np.isfinite(scores).all():
         raise MlxqError("The model's outputs are NaN or infinite, so it cannot be scored.")
-    shifted: NDArray[np.float32] = logits - peak
-    np.maximum(shifted, -1e4, out=shifted)  # a masked token's -inf would make the KL NaN
-    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return shifted
+    return scores
 
 
-def row_chunks(count: int) -> Iterator[slice]:
-    """The rows whose logits are held together."""
-    for start in range(0, count, _ROWS_AT_ONCE):
-        yield slice(start, min(start + _ROWS_AT_ONCE, count))
-
-
-def _compare(
-    source: NDArray[np.float32], model: NDArray[np.float32], target: int
-) -> tuple[float, float, float, float]:
-    """One token's KL, whether the two agree, and each one's loss on `target`."""
-    p, q = log_probabilities(source), log_probabilities(model)
-    kl = max(0.0, float((np.exp(p) * (p - q)).sum()))
-    return kl, float(p.argmax() == q.argmax()), -float(p[target]), -float(q[target])
+def _compare(source: Any, model: Any, targets: Any, xp: Any = np) -> Any:
+    p, q = log_probabilities(source, xp), log_probabilities(model, xp)
+    kl = xp.maximum((xp.exp(p) * (p - q)).sum(axis=-1), 0)
+    agree = (p.argmax(axis=-1) == q.argmax(axis=-1)).astype(xp.float32)
+    losses = [-xp.take_along_axis(each, targets[:, None], axis=-1)[:, 0] for each in (p, q)]
+    return xp.stack([kl, agree, *losses], axis=-1)
 
 
 def _standard_error(kl: NDArray[np.float64], windows: int) -> float:

@@ -7,13 +7,14 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlxq.errors import MlxqError
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.lazy_ops import difference
+from mlxq.device import full_precision
 from mlxq.evaluate.divergence import measure_divergence
-from mlxq.evaluate.evaluation import logits_of
-from mlxq.evaluate.probe import by_window, probe
+from mlxq.evaluate.probe import BACKWARD_TOKENS, by_window, probe
 from mlxq.listener import Listener
 from mlxq.network.build import Network
-from mlxq.network.derivatives import product
+from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.record import Report
@@ -36,13 +37,14 @@ def with_layer_losses(
     windows = held_out_windows(tokenizer, max(1, tokens // length), length)
     try:
         losses = layer_losses(source, model, windows, listener)
-    except MlxqError as error:
+    except NoGradients as error:
         listener.warn(f"The layers' shares of the KL are left out. {error}")
         return report
     layers = tuple(replace(layer, kl=losses.get(layer.name)) for layer in report.layers)
     return replace(report, layers=layers)
 
 
+@full_precision()
 def layer_losses(
     source: StreamedNetwork, model: Network, windows: Windows, listener: Listener
 ) -> dict[str, float]:
@@ -52,25 +54,31 @@ def layer_losses(
     """
     losses: defaultdict[str, float] = defaultdict(float)
 
-    def quantized(name: str) -> mx.array:
-        return model.weights[f"{name}.weight"].load().astype(mx.float32)
-
-    def visit(call: Call, weight: mx.array, gradient: mx.array) -> None:
-        if call.role == "embedding":  # spares a third copy of what is often the largest tensor
-            error = product(call, quantized(call.layer.name)) - product(call, weight)
-        else:
-            error = product(call, quantized(call.layer.name) - weight)
+    def visit(call: Call, gradient: mx.array) -> None:
+        error = call.product(difference(model.weights[f"{call.layer.name}.weight"], call.weight))
         losses[call.layer.name] += loss_of(call, error, gradient) / windows.size
 
-    states = probe(source, windows, visit, listener)
-    if source.head is not None:
-        head = quantized(source.head)
-        losses[source.head] += measure_divergence(
-            windows, logits_of(source, states), lambda rows: source.logits(states[rows], head)
-        ).kl
+    head = model.weights.get(f"{source.head}.weight")
+    for batch in source.batches(windows, BACKWARD_TOKENS):
+        states = probe(source, batch, visit, listener)
+        if source.head is not None and head is not None:
+            losses[source.head] += (
+                _head_loss(source, batch, states, head) * len(batch) / len(windows)
+            )
     if not math.isfinite(sum(losses.values())):
-        raise MlxqError("The model's gradients overflow.")
+        raise NoGradients("The model's gradients overflow.")
     return dict(losses)
+
+
+def _head_loss(
+    source: StreamedNetwork, batch: Windows, states: mx.array, head: LazyTensor
+) -> float:
+    return measure_divergence(
+        batch,
+        lambda rows: source.logits(states[rows]),
+        lambda rows: source.logits(states[rows], head),
+        source.wiring.vocabulary,
+    ).kl
 
 
 def loss_of(call: Call, error: mx.array, gradient: mx.array) -> float:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from mlxq.converters.checkpoint import SourceOptions
-from mlxq.cpu.arrays import floats
+from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
@@ -19,6 +19,7 @@ from mlxq.text.windows import held_out_windows
 _QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
 
 
+@full_precision()
 def measured_report(
     name: str, source_name: str, options: SourceOptions, listener: Listener
 ) -> Report:
@@ -56,11 +57,10 @@ def _measure_layers(
         records.append(
             measure_layer(
                 name,
-                floats(streamed.weight(name)),
-                floats(tensor.load()),
+                streamed.weight(name),
+                tensor,
                 bits=bits,
                 group_size=group_size,
-                method=None,
                 stored_bytes=stored[name] if bits and stored[name] else tensor.nbytes,
             )
         )

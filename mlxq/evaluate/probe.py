@@ -10,17 +10,19 @@ from collections.abc import Callable
 import mlx.core as mx
 import numpy as np
 
-from mlxq.cpu.arrays import Floats, floats
-from mlxq.cpu.matmul import linear
+from mlxq.cpu.arrays import Floats, floats, output
 from mlxq.evaluate.divergence import log_probabilities, row_chunks
-from mlxq.listener import Listener
+from mlxq.files.scratch import Scratch
+from mlxq.listener import WEIGHING, Listener
 from mlxq.network.derivatives import Visit
-from mlxq.network.gradients import backward_pass
+from mlxq.network.gradients import BackwardPass, NoGradients
 from mlxq.network.layers import Call
+from mlxq.network.products import linear_vjp
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows
 
-TASK = "Weighing each layer"
+BACKWARD_TOKENS = 512  # at once: a backward pass holds several times what a forward one does
+_NUDGE = 0.01
 
 
 def probe(
@@ -39,23 +41,24 @@ def probe(
 
     def forward(call: Call) -> mx.array:
         reached.add((call.layer.name, False))
-        listener.progress(TASK, len(reached), total)
-        return call.apply(call.weight())
+        listener.progress(WEIGHING, len(reached), total)
+        return call.apply()
 
-    def backward(call: Call, weight: mx.array, gradient: mx.array) -> None:
+    def backward(call: Call, gradient: mx.array) -> None:
         reached.add((call.layer.name, True))
-        listener.progress(TASK, len(reached), total)
-        visit(call, weight, gradient)
+        listener.progress(WEIGHING, len(reached), total)
+        visit(call, gradient)
 
     try:
-        with backward_pass(streamed, windows) as run:
+        with Scratch() as scratch:
+            run = BackwardPass(streamed, windows, scratch)
             hidden = run.forward(forward)
             states = hidden.reshape(windows.size, -1)
             run.backward(
                 _through_head(streamed, states, visit_head).reshape(hidden.shape), backward
             )
     finally:
-        listener.progress(TASK, total, total)
+        listener.progress(WEIGHING, total, total)
     return states
 
 
@@ -68,37 +71,34 @@ def _through_head(
     streamed: StreamedNetwork, states: mx.array, visit_head: Callable[[Floats, Floats], None]
 ) -> mx.array:
     random = np.random.default_rng(0)
-    if streamed.head is None:
-        return mx.array(_draw(floats(states), random))
-    weight = streamed.weight(streamed.head)
     gradients = []
-    for rows in row_chunks(len(states)):
-        logits = floats(streamed.logits(states[rows], weight))
-        gradient = _draw(logits, random)
-        if not streamed.wiring.plain_head:
-            gradient *= _slopes(streamed, states[rows], weight, logits)
-        visit_head(floats(states[rows]), gradient)
-        gradients.append(linear(mx.array(gradient), weight.T))
-        mx.eval(gradients[-1])
+    # A model with a cap after its head has twice as many arrays of logits at once.
+    width = streamed.wiring.vocabulary * (1 if streamed.wiring.plain_head else 2)
+    for rows in row_chunks(len(states), width):
+        gradient = _head_gradient(streamed, states[rows], random)
+        if streamed.head is not None:
+            visit_head(floats(states[rows]), floats(gradient))
+            gradient = linear_vjp(gradient, streamed.weight(streamed.head))
+        gradients.append(gradient)
     return mx.concatenate(gradients)
 
 
-def _draw(logits: Floats, random: np.random.Generator) -> Floats:
-    """A u for each row. Signs on √p vary far less than a sampled token would."""
-    drawn = np.empty_like(logits)
+def _head_gradient(
+    streamed: StreamedNetwork, states: mx.array, random: np.random.Generator
+) -> mx.array:
+    """Return a u for each row, at the head's output. Signs on √p vary less than a sampled token."""
+    before = streamed.head_output(states)
+    logits = floats(streamed.after_head(before))
+    if not np.isfinite(logits.max(axis=1)).all():
+        raise NoGradients("The model's outputs are NaN or infinite.")
+    gradient, drawn = output(logits.shape)
     for row, u in zip(logits, drawn, strict=True):
         roots = np.exp(log_probabilities(row) / 2)
         np.multiply(roots, 2 * random.integers(2, size=len(row), dtype=np.int8) - 1, out=u)
         u -= roots * roots * u.sum()
-    return drawn
-
-
-def _slopes(
-    streamed: StreamedNetwork, states: mx.array, weight: mx.array, logits: Floats
-) -> Floats:
-    """The derivative of the scaling or cap that some models put after their head."""
-    nudged = states * 1.01
-    cause = floats(linear(nudged, weight)) - floats(linear(states, weight))
-    effect = np.nan_to_num(floats(streamed.logits(nudged, weight)) - logits)
-    slopes: Floats = np.divide(effect, cause, out=np.zeros_like(cause), where=abs(cause) > 1e-6)
-    return slopes
+    if streamed.head is not None and not streamed.wiring.plain_head:
+        nudged = floats(streamed.after_head(before * (1 + _NUDGE)))
+        for u, x, y, moved in zip(drawn, floats(before), logits, nudged, strict=True):
+            with np.errstate(all="ignore"):  # times the slope of the scaling or cap
+                u *= np.where(abs(x) > 1e-4, np.nan_to_num((moved - y) / (_NUDGE * x)), 0)
+    return gradient

@@ -8,6 +8,7 @@ from pathlib import Path
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.formats.llama2c_layout import Version, has_header
 from mlxq.converters.source import open_checkpoint
+from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.export import huggingface, llama2c
 from mlxq.files.staging import check_free_space, holds_model, staged_folder
@@ -19,6 +20,7 @@ _VERSIONS = {"llama2c": Version.V0, "llama2c-q8": Version.V2, "llama2c-u8": Vers
 FORMATS = ("hf", *_VERSIONS)
 
 
+@full_precision()
 def export(
     model: str, output: Path, format_: str, options: SourceOptions, force: bool, listener: Listener
 ) -> list[Path]:

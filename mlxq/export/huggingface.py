@@ -7,6 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.lazy_ops import cast
+from mlxq.converters.pieces import spans
+from mlxq.cpu.arrays import view
 from mlxq.export.huggingface_names import in_transformers_form
 from mlxq.files.shards import ShardWriter, TensorSpec, dtype_name, shard_bytes
 from mlxq.listener import Listener
@@ -32,7 +35,8 @@ class Writer:
     def write(self, folder: Path) -> None:
         shards = ShardWriter(folder, self._specs, "pt")
         for done, (name, tensor) in enumerate(self._tensors.items(), 1):
-            shards.write(name, tensor.load())
+            for span in spans(tensor):
+                shards.write(name, view(tensor.read(span)))
             self._listener.progress("Writing", done, len(self._tensors))
         shards.finish()
         for name, data in self._files.items():
@@ -48,9 +52,7 @@ def _in_one_float_type(network: Network) -> Network:
     dtype = getattr(mx, stated)
     casts = getattr(network.model, "cast_predicate", lambda name: True)
     weights = {
-        name: tensor.then(lambda weight: weight.astype(dtype), dtype=dtype)
-        if tensor.dtype == mx.float32 and casts(name)
-        else tensor
+        name: cast(tensor, dtype) if tensor.dtype == mx.float32 and casts(name) else tensor
         for name, tensor in network.weights.items()
     }
     return replace(network, weights=weights)

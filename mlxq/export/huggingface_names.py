@@ -5,14 +5,14 @@ That cannot be derived from the class, so a class that is not listed here is ref
 
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
-
-import mlx.core as mx
 
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.formats import olmo
 from mlxq.converters.formats.own_class import TOKEN_IDS
+from mlxq.converters.lazy_ops import item_of, rows_of, transposed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network
@@ -25,6 +25,8 @@ _UNCHANGED = (
     *("bitnet", "gemma3_text", "gemma4_text", "glm", "granite", "hunyuan_v1_dense", "internlm2"),
     *("internlm3", "llama", "mimo", "olmo2", "phi3small", "qwen2", "qwen3", "seed_oss", "smollm3"),
 )
+# Qwen3.5's norms multiply by one plus their weight, and `sanitize` adds the one.
+_ZERO_CENTRED_NORM = re.compile(r"(layernorm|model\.norm|\.[qk]_norm)\.weight$")
 
 
 def in_transformers_form(network: Network, listener: Listener) -> Form:
@@ -38,6 +40,9 @@ def in_transformers_form(network: Network, listener: Listener) -> Form:
     if kind in ("gemma3", "gemma4"):
         listener.note("MLX keeps only this model's language part, so that is what is exported.")
         kind, (config, tensors) = f"{kind}_text", _language_part(network, kind)
+    if kind in ("qwen3_5", "qwen3_5_moe"):
+        listener.note("MLX keeps only this model's language part, so that is what is exported.")
+        return _qwen3_5(network, kind)
     if kind in _RESTORERS:
         return config, _RESTORERS[kind](tensors)
     has_experts = any(".switch_glu." in name for name in tensors)
@@ -61,15 +66,21 @@ def _language_part(network: Network, kind: str) -> Form:
     }, tensors
 
 
-def _swapped(tensor: LazyTensor) -> LazyTensor:
-    *outer, rows, columns = tensor.shape
-    return tensor.then(lambda weight: weight.swapaxes(-1, -2), (*outer, columns, rows))
+def _qwen3_5(network: Network, kind: str) -> Form:
+    if "text_config" not in network.config:
+        network = replace(network, config={**network.config, "text_config": network.config})
+    config, tensors = _language_part(network, kind)
+    config["architectures"] = [f"Qwen3_5{'Moe' * kind.endswith('moe')}ForCausalLM"]
+    for name, tensor in tensors.items():
+        if _ZERO_CENTRED_NORM.search(name):
+            tensors[name] = tensor.then(lambda gain: gain - 1)
+    return config, _experts(_convolutions(tensors))
 
 
 def _gpt2(tensors: Tensors) -> dict[str, LazyTensor]:
     return {
         re.sub(r"^model\.", "transformer.", name): (
-            _swapped(tensor) if re.search(r"\.c_(attn|proj|fc)\.weight$", name) else tensor
+            transposed(tensor) if re.search(r"\.c_(attn|proj|fc)\.weight$", name) else tensor
         )
         for name, tensor in tensors.items()
     }
@@ -85,19 +96,13 @@ def _gpt_neox(tensors: Tensors) -> dict[str, LazyTensor]:
 
 def _convolutions(tensors: Tensors) -> dict[str, LazyTensor]:
     return {
-        name: _swapped(tensor) if re.search(r"\.conv(1d)?\.weight$", name) else tensor
+        name: transposed(tensor) if re.search(r"\.conv(1d)?\.weight$", name) else tensor
         for name, tensor in tensors.items()
     }
 
 
 def _experts(tensors: Tensors, roles: Mapping[str, str] | None = None) -> dict[str, LazyTensor]:
     """Each stack of experts as a tensor for each, under `roles` where their names differ."""
-    stack = lru_cache(maxsize=1)(lambda name: tensors[name].load())  # they are written in order
-
-    def expert(name: str, number: int) -> mx.array:
-        whole: mx.array = stack(name)
-        return whole[number]
-
     restored = {}
     for name, tensor in tensors.items():
         if not (match := re.fullmatch(r"(.*)\.switch_mlp\.(\w+)\.weight", name)):
@@ -105,10 +110,7 @@ def _experts(tensors: Tensors, roles: Mapping[str, str] | None = None) -> dict[s
             continue
         role = roles[match[2]] if roles else match[2]
         for number in range(tensor.shape[0]):
-            part = LazyTensor(
-                tensor.shape[1:], tensor.dtype, partial(expert, name, number), tensor.file
-            )
-            restored[f"{match[1]}.experts.{number}.{role}.weight"] = part
+            restored[f"{match[1]}.experts.{number}.{role}.weight"] = item_of(tensor, number)
     return restored
 
 
@@ -141,7 +143,7 @@ def _olmo(args: Any, config: dict[str, Any], tensors: Tensors, listener: Listene
             fused, start = tensors[f"{olmo.ROOT}blocks.{n}.{kind}.weight"], 0
             for part in parts:
                 count = rows.get(part.partition(".")[2], args.d_model)
-                restored[f"model.layers.{n}.{part}.weight"] = _rows(fused, start, count)
+                restored[f"model.layers.{n}.{part}.weight"] = rows_of(fused, start, start + count)
                 start += count
     return {key: config[key] for key in TOKEN_IDS if key in config} | {
         "architectures": ["OlmoForCausalLM"],
@@ -155,7 +157,3 @@ def _olmo(args: Any, config: dict[str, Any], tensors: Tensors, listener: Listene
         "clip_qkv": args.clip_qkv,
         "tie_word_embeddings": args.weight_tying,
     }, restored
-
-
-def _rows(tensor: LazyTensor, start: int, count: int) -> LazyTensor:
-    return tensor.then(lambda weight: weight[start : start + count], (count, *tensor.shape[1:]))

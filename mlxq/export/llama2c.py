@@ -1,13 +1,14 @@
 """A Llama as the weight file and tokenizer.bin that llama2.c's runtimes read."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import Checkpoint
+from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers.side_files import is_licence_file
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.llama2c_layout import (
@@ -19,9 +20,9 @@ from mlxq.converters.formats.llama2c_layout import (
     Version,
 )
 from mlxq.converters.formats.meta_layout import LlamaSizes
+from mlxq.converters.pieces import float_pieces, value_range
 from mlxq.converters.survey import folded
 from mlxq.converters.wording import listed
-from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 from mlxq.export.tokenizer_bin import tokenizer_bin
 from mlxq.listener import Listener
@@ -72,17 +73,19 @@ class Writer:
         for name, data in self._files.items():
             (folder / name).write_bytes(data)
 
-    def _encoded(self, section: Section) -> list[NDArray[Any]]:
+    def _encoded(self, section: Section) -> Iterator[NDArray[Any]]:
         version, sizes = self._layout.version, self._layout.sizes
         if section.name == ROTARY_TABLES:
-            return _rotary_tables(sizes) if section.nbytes else []
+            yield from _rotary_tables(sizes) if section.nbytes else []
+            return
         tensor = self._weights[meta_layout.hugging_face_name(section.name)]
-        weight = floats(meta_layout.from_hugging_face(section.name, tensor.load(), sizes))
+        tensor = meta_layout.from_hugging_face(section.name, tensor, sizes)
         if version is Version.U8:
-            return _ranged(weight)
-        if version is Version.V2 and weight.ndim == 2:
-            return _grouped(weight.reshape(-1, self._layout.group))
-        return [weight]
+            yield from _ranged(tensor)
+        elif version is Version.V2 and len(tensor.shape) == 2:
+            yield from _grouped(tensor, self._layout.group)
+        else:
+            yield from float_pieces(tensor)
 
 
 def _sizes(network: Network, name: str, listener: Listener) -> LlamaSizes:
@@ -142,18 +145,24 @@ def _rotary_tables(sizes: LlamaSizes) -> list[Floats]:
     return [np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)]
 
 
-def _grouped(groups: Floats) -> list[NDArray[Any]]:
-    """[groups, size] as int8 codes and a scale for each group."""
-    scales = np.maximum(groups.max(1), -groups.min(1)) / np.float32(127)
-    codes = groups / np.where(scales > 0, scales, 1)[:, None]
-    return [np.rint(codes, out=codes).clip(-127, 127, out=codes).astype(np.int8), scales]
+def _grouped(tensor: LazyTensor, group: int) -> Iterator[NDArray[Any]]:
+    """Yield int8 codes, and then a scale for each group."""
+    scales = []
+    for piece in float_pieces(tensor):
+        groups = piece.reshape(-1, group)
+        scales.append(np.maximum(groups.max(1), -groups.min(1)) / np.float32(127))
+        codes = groups / np.where(scales[-1] > 0, scales[-1], 1)[:, None]
+        yield np.rint(codes, out=codes).clip(-127, 127, out=codes).astype(np.int8)
+    yield from scales
 
 
-def _ranged(weight: Floats) -> list[NDArray[Any]]:
-    """A minimum and a scale, then uint8 codes."""
-    low, high = weight.min(), weight.max()
-    codes = weight - low
-    codes /= (high - low) or 1
-    codes *= 255
-    codes += 0.5
-    return [np.array([low, (high - low) / 255], np.float32), codes.astype(np.uint8)]
+def _ranged(tensor: LazyTensor) -> Iterator[NDArray[Any]]:
+    """Yield a minimum and a scale, and then uint8 codes."""
+    low, high = value_range(tensor)
+    yield np.array([low, (high - low) / 255], np.float32)
+    for piece in float_pieces(tensor):
+        codes = piece - low
+        codes /= (high - low) or 1
+        codes *= 255
+        codes += 0.5
+        yield codes.astype(np.uint8)

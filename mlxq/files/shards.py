@@ -1,4 +1,4 @@
-"""Safetensors shards and their index, written one tensor at a time in any order.
+"""Safetensors shards and their index, written a piece at a time, the tensors in any order.
 
 The safetensors library needs all of a file's tensors in memory at once. Here every shape is
 known beforehand, so the headers go first and each tensor is written into its place.
@@ -10,9 +10,11 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 SHARD_BYTES = 5 * 10**9
 INDEX = "model.safetensors.index.json"
@@ -26,12 +28,6 @@ _TYPE_NAMES = {
 
 def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).removeprefix("mlx.core.")
-
-
-def _as_integers(tensor: mx.array) -> np.ndarray:
-    """NumPy lacks bfloat16. It does the flattening, as no axis in MLX can pass 2**31."""
-    tensor = mx.contiguous(tensor)
-    return np.asarray(tensor.view(mx.uint16) if tensor.dtype == mx.bfloat16 else tensor)
 
 
 @dataclass(frozen=True)
@@ -88,16 +84,16 @@ def shard_bytes(specs: Mapping[str, TensorSpec]) -> int:
 
 
 class ShardWriter:
-    """Call `write` for every tensor of `specs`, then `finish`.
+    """Call `write` until every tensor of `specs` is whole, then `finish`.
 
-    Tensors that an earlier writer with the same `specs` left in `folder` stay, and `read` gives
-    them back.
+    Tensors that an earlier writer with the same `specs` left in `folder` stay, and `keep` counts
+    one of them as written.
     """
 
     def __init__(self, folder: Path, specs: Mapping[str, TensorSpec], framework: str = "mlx"):
         self._folder, self._specs = folder, specs
         self._shard_of: dict[str, _Shard] = {}
-        self._missing = set(specs)
+        self._written = dict.fromkeys(specs, 0)  # bytes
         for shard in _lay_out(specs, framework):
             self._shard_of |= dict.fromkeys(shard.offsets, shard)
             (folder / shard.file).touch()
@@ -105,29 +101,28 @@ class ShardWriter:
                 file.write(shard.header)
                 file.truncate(shard.size)
 
-    def write(self, name: str, tensor: mx.array) -> None:
-        if TensorSpec(tuple(tensor.shape), tensor.dtype) != self._specs[name]:
-            raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, not {self._specs[name]}")
-        self.write_bytes(name, _as_integers(tensor).reshape(-1).data)
-
-    def write_bytes(self, name: str, data: memoryview) -> None:
-        if data.nbytes != self._specs[name].nbytes:
-            raise ValueError(f"{name} has {data.nbytes} bytes, and is to be {self._specs[name]}")
+    def place(self, name: str) -> tuple[Path, int]:
+        """Return the tensor's file, and the byte at which it starts."""
         shard = self._shard_of[name]
-        with (self._folder / shard.file).open("r+b") as file:
-            file.seek(shard.offsets[name])
-            file.write(data)
-        self._missing.discard(name)
+        return self._folder / shard.file, shard.offsets[name]
 
-    def read(self, name: str) -> mx.array:
-        spec, shard = self._specs[name], self._shard_of[name]
-        kind, count = f"u{spec.dtype.size}", math.prod(spec.shape)
-        raw = np.fromfile(self._folder / shard.file, kind, count, offset=shard.offsets[name])
-        return mx.array(raw.reshape(spec.shape)).view(spec.dtype)
+    def write(self, name: str, values: NDArray[Any]) -> None:
+        """Write the next part of a tensor, given in a NumPy type of its own type's size."""
+        spec, done = self._specs[name], self._written[name]
+        if values.itemsize != spec.dtype.size or done + values.nbytes > spec.nbytes:
+            raise ValueError(f"{values.dtype} {values.shape} is no part of {name}, {spec}")
+        path, offset = self.place(name)
+        with path.open("r+b") as file:
+            file.seek(offset + done)
+            file.write(np.ascontiguousarray(values).data)
+        self._written[name] += values.nbytes
+
+    def keep(self, name: str) -> None:
+        self._written[name] = self._specs[name].nbytes
 
     def finish(self, parameters: int | None = None) -> None:
-        if self._missing:
-            raise ValueError(f"never written: {sorted(self._missing)}")
+        if short := [n for n, spec in self._specs.items() if self._written[n] < spec.nbytes]:
+            raise ValueError(f"not written whole: {short}")
         metadata = {"total_size": sum(spec.nbytes for spec in self._specs.values())}
         if parameters is not None:
             metadata["total_parameters"] = parameters

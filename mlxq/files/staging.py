@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlxq.errors import MlxqError
+from mlxq.errors import DamagedModel, MlxqError
+from mlxq.listener import Listener
 from mlxq.sizes import format_size
 
-_PROGRESS = "mlxq-progress"  # what a run that can resume keeps beside its unfinished folder
+_JOURNAL = "journal"  # beside an unfinished folder: a line for each layer that is finished
 
 
 def holds_model(folder: Path) -> bool:
@@ -57,19 +58,16 @@ def check_output(
 
 def check_free_space(folder: Path, needed: int) -> None:
     """What a run that resumes has already written into `folder` counts as free."""
-    written = sum(512 * file.stat().st_blocks for file in folder.iterdir())
+    written = sum(512 * file.stat().st_blocks for file in folder.rglob("*"))
     free = shutil.disk_usage(folder).free + written
     if needed > free:
         cause = f"it needs {format_size(needed)}, and its disk has {format_size(free)} free"
         raise OSError(errno.ENOSPC, cause, str(folder))
 
 
-def progress_file(folder: Path) -> Path:
-    """Where the run that fills the staged `folder` may note how far it has come.
-
-    Once it has a line after its first, a stopped run's work is kept for the next.
-    """
-    return folder.parent / _PROGRESS
+def journal_of(folder: Path) -> Path:
+    """Return where the run that fills the staged `folder` notes each layer that it finishes."""
+    return folder.parent / _JOURNAL
 
 
 @contextmanager
@@ -79,37 +77,50 @@ def staged_folder(
     force: bool,
     sources: Iterable[Path],
     replaceable: Callable[[Path], bool] = holds_model,
-    resume: Callable[[Path], bool] = lambda folder: False,
+    job: str | None = None,
+    listener: Listener | None = None,
 ) -> Iterator[Path]:
-    """A folder to fill, which becomes `output` when the block ends without an error.
+    """Yield a folder to fill, which becomes `output` when the block ends without an error.
 
-    It starts empty, unless an earlier run left one that `resume` accepts.
+    Work that is named by a `job` outlives a failure, once its journal has a line. The next run of
+    that job gets the folder as it was left, and no other run touches it.
     """
-    sources = tuple(sources)
+    sources, listener = tuple(sources), listener or Listener()
     target = output.resolve()
     stage = target.with_name(f".{target.name}.partial")
-    new, old = stage / "new", stage / "old"
+    work, old = stage / (f"job-{job}" if job else "once"), stage / "old"
+    new = work / "new"
     check_output(output, force=force, sources=sources, replaceable=replaceable)
     made = [parent for parent in target.parents if not parent.exists()]
     try:
         with _locked(stage, output):
-            keep = False
+            keep = job is not None
             try:
                 _restore(old, target)
-                if not (new.is_dir() and resume(new)):
-                    progress_file(new).unlink(missing_ok=True)
-                    shutil.rmtree(new, ignore_errors=True)
-                    new.mkdir()
+                for other in _clear_but_for_finished_work(stage) - {work}:
+                    listener.warn(
+                        f"{other} keeps the work of a run with other flags or files "
+                        f"({_finished(other)}). Repeat that run to resume, or delete that folder."
+                    )
+                new.mkdir(parents=True, exist_ok=True)
                 check_output(output, force=force, sources=sources, replaceable=replaceable)
                 yield new
                 check_output(output, force=force, sources=sources, replaceable=replaceable)
                 _publish(new, target, old)
-            except (KeyboardInterrupt, MemoryError, OSError):
-                keep = _has_progress(new)
+                keep = False
+            except DamagedModel:
+                keep = False
                 raise
             finally:
                 _restore(old, target)
                 if not keep:
+                    shutil.rmtree(work, ignore_errors=True)
+                if work in (kept := _clear_but_for_finished_work(stage)):
+                    listener.warn(
+                        f"The work so far is kept in {work} ({_finished(work)}). Run the same "
+                        "command to resume, or delete that folder to discard it."
+                    )
+                if not kept:
                     shutil.rmtree(stage, ignore_errors=True)
     except OSError as error:
         raise MlxqError(f"{output} cannot be written: {error.strerror}.") from error
@@ -130,9 +141,22 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise MlxqError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def _has_progress(folder: Path) -> bool:
-    notes = progress_file(folder)
-    return notes.is_file() and notes.read_bytes().count(b"\n") > 1
+def _finished_layers(work: Path) -> int:
+    journal = work / _JOURNAL
+    return journal.read_bytes().count(b"\n") if journal.is_file() and (work / "new").is_dir() else 0
+
+
+def _finished(work: Path) -> str:
+    count = _finished_layers(work)
+    return f"{count} finished layer{'s' * (count > 1)}"
+
+
+def _clear_but_for_finished_work(stage: Path) -> set[Path]:
+    """Remove what runs have left in `stage`, and return the jobs that can resume."""
+    kept = {work for work in stage.glob("job-*") if _finished_layers(work)}
+    for left in set(stage.iterdir()) - kept:
+        shutil.rmtree(left, ignore_errors=True)
+    return kept
 
 
 @contextmanager
@@ -154,9 +178,8 @@ def _locked(stage: Path, output: Path) -> Iterator[None]:
 
 
 def _publish(new: Path, target: Path, old: Path) -> None:
-    for path in (*new.iterdir(), new):
+    for path in (*new.rglob("*"), new):
         _sync(path)
-    progress_file(new).unlink(missing_ok=True)
     if target.exists():
         target.rename(old)
     new.rename(target)

@@ -100,6 +100,8 @@ def _outline(config: Mapping[str, Any], source: Source) -> Network | None:
     with suppress(MlxqError):
         model = build_model(config)
         shapes: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
-        weights = {n: LazyTensor(p.shape, p.dtype, absent, source.path) for n, p in shapes.items()}
+        weights = {
+            n: LazyTensor.whole(p.shape, p.dtype, absent, source.path) for n, p in shapes.items()
+        }
         return Network(model, weights, config)
     return None

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlxq.converters.padding import UNPADDED_WIDTH
+from mlxq.converters.pieces import value_range
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, layer_count, split_layer
-from mlxq.cpu.arrays import floats
 from mlxq.inspection.examine import Findings, examine
 from mlxq.listener import Listener
 from mlxq.network.build import Network
@@ -179,9 +179,8 @@ def _stats(entries: Mapping[str, Entry], listener: Listener) -> tuple[TensorStat
     kinds = defaultdict(list)
     for done, (name, tensor) in enumerate(tensors.items()):
         listener.progress("Reading tensors", done, len(tensors))
-        values, (kind, layer) = floats(tensor.load()), split_layer(name)
-        low, high = float(values.min()), float(values.max())
-        del values
+        kind, layer = split_layer(name)
+        low, high = map(float, value_range(tensor))
         kinds[kind].append(TensorStats(name, layer, tensor.size, low, high, (high - low) / 255))
     listener.progress("Reading tensors", len(tensors), len(tensors))
     return tuple(row for rows in kinds.values() for row in sorted(rows, key=lambda r: r.layer or 0))

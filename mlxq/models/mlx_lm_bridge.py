@@ -3,15 +3,16 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
-from mlx_lm.models import switch_layers
+from mlx_lm.models import gated_delta, switch_layers
 
 from mlxq import models
 from mlxq.errors import MlxqError
@@ -78,20 +79,36 @@ def build_model(config: Mapping[str, Any], code: bytes | None = None) -> nn.Modu
     return model
 
 
-@contextmanager
-def experts_in_token_order() -> Iterator[None]:
+def experts_in_token_order() -> AbstractContextManager[Any]:
     """Stop mlx-lm sorting tokens by expert, so each row still shows which window it is from."""
 
     def unsorted(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
         order = mx.arange(indices.size)
         return x.flatten(0, -3)[order // indices.shape[-1]], indices.flatten(), order
 
-    original = switch_layers._gather_sort
-    switch_layers._gather_sort = unsorted
-    try:
-        yield
-    finally:
-        switch_layers._gather_sort = original
+    return mock.patch.object(switch_layers, "_gather_sort", unsorted)
+
+
+def delta_rule_replaced(rule: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Have `rule` compute linear attention wherever mlx-lm would not use its Metal kernel."""
+    return mock.patch.object(gated_delta, "gated_delta_ops", rule)
+
+
+def queries_watched(watch: Callable[[mx.array], None]) -> AbstractContextManager[Any]:
+    """Show `watch` the queries of each attention, [windows, heads, length, width]."""
+    attend = mx.fast.scaled_dot_product_attention
+
+    def attention(queries: mx.array, *arguments: Any, **keywords: Any) -> mx.array:
+        watch(queries)
+        return attend(queries, *arguments, **keywords)
+
+    return mock.patch.object(mx.fast, "scaled_dot_product_attention", attention)
+
+
+def layer_with_same_inputs(name: str) -> str | None:
+    """Return a layer that reads what `name` would, if only a long text makes the model call it."""
+    owner, _, last = name.rpartition(".")
+    return f"{owner}.wk" if last == "weights_proj" and owner.endswith(".indexer") else None
 
 
 def _cause(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from mlx.utils import tree_flatten
 
 from mlxq.converters.architectures.sanitize import sanitized, sanitized_names
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.converters.pieces import spans
 from mlxq.converters.wording import listed
 from mlxq.cpu.arrays import view
-from mlxq.errors import MlxqError
+from mlxq.errors import DamagedModel, MlxqError
 from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit
 from mlxq.models.mlx_lm_bridge import build_model
@@ -133,18 +135,22 @@ def _zeros_warning(listener: Listener) -> Callable[[Path, str], None]:
 
 
 def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None]) -> LazyTensor:
-    def load() -> mx.array:
-        array = mx.contiguous(tensor.load())
+    @cache
+    def is_all_zeros() -> bool:
+        return all(_is_zeros(tensor.read(span)) for span in spans(tensor))
+
+    def read(rows: slice) -> mx.array:
+        array = mx.contiguous(tensor.read(rows))
         if array.size and array.dtype in _INFINITY and not _is_finite(array):
-            raise MlxqError(
+            raise DamagedModel(
                 f"{tensor.file}: {name} holds NaN or infinity. The checkpoint is damaged, "
                 "or the training that made it diverged."
             )
-        if array.ndim > 1 and array.size and _is_zeros(array):
+        if array.ndim > 1 and array.size and _is_zeros(array) and is_all_zeros():
             on_zeros(tensor.file, name)
         return array
 
-    return replace(tensor, load=load)
+    return replace(tensor, read=read)
 
 
 def _is_zeros(array: mx.array) -> bool:
@@ -156,6 +162,6 @@ def _is_zeros(array: mx.array) -> bool:
 def _is_finite(array: mx.array) -> bool:
     """Compares bit patterns: two passes of integer maximum, and no copy."""
     size, infinity = array.dtype.size, _INFINITY[array.dtype]
-    patterns = np.asarray(array.view(mx.uint16 if size == 2 else mx.uint32))
+    patterns = view(array).view(f"u{size}")
     sign = 1 << (8 * size - 1)
     return bool(patterns.view(f"i{size}").max() < infinity and patterns.max() < sign | infinity)

@@ -2,65 +2,66 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 from unittest import mock
 
 import mlx.core as mx
 
 from mlxq.cpu import matmul
+from mlxq.cpu.arrays import view
 from mlxq.cpu.backend import on_cpu
-from mlxq.network.experts import expert_products
+from mlxq.models.mlx_lm_bridge import delta_rule_replaced
+from mlxq.network.delta_rule import chunked_delta_rule
 from mlxq.network.layers import Call
+from mlxq.network.products import expert_products, linear_vjp
 
-# Shown a call of a layer, with the layer's weight and the gradient at its output.
-Visit = Callable[[Call, mx.array, mx.array], None]
-
-
-def product(call: Call, weight: mx.array) -> mx.array:
-    """The layer's output less its bias, had it `weight`."""
-    if call.role == "linear":
-        return matmul.linear(call.inputs, weight)
-    if call.experts is not None:
-        return expert_products(call.inputs, weight.swapaxes(-1, -2), call.experts)
-    output = call.apply(weight)
-    return output - call.zeros() if "bias" in call.layer.module else output
+Visit = Callable[[Call, mx.array], None]  # shown a call of a layer, and the gradient at its output
 
 
 def with_derivative(call: Call, anchor: mx.array, visit: Visit) -> mx.array:
-    """The layer's output. On the way back it reads its weight again, and calls `visit`.
+    """Return the layer's output. On the way back it reads its weight again, and calls `visit`.
 
     An embedding's inputs have no gradient, so it hangs on `anchor`, which has.
     """
-    module = call.layer.module
-
-    def forward(_: mx.array) -> mx.array:
-        if call.experts is None:
-            return call.apply(call.weight())
-        output = product(call, call.weight())
-        return output + module["bias"][call.experts][..., None, :] if "bias" in module else output
+    untraced = replace(call, inputs=_untraced(call.inputs))
+    if call.experts is not None:
+        untraced = replace(untraced, experts=_untraced(call.experts))
 
     def backward(x: mx.array, gradient: mx.array, _: mx.array) -> mx.array:
-        weight = call.weight()
-        visit(call, weight, gradient)
+        gradient = _untraced(gradient)
+        visit(untraced, gradient)
         if call.role == "embedding":
             return mx.zeros_like(x)
         if call.role == "linear":
-            return matmul.linear(gradient, weight.T)
-        if call.experts is not None:
-            return expert_products(gradient, weight, call.experts)
-        return mx.vjp(lambda x: replace(call, inputs=x).apply(weight), [x], [gradient])[1][0]
+            return linear_vjp(gradient, call.weight)
+        if untraced.experts is not None:
+            return expert_products(gradient, call.weight, untraced.experts, transpose=False)
+        weight = call.weight.load()
+        return mx.vjp(lambda x: replace(call, inputs=x).run_with(weight), [x], [gradient])[1][0]
 
-    return _custom(forward, backward)(anchor if call.role == "embedding" else call.inputs)
+    layer = _custom(lambda _: untraced.apply(), backward)
+    return layer(anchor if call.role == "embedding" else call.inputs)
+
+
+def _untraced(array: mx.array) -> mx.array:
+    """Return a copy. MLX keeps all that is computed from a traced array, and so every weight."""
+    return mx.array(view(array))
 
 
 @contextmanager
 def differentiable_ops() -> Iterator[None]:
     """What `fast_ops` is to a forward pass. Its own stand-ins have no derivatives."""
-    if not on_cpu():
+    times = _custom(_times, _times_backward) if on_cpu() else mx.matmul
+    attention = _attention_on_blas() if on_cpu() else nullcontext()
+    with delta_rule_replaced(partial(chunked_delta_rule, times)), attention:
         yield
-        return
+
+
+@contextmanager
+def _attention_on_blas() -> Iterator[None]:
     original = mx.fast.scaled_dot_product_attention
 
     def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:

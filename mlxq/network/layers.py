@@ -3,35 +3,37 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
+from mlx_lm.models.mla import MultiLinear
+from mlx_lm.models.switch_layers import SwitchLinear
 
-from mlxq.cpu.matmul import linear
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
-from mlxq.network.experts import expert_products
+from mlxq.network.products import expert_products, linear, look_up
 
-Kind = Literal["linear", "embedding", "experts", "other"]
-ALL = slice(None)
+LayerKind = Literal["linear", "embedding", "experts", "heads", "other"]
+Weights = Callable[[str], LazyTensor]  # by a layer's name
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
-    kind: Kind
+    kind: LayerKind
     shape: tuple[int, ...]  # [outputs, inputs], after a leading axis for experts or heads
     module: nn.Module
 
 
 def quantizable_layers(model: nn.Module) -> dict[str, Layer]:
-    from mlx_lm.models.switch_layers import SwitchLinear
-
-    kinds: dict[object, Kind] = {
+    kinds: dict[object, LayerKind] = {
         nn.Linear.__call__: "linear",
         nn.Embedding.__call__: "embedding",
         SwitchLinear.__call__: "experts",
+        MultiLinear.__call__: "heads",
     }
     return {
         name: Layer(name, kinds.get(type(module).__call__, "other"), module["weight"].shape, module)
@@ -45,55 +47,69 @@ class Call:
     """One call of a layer, with the inputs of every window along the first axis."""
 
     layer: Layer
-    role: Kind  # the layer's kind, but "linear" for an embedding used as the head
+    role: LayerKind  # the layer's kind, but "linear" for an embedding used as the head
     inputs: mx.array  # token ids for an embedding
+    given: mx.array  # the very array that the model passed, which layers may share
     experts: mx.array | None  # the expert of each row
     windows: int
     by_window: bool  # whether the first axis divides into the windows
-    weight: Callable[[], mx.array]  # reads the layer's own weight, as float32
+    weight: LazyTensor
     run: Callable[[mx.array], mx.array]  # the module's own code, on other inputs
+    transposed: bool = False  # the inputs meet the weight's rows, as in latent attention's keys
 
-    def rows(self, array: mx.array, windows: slice) -> mx.array:
-        """The part of `array`, laid out as the inputs are, that belongs to `windows`."""
-        if windows == ALL:
-            return array
-        start, stop, _ = windows.indices(self.windows)
-        each = len(array) // self.windows
-        return array[start * each : stop * each]
-
-    def apply(self, weight: mx.array, windows: slice = ALL) -> mx.array:
-        """The layer's output for `windows`, had it `weight`."""
-        module, inputs = self.layer.module, self.rows(self.inputs, windows)
-        if self.role == "embedding":
-            _check_rows(self.layer, inputs)
-            return weight[inputs]
-        if self.role == "linear":
-            output = linear(inputs, weight)
-            return output + module["bias"] if "bias" in module else output
+    def apply(self) -> mx.array:
+        """Return the layer's output."""
+        module, output = self.layer.module, self.product(self.weight)
+        if "bias" not in module or self.role == "embedding":
+            return output
+        bias: mx.array = module["bias"]
         if self.experts is not None:
-            experts = self.rows(self.experts, windows)
-            output = expert_products(inputs, weight.swapaxes(-1, -2), experts)
-            return output + module["bias"][experts][..., None, :] if "bias" in module else output
-        skeleton, module["weight"] = module["weight"], weight
-        try:
-            return self.run(inputs)
-        finally:
-            module["weight"] = skeleton
+            return output + bias[self.experts][..., None, :]
+        return output + (bias if self.role == "linear" else self.zeros())
+
+    def product(self, weight: LazyTensor) -> mx.array:
+        """Return the layer's output less its bias, had it `weight`."""
+        if self.role == "embedding":
+            _check_rows(self.layer, self.inputs)
+            return look_up(weight, self.inputs)
+        if self.role == "linear":
+            return linear(self.inputs, weight)
+        if self.experts is not None:
+            return expert_products(self.inputs, weight, self.experts)
+        output = self.run_with(weight.load())
+        return output - self.zeros() if "bias" in self.layer.module else output
 
     def zeros(self) -> mx.array:
-        """An output of the right shape, made without reading the weight."""
+        """Return an output of the right shape, made without reading the weight."""
         if self.role == "embedding":
             return mx.zeros((*self.inputs.shape, self.layer.shape[1]))
         if self.role == "linear":
             return mx.zeros((*self.inputs.shape[:-1], self.layer.shape[0]))
         if self.experts is not None:
             return mx.zeros((*self.experts.shape, 1, self.layer.shape[1]))
-        return self.apply(mx.zeros(self.layer.shape))
+        return self.run_with(mx.zeros(self.layer.shape))
+
+    def run_with(self, weight: mx.array) -> mx.array:
+        """Run the module's own code on a whole weight."""
+        module = self.layer.module
+        skeleton, module["weight"] = module["weight"], weight.astype(mx.float32)
+        try:
+            return self.run(self.inputs)
+        finally:
+            module["weight"] = skeleton
+
+
+def _check_width(layer: Layer, x: mx.array) -> None:
+    if x.shape[-1:] != layer.shape[-1:]:
+        raise MlxqError(
+            f"The config's sizes do not fit each other: {layer.name} takes {layer.shape[-1]} "
+            f"values for each token, and is given {list(x.shape)}."
+        )
 
 
 def _check_rows(table: Layer, indices: mx.array) -> None:
     """MLX does not check an index: past the end of a table it would read other memory."""
-    if indices.size and (last := int(np.asarray(indices).max())) >= table.shape[0]:
+    if indices.size and (last := int(view(indices).max())) >= table.shape[0]:
         raise MlxqError(
             f"{table.name} has {table.shape[0]:,} rows, and the text needs row {last:,}: "
             "the tokenizer is not this model's, or the windows are longer than its context."
@@ -123,40 +139,51 @@ def overridden(
 
 @contextmanager
 def tapped(
-    layers: Mapping[str, Layer], tokens: mx.array, read: Callable[[Layer], mx.array], tap: Tap
+    layers: Mapping[str, Layer], tokens: mx.array, weights: Weights, tap: Tap
 ) -> Iterator[None]:
     """Send every call of `layers` to `tap` while the model runs on `tokens`, [windows, length]."""
     windows, length = tokens.shape
     layer_of = {id(layer.module): layer for layer in layers.values()}
-    looped: dict[str, mx.array] = {}  # weights of layers that are called token by token
+    looped: dict[str, LazyTensor] = {}  # in memory, for layers that are called token by token
 
     def send(
-        layer: Layer, role: Kind, x: mx.array, experts: mx.array | None, run: Callable[..., Any]
+        layer: Layer,
+        role: LayerKind,
+        x: mx.array,
+        experts: mx.array | None,
+        run: Callable[..., Any],
+        transposed: bool = False,
     ) -> mx.array:
         if role == "embedding" and x.shape in ((length,), (1, length)):
             x = mx.broadcast_to(x, tokens.shape)  # positions, the same for every window
+        given = x
         if experts is not None:
             x = mx.broadcast_to(x, (*experts.shape, *x.shape[-2:]))
+        if role in ("linear", "experts"):
+            _check_width(layer, x)
         batched = x.ndim >= (2 if role == "embedding" else 3) and len(x) == windows
         by_window = batched or (x.ndim > 1 and len(x) > 0 and len(x) % tokens.size == 0)
-
-        def weight() -> mx.array:
-            if by_window:
-                looped.clear()
-                return read(layer)
+        weight = weights(layer.name)
+        if by_window:
+            looped.clear()
+        elif role == "linear":
             if layer.name not in looped:
-                looped[layer.name] = read(layer)
-            return looped[layer.name]
-
-        return tap(Call(layer, role, x, experts, windows, by_window, weight, run))
+                load = cache(weight.load)
+                looped[layer.name] = LazyTensor.whole(weight.shape, weight.dtype, load, weight.file)
+            weight = looped[layer.name]
+        return tap(
+            Call(layer, role, x, given, experts, windows, by_window, weight, run, transposed)
+        )
 
     def members(base: Any) -> dict[str, Any]:
         def call(module: nn.Module, x: mx.array, *args: Any, **options: Any) -> mx.array:
+            def run(x: mx.array) -> mx.array:
+                output: mx.array = base.__call__(module, x, *args, **options)
+                return output
+
             layer = layer_of[id(module)]
             experts = args[0] if layer.kind == "experts" else None
-            return send(
-                layer, layer.kind, x, experts, lambda x: base.__call__(module, x, *args, **options)
-            )
+            return send(layer, layer.kind, x, experts, run, options.get("transpose") is False)
 
         def as_linear(module: nn.Module, x: mx.array) -> mx.array:
             return send(layer_of[id(module)], "linear", x, None, lambda x: x)
@@ -164,7 +191,11 @@ def tapped(
         def weight(module: nn.Module) -> mx.array:
             """Some models reach for the weight itself; the skeleton's is random."""
             layer = layer_of[id(module)]
-            return module["weight"] if layer.kind == "other" else read(layer)
+            if layer.kind in ("heads", "other"):
+                own: mx.array = module["weight"]
+                return own
+            whole = weights(layer.name).load()
+            return whole.astype(mx.float32) if mx.issubdtype(whole.dtype, mx.floating) else whole
 
         return {"__call__": call, "as_linear": as_linear, "weight": property(weight)}
 

@@ -1,30 +1,48 @@
-"""A model's own forward pass in float32, with one large weight in memory at a time."""
+"""A model's own forward pass in float32, with a piece of one weight in memory at a time."""
 
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
 import mlx.core as mx
-import numpy as np
 from mlx.utils import tree_unflatten
-from numpy.typing import NDArray
 
-from mlxq.cpu.matmul import linear
+from mlxq.converters.checkpoint import LazyTensor
 from mlxq.cpu.swap import fast_ops
+from mlxq.device import array_values
 from mlxq.errors import MODEL_FAULTS, MlxqError
-from mlxq.models.mlx_lm_bridge import experts_in_token_order
+from mlxq.models.mlx_lm_bridge import delta_rule_replaced, experts_in_token_order
 from mlxq.network.build import Network
-from mlxq.network.layers import Call, Layer, Tap, quantizable_layers, tapped
-from mlxq.network.wiring import trace, watching_norms
+from mlxq.network.delta_rule import chunked_delta_rule
+from mlxq.network.layers import Call, Tap, Weights, quantizable_layers, tapped
+from mlxq.network.products import linear
+from mlxq.network.wiring import norms_of, trace, watching_norms
+from mlxq.text.windows import Windows
+
+_BATCH_TOKENS = 2048  # enough that reading a weight takes little time beside using it
+_READ_AHEAD_BYTES = 2**29
+_PASSES_ON = ("mlx.", "numpy.", "mlxq.cpu.swap")  # modules that only hand a caller's fault on
 
 
-class _ReachedHead(Exception):
+class ReachedHead(Exception):
+    """Ends a forward pass at the head's input."""
+
     def __init__(self, hidden: mx.array) -> None:
         self.hidden = hidden
 
 
 def _as_float32(tensor: mx.array) -> mx.array:
     return tensor.astype(mx.float32) if mx.issubdtype(tensor.dtype, mx.floating) else tensor
+
+
+def is_the_models(error: Exception) -> bool:
+    """Return whether `error` arose in the model's class, and not in mlxq or on the device."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+    origin = next(name for name in reversed(modules) if not name.startswith(_PASSES_ON))
+    return origin.startswith("mlxq.models.") or not origin.startswith("mlxq.")
 
 
 class StreamedNetwork:
@@ -36,92 +54,114 @@ class StreamedNetwork:
         mx.eval([tensor for _, tensor in small])
         if small:
             network.model.update(tree_unflatten(small))
-        self._following: dict[str, str] = {}
+        self.resident_bytes = sum(tensor.nbytes for _, tensor in small)
+        norms = norms_of(network.model)
         with self._running():
-            self.wiring = trace(network.model, self.layers, self._read)
+            self.wiring = trace(network.model, self.layers, norms, self.weight)
+        self._norms = {name: norms[name] for name in self.wiring.streams.values()}
         self._following = dict(pairwise(self.wiring.order))
         self.head = self.wiring.head
         self.order = list(dict.fromkeys((*self.wiring.order, *self.layers)))  # uncalled ones last
         self._streams: dict[str, mx.array] = {}
 
-    def weight(self, name: str) -> mx.array:
-        """A layer's weight as float32, read afresh."""
-        weight = self.network.weights[f"{name}.weight"].load().astype(mx.float32)
-        mx.eval(weight)
-        return weight
+    def weight(self, name: str) -> LazyTensor:
+        return self.network.weights[f"{name}.weight"]
 
-    def forward(self, tokens: NDArray[np.int32] | mx.array, tap: Tap | None = None) -> mx.array:
-        """The head's input for `tokens`, [windows, length]; the logits if there is no head.
+    def batches(self, windows: Windows, tokens: int | None = None) -> list[Windows]:
+        """Split `windows` so that a batch has at most `tokens`, and no array of it is too large."""
+        fitting = min(tokens or _BATCH_TOKENS, array_values() // max(1, self.wiring.widest))
+        step = max(1, fitting // windows.shape[1])
+        return [windows[start : start + step] for start in range(0, len(windows), step)]
+
+    def forward(
+        self,
+        tokens: Windows,
+        tap: Tap = Call.apply,
+        weights: Weights | None = None,
+        around: Callable[[Callable[[], mx.array]], mx.array] = lambda run: run(),
+    ) -> mx.array:
+        """Return the head's input for `tokens`, [windows, length]; the logits if there is no head.
 
         `tap` gives each layer's output in place of the layer. The head is left to `logits`,
-        because its output for a whole batch can be larger than any weight.
+        because its output for a whole batch can be larger than any weight. `around` runs the
+        model, once every layer is tapped.
         """
         ids = mx.array(tokens)
-        wanted_norms = set(self.wiring.streams.values())
 
         def evaluate(call: Call) -> mx.array:
             mx.eval(call.inputs)
-            if call.layer.name == self.head and call.role == "linear":
-                raise _ReachedHead(call.inputs)
-            output = tap(call) if tap else call.apply(call.weight())
+            if self.is_head(call):
+                raise ReachedHead(call.inputs)
+            self._read_ahead(call.layer.name)
+            output = tap(call)
             mx.eval(output)
             return output
 
         def keep_stream(norm: str, x: mx.array) -> None:
-            if norm in wanted_norms:
-                self._streams = {norm: x}
+            self._streams = {norm: x}
 
         try:
             with (
                 self._running(),
-                tapped(self.layers, ids, self._read, evaluate),
-                watching_norms(self.network.model, keep_stream),
+                tapped(self.layers, ids, weights or self.weight, evaluate),
+                watching_norms(self._norms, keep_stream),
             ):
-                logits: mx.array = self.network.model(ids)
+                logits = around(partial(self.network.model, ids))
                 mx.eval(logits)
                 return logits
-        except _ReachedHead as reached:
+        except ReachedHead as reached:
             return reached.hidden
         finally:
             self._streams = {}
 
+    def is_head(self, call: Call) -> bool:
+        return call.layer.name == self.head and call.role == "linear"
+
     def stream_of(self, call: Call) -> mx.array | None:
-        """The residual stream that this call's output is about to be added to, if it is."""
+        """Return the residual stream that this call's output is about to be added to, if it is."""
         return self._streams.get(self.wiring.streams.get(call.layer.name, ""))
 
-    def logits(self, hidden: mx.array, head_weight: mx.array) -> mx.array:
-        """The model's output, [n, vocabulary], for [n, width] of what `forward` returned."""
+    def logits(self, hidden: mx.array, head: LazyTensor | None = None) -> mx.array:
+        """Return the model's output, [n, vocabulary], for [n, width] of what `forward` returned."""
+        return self.after_head(self.head_output(hidden, head))
+
+    def head_output(self, hidden: mx.array, head: LazyTensor | None = None) -> mx.array:
+        """Apply the head alone, with its own weight unless `head` is given."""
         if self.head is None:
             return hidden
         module = self.layers[self.head].module
-        output = linear(hidden, head_weight)
-        if "bias" in module:
-            output = output + module["bias"]
-        if self.wiring.plain_head:
+        output = linear(hidden, head or self.weight(self.head))
+        return output + module["bias"] if "bias" in module else output
+
+    def after_head(self, output: mx.array) -> mx.array:
+        """Apply the scaling or cap that some models put after their head."""
+        if self.head is None or self.wiring.plain_head:
             return output
 
         def only_head(call: Call) -> mx.array:
-            is_head = call.layer.name == self.head and call.role == "linear"
-            return output[None] if is_head else call.zeros()
+            return output[None] if self.is_head(call) else call.zeros()
 
         # Only the model knows what follows its head, so it runs on one token up to there.
         token = mx.zeros((1, 1), mx.int32)
-        with fast_ops(), tapped(self.layers, token, self._read, only_head):
+        with self._running(), tapped(self.layers, token, self.weight, only_head):
             logits: mx.array = self.network.model(token)[0]
+            mx.eval(logits)
         return logits
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        delta_rule = partial(chunked_delta_rule, lambda a, b: a @ b)
         try:
-            with fast_ops(), experts_in_token_order():
+            with fast_ops(), experts_in_token_order(), delta_rule_replaced(delta_rule):
                 yield
         except MODEL_FAULTS as error:
+            if isinstance(error, RuntimeError) or not is_the_models(error):
+                raise
             folder = next(iter(self.network.weights.values())).file.parent
             cause = " ".join(str(error).split())[:300]
             raise MlxqError(f"The model in {folder} cannot be run: {cause}") from error
 
-    def _read(self, layer: Layer) -> mx.array:
-        weight = self.weight(layer.name)
-        if following := self._following.get(layer.name):
-            self.network.weights[f"{following}.weight"].read_ahead()
-        return weight
+    def _read_ahead(self, name: str) -> None:
+        following = self._following.get(name)
+        if following and self.weight(following).nbytes <= _READ_AHEAD_BYTES:
+            self.weight(following).read_ahead()

@@ -3,30 +3,43 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
-from mlxq.network.layers import Call, Layer, overridden, tapped
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.network.layers import Call, Layer, Weights, overridden, tapped
+
+TRACE_TOKENS = np.arange(6, dtype=np.int32).reshape(2, 3)
 
 
 @dataclass(frozen=True)
 class Wiring:
     order: tuple[str, ...]  # the layers that are called, by first call
     called_once: frozenset[str]  # on the inputs of all windows; a tied head's lookup aside
+    shares_inputs: frozenset[str]  # with the layer before, as k_proj and v_proj do
+    transposed: frozenset[str]  # called with inputs that meet the weight's rows
     head: str | None
     plain_head: bool  # the head's output is the logits, with no scaling or cap after it
     streams: Mapping[str, str]  # a layer whose output is added to a norm's input -> that norm
     float_only: frozenset[str]  # layers that the model's class cannot run when they are packed
+    vocabulary: int  # the width of the logits
     widest: int  # the most values that one token has at a layer, in all its experts; head aside
 
 
+def norms_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules() if "Norm" in type(m).__name__}
+
+
 @contextmanager
-def watching_norms(model: nn.Module, watch: Callable[[str, mx.array], None]) -> Iterator[None]:
-    """Show `watch` the name and input of each norm as it is called."""
-    norms = {name: m for name, m in model.named_modules() if "Norm" in type(m).__name__}
+def watching_norms(
+    norms: Mapping[str, nn.Module], watch: Callable[[str, mx.array], None]
+) -> Iterator[None]:
+    """Show `watch` the name and input of each of `norms` as it is called."""
     name_of = {id(module): name for name, module in norms.items()}
 
     def members(base: Any) -> dict[str, Any]:
@@ -41,9 +54,9 @@ def watching_norms(model: nn.Module, watch: Callable[[str, mx.array], None]) -> 
 
 
 def trace(
-    model: nn.Module, layers: Mapping[str, Layer], read: Callable[[Layer], mx.array]
+    model: nn.Module, layers: Mapping[str, Layer], norms: Mapping[str, nn.Module], weights: Weights
 ) -> Wiring:
-    tokens = mx.arange(6).reshape(2, 3)
+    tokens = mx.array(TRACE_TOKENS)
     calls: list[tuple[Call, mx.array]] = []
     streams: dict[str, str] = {}
     norm_inputs: dict[tuple[int, ...], tuple[str, mx.array]] = {}  # the latest of each shape
@@ -60,7 +73,7 @@ def trace(
                 streams[call.layer.name] = earlier
         norm_inputs[x.shape] = norm, x
 
-    with tapped(layers, tokens, read, made_up), watching_norms(model, watch):
+    with tapped(layers, tokens, weights, made_up), watching_norms(norms, watch):
         logits = model(tokens)
 
     last, last_output = calls[-1] if calls else (None, logits)
@@ -74,22 +87,34 @@ def trace(
         called_once=frozenset(
             call.layer.name for call in products if call.by_window and counts[call.layer.name] == 1
         ),
+        shares_inputs=frozenset(
+            call.layer.name
+            for before, call in pairwise(products)
+            if call.given is before.given and call.role == before.role in ("linear", "experts")
+        ),
+        transposed=frozenset(call.layer.name for call in products if call.transposed),
         head=last.layer.name if last is not None and is_head else None,
         plain_head=last_output is logits,
         streams=streams,
-        float_only=_float_only(model, layers),
+        float_only=_float_only(model, layers, weights),
+        vocabulary=logits.shape[-1],
         widest=max(sizes, default=0) // tokens.size,
     )
 
 
-def _float_only(model: nn.Module, layers: Mapping[str, Layer]) -> frozenset[str]:
+def _float_only(model: nn.Module, layers: Mapping[str, Layer], weights: Weights) -> frozenset[str]:
     """Some classes multiply by a layer's weight themselves. Hand them a packed one, and see."""
-    tokens = mx.arange(6).reshape(2, 3)
+    tokens = mx.array(TRACE_TOKENS)
     taken: set[str] = set()
 
-    def packed(layer: Layer) -> mx.array:
-        taken.add(layer.name)
-        return mx.zeros((*layer.shape[:-1], layer.shape[-1] // 8), mx.uint32)
+    def packed(name: str) -> LazyTensor:
+        *rows, columns = layers[name].shape
+
+        def read(_: slice) -> mx.array:
+            taken.add(name)
+            return mx.zeros((*rows, columns // 8), mx.uint32)
+
+        return replace(weights(name), read=read)
 
     try:
         with tapped(layers, tokens, packed, Call.zeros):

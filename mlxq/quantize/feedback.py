@@ -4,41 +4,14 @@ Everything here lowers (q - w) H (q - w)' for each row w of a weight and its qua
 where H is the inputs' second moment. Rows do not interact.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
-from numpy.typing import NDArray
 
+from mlxq.device import product
 from mlxq.quantize import native
+from mlxq.quantize.hessian import Hessian, panels
 from mlxq.quantize.packing import Floats, Precision, Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage, stored
-
-
-@dataclass(frozen=True)
-class Hessian:
-    """A positive definite H, with its Cholesky factor over the weakest columns first."""
-
-    matrix: Floats  # [columns, columns]
-    order: NDArray[np.intp]  # [columns]
-    factor: Floats  # lower triangular, in that order
-
-    @classmethod
-    def of(cls, matrix: Floats) -> "Hessian":
-        """Raises LinAlgError unless `matrix` is positive definite."""
-        from scipy.linalg import cholesky
-
-        order = np.argsort(matrix.diagonal(), kind="stable")
-        ordered = matrix[np.ix_(order, order)].T
-        return cls(matrix, order, cholesky(ordered, lower=True, overwrite_a=True))
-
-    def solve(self, right: Floats) -> Floats:
-        """x in H x = right, for [columns, n]."""
-        from scipy.linalg import cho_solve
-
-        solution = np.empty_like(right)
-        solution[self.order] = cho_solve((self.factor, True), right[self.order], check_finite=False)
-        return solution
 
 
 def quantize_with_feedback(
@@ -51,7 +24,7 @@ def quantize_with_feedback(
     rows = len(weight)
     padded = np.pad(weight, ((0, -rows % native.ROWS), (0, 0)))
     left_after_feedback = np.empty(weight.shape[1], np.float32)
-    left_after_feedback[hessian.order] = hessian.factor.diagonal() ** 2
+    left_after_feedback[hessian.order] = hessian.pivots
     grids = search(padded, left_after_feedback, precision, storage)
 
     values, scales, biases = (
@@ -59,7 +32,7 @@ def quantize_with_feedback(
     )
     codes, errors = _round_in_order(values, scales, biases, hessian, precision)
     for _ in range(sweeps):
-        _improve_groups(values, codes, scales, biases, errors, hessian.matrix, precision, storage)
+        _improve_groups(values, codes, scales, biases, errors, hessian, precision, storage)
     return Quantized(
         np.ascontiguousarray(codes.astype(np.uint8).T[:rows]),
         np.ascontiguousarray(scales.T[:rows]),
@@ -70,28 +43,28 @@ def quantize_with_feedback(
 def _round_in_order(
     values: Floats, scales: Floats, biases: Floats, hessian: Hessian, precision: Precision
 ) -> tuple[Floats, Floats]:
-    """The codes and their errors, [columns, rows]. The strongest column goes first."""
+    """Return the codes and their errors, [columns, rows]. The strongest column goes first."""
     columns, rows = values.shape
-    order, factor = hessian.order, hessian.factor
+    order, upper = hessian.order, hessian.upper
     codes = np.empty_like(values)
-    misses = np.empty_like(values)  # in the factor's order
-    for stop in range(columns, 0, -native.MAX_BLOCK):
-        block = slice(max(0, stop - native.MAX_BLOCK), stop)
-        spread = (factor[block.start :, block] / factor.diagonal()[block]).T
-        count = len(spread)
-        chosen = order[block][::-1]
-        groups = chosen // precision.group_size
-        aims = values[chosen] + (spread[:, count:] @ misses[stop:])[::-1]
-        found = np.empty_like(aims)
-        native.loops.round_with_feedback(
-            values[chosen], aims, scales[groups], biases[groups],
-            np.ascontiguousarray(spread[::-1, :count][:, ::-1]), found, count, rows, precision.bits,
-        )  # fmt: skip
-        codes[chosen] = found
-        misses[block] = (values[chosen] - found * scales[groups] - biases[groups])[::-1]
-    errors = np.empty_like(values)
-    errors[order] = -misses
-    return codes, errors
+    residuals = np.empty_like(values)  # in the factor's order
+    for panel in reversed(panels(columns)):
+        carried = product(upper[panel, panel.stop :], residuals[panel.stop :])
+        for inner in reversed(panels(len(carried), native.MAX_BLOCK)):
+            block = slice(panel.start + inner.start, panel.start + inner.stop)
+            done = slice(block.stop, panel.stop)
+            chosen = order[block][::-1]
+            own, groups = values[chosen], chosen // precision.group_size
+            targets = own + (carried[inner] + product(upper[block, done], residuals[done]))[::-1]
+            found, steps, starts = np.empty_like(own), scales[groups], biases[groups]
+            spread = np.ascontiguousarray(upper[block, block][::-1, ::-1])
+            native.loops.round_with_feedback(
+                own, targets, steps, starts, spread, found, len(own), rows, precision.bits
+            )
+            codes[chosen] = found
+            residuals[block] = (own - found * steps - starts)[::-1]
+    errors = residuals[np.argsort(order)]
+    return codes, np.negative(errors, out=errors)
 
 
 def _improve_groups(
@@ -100,26 +73,41 @@ def _improve_groups(
     scales: Floats,
     biases: Floats,
     errors: Floats,
-    hessian: Floats,
+    hessian: Hessian,
     precision: Precision,
     storage: Storage,
 ) -> None:
     """With all else fixed, refit each group's scale and bias and then revisit its codes."""
     size = precision.group_size
-    for group in range(len(scales)):
-        part = slice(group * size, (group + 1) * size)
-        local = np.ascontiguousarray(hessian[part, part])
-        gradient = hessian[part] @ errors
-        scale, bias = _refit(codes[part], scales[group], biases[group], gradient, local, storage)
-        move = codes[part] * (scale - scales[group]) + (bias - biases[group])
-        response = local @ move
-        better = np.einsum("cr,cr->r", move, 2 * gradient + response) < 0
-        scales[group, better], biases[group, better] = scale[better], bias[better]
-        gradient += np.where(better, response, 0)
-        native.loops.descend_codes(
-            gradient, scales[group], local, codes[part], size, values.shape[1], precision.bits
+    for panel in panels(len(values)):
+        gradients = (
+            product(hessian.gram[panel], errors) + hessian.added[panel, None] * errors[panel]
         )
-        errors[part] = codes[part] * scales[group] + biases[group] - values[part]
+        corner = hessian.gram[panel, panel] + np.diag(hessian.added[panel])
+        changes = np.empty_like(gradients)  # to the errors, since the gradients were taken
+        for inner in panels(len(corner), size):
+            part = slice(panel.start + inner.start, panel.start + inner.stop)
+            group, local = part.start // size, np.ascontiguousarray(corner[inner, inner])
+            done = slice(0, inner.start)
+            gradient = gradients[inner] + product(corner[inner, done], changes[done])
+            _improve_group(codes[part], scales[group], biases[group], gradient, local, storage)
+            native.loops.descend_codes(
+                gradient, scales[group], local, codes[part], size, values.shape[1], precision.bits
+            )
+            left = codes[part] * scales[group] + biases[group] - values[part]
+            changes[inner], errors[part] = left - errors[part], left
+
+
+def _improve_group(
+    codes: Floats, scales: Floats, biases: Floats, gradient: Floats, local: Floats, storage: Storage
+) -> None:
+    """Move each row's scale and bias where that helps, and keep `gradient` true to them."""
+    scale, bias = _refit(codes, scales, biases, gradient, local, storage)
+    move = codes * (scale - scales) + (bias - biases)
+    response = local @ move
+    better = np.einsum("cr,cr->r", move, 2 * gradient + response) < 0
+    scales[better], biases[better] = scale[better], bias[better]
+    gradient += np.where(better, response, 0)
 
 
 def _refit(

@@ -1,14 +1,15 @@
-"""The `gptq` method: aim a layer at the original's output, then round it with error feedback.
+"""The `gptq` method: refit a matrix to the original's output, then round it with error feedback."""
 
-X is a layer's inputs in the original model, and Z those that it gets in the quantized one.
-"""
-
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from mlxq.device import product
 from mlxq.quantize import native
-from mlxq.quantize.feedback import Hessian, quantize_with_feedback
+from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.hessian import Hessian
+from mlxq.quantize.moments import Moments, Tokens
 from mlxq.quantize.packing import Floats, Precision, Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
@@ -16,108 +17,151 @@ from mlxq.quantize.storage import Storage
 # Each adds that fraction of the Hessian's diagonal to it: trust in the text, from much to little.
 DAMPINGS = (0.01, 0.05, 0.25, 1.5)
 _FLOOR = 0.01  # of the median diagonal entry, for channels that the text never woke
+_LOOKUP_WEIGHT = 0.4  # of the same: a tied head is also read row by row, where all channels count
 _SWEEPS = 2
-_FEWEST_CHECKS = 32  # on fewer tokens, the winner is chance
+_FEWEST_TOKENS = 32  # on fewer, the best damping is chance
 
 
 @dataclass(frozen=True)
-class Moments:
-    """Sums over tokens. Layers that read the same inputs can share those that have no `target`."""
+class Candidate:
+    """A matrix to fit, and the few rows of it on which the dampings are tried."""
 
-    tokens: int
-    inputs: Floats  # Z'Z, [columns, columns]
-    shift: Floats | None = None  # Z'(X - Z), to aim at X W'
-    target: Floats | None = None  # or Z'Y, [columns, rows], to aim at any Y
+    height: int
+    sample: Floats  # its `sample_rows`
+    precision: Precision
 
-    def __add__(self, other: "Moments") -> "Moments":
-        pairs = ((self.shift, other.shift), (self.target, other.target))
-        sums = (None if a is None or b is None else a + b for a, b in pairs)
-        return Moments(self.tokens + other.tokens, self.inputs + other.inputs, *sums)
 
-    def pull(self, weight: Floats, rows: slice) -> Floats:
-        """Z'(wanted output - Z W') for these rows of the weight, [columns, rows]."""
-        if self.target is not None:
-            return self.target[:, rows] - self.inputs @ weight[rows].T
-        assert self.shift is not None
-        return self.shift @ weight[rows].T
+@dataclass(frozen=True)
+class Evidence:
+    """What the calibration text shows of the inputs that some matrices share."""
 
-    @property
-    def unit(self) -> np.float32:
-        diagonal = self.inputs.diagonal()
-        return np.float32(np.median(diagonal[diagonal > 0]) if (diagonal > 0).any() else 1)
-
-    def hessian(self, damping: float) -> Hessian | None:
-        """In `unit`s. None if it is not finite, or not positive definite within float32."""
-        damped = self.inputs / self.unit
-        np.fill_diagonal(damped, damped.diagonal() * (1 + damping) + _FLOOR)
-        try:
-            return Hessian.of(damped)
-        except ValueError:
-            return None
+    moments: Moments  # of the tokens to fit; those to validate on are added once they have served
+    validation: Callable[[], Iterable[Tokens]]
+    validation_count: int
+    importance: Floats  # imatrix's
+    looked_up: bool = False  # the matrix is also an embedding
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What the text says of one matrix. Any of its rows can be solved alone."""
+    """Solves any rows of the matrices that it was made for."""
 
-    weight: Floats
     moments: Moments
     hessian: Hessian
-    aims: bool
-    precision: Precision
-    storage: Storage
+    refits: bool
+    correction: Floats | None  # the refit as one matrix, where that saves time
 
-    def aim(self, rows: slice) -> Floats:
-        """The float rows whose output from Z is nearest to the wanted one."""
-        if not self.aims:
-            return self.weight[rows]
-        pull = self.moments.pull(self.weight, rows) / self.moments.unit
-        return self.weight[rows] + self.hessian.solve(pull).T
+    def target(self, weight: Floats, rows: slice) -> Floats:
+        """Return the float rows whose output is nearest to the wanted one. `weight` is `rows`."""
+        if not self.refits:
+            return weight
+        if self.correction is not None:
+            return weight + product(weight, self.correction.T)
+        return weight + self.hessian.solve(self.moments.slope(weight, rows)).T
 
-    def solve(self, rows: slice) -> Quantized:
-        aim = self.aim(rows)
-        return quantize_with_feedback(aim, self.hessian, self.precision, self.storage, _SWEEPS)
+    def quantize(self, target: Floats, precision: Precision, storage: Storage) -> Quantized:
+        return quantize_with_feedback(target, self.hessian, precision, storage, _SWEEPS)
 
 
-def fit_layer(
-    weight: Floats,
-    fit: Moments,
-    check: Moments,
-    importance: Floats,
-    precision: Precision,
-    storage: Storage,
-) -> Fit | None:
-    """None where `imatrix` does as well.
+def sample_rows(height: int) -> slice:
+    return slice(0, height, -(-height // native.ROWS))
 
-    Some rows are fitted to `fit` at each damping and scored on `check`, which that fit has not
-    seen. The best damping is then used with all the text. `importance` is imatrix's.
+
+def fit_matrices(
+    candidates: Sequence[Candidate], evidence: Evidence, storage: Storage
+) -> Iterator[tuple[list[int], Fit | None]]:
+    """Yield each fit, with the places of the candidates that take it. None is for `imatrix`.
+
+    Some rows are fitted at each damping, and scored on tokens that this fit has not seen. The
+    best damping is then used with all the text. Drop one fit before taking the next.
     """
-    if min(fit.tokens, check.tokens) < _FEWEST_CHECKS:
+    moments, places = evidence.moments, list(range(len(candidates)))
+    chosen: dict[int, tuple[float, bool]] = {}
+    if min(moments.count, evidence.validation_count) >= _FEWEST_TOKENS:
+        chosen = _Trials(candidates, evidence, storage).choose()
+    if plain := [place for place in places if place not in chosen]:
+        yield plain, None
+    for tokens in evidence.validation() if chosen else ():
+        moments.add(tokens)
+    for choice in sorted(set(chosen.values())):
+        takers = [place for place in places if chosen.get(place) == choice]
+        yield takers, _fit(evidence, *choice, sum(candidates[place].height for place in takers))
+
+
+def _fit(evidence: Evidence, damping: float, refits: bool, height: int) -> Fit | None:
+    moments = evidence.moments
+    if (hessian := _hessian(evidence, damping)) is None:
         return None
-    sample = slice(0, None, -(-len(weight) // native.ROWS))
-    fit_pull, check_pull = fit.pull(weight, sample) / fit.unit, check.pull(weight, sample)
+    if not (moments.has_target or moments.cross.any()):
+        return Fit(moments, hessian, False, None)
+    is_tall = refits and not moments.has_target and height > 2 * len(moments.cross)
+    return Fit(moments, hessian, refits, hessian.solve(moments.cross) if is_tall else None)
 
-    def loss(quantized: Quantized) -> float:
-        """The squared output error, less that of the unquantized rows."""
-        change = quantized.dense() - weight[sample]
-        slope = change @ check.inputs - 2 * check_pull.T
-        return float(np.einsum("rc,rc->r", slope, change).sum(dtype=np.float64))
 
-    def best_damping(aims: bool) -> tuple[float, float]:
-        """Its loss, and itself."""
-        best = (np.inf, 0.0)
+def _typical(moments: Moments) -> np.float32:
+    diagonal = moments.gram.diagonal()
+    return np.float32(np.median(diagonal[diagonal > 0]) if (diagonal > 0).any() else 1)
+
+
+def _hessian(evidence: Evidence, damping: float) -> Hessian | None:
+    gram, typical = evidence.moments.gram, _typical(evidence.moments)
+    lookups = _LOOKUP_WEIGHT * typical * evidence.looked_up
+    with np.errstate(all="ignore"):
+        return Hessian.of(gram, (gram.diagonal() + lookups) * damping + lookups + _FLOOR * typical)
+
+
+class _Trials:
+    """Each Cholesky factor serves all the candidates."""
+
+    def __init__(
+        self, candidates: Sequence[Candidate], evidence: Evidence, storage: Storage
+    ) -> None:
+        self._candidates, self._evidence, self._storage = candidates, evidence, storage
+
+    def choose(self) -> dict[int, tuple[float, bool]]:
+        """Return the damping, and whether to refit, for each candidate that gains on `imatrix`."""
+        plain = {
+            place: self._loss(
+                each, search(each.sample, self._evidence.importance, each.precision, self._storage)
+            )
+            for place, each in enumerate(self._candidates)
+        }
+        chosen: dict[int, tuple[float, bool]] = {}
+        for refits in (True, False):  # a refit can fit the text's noise where feedback still pays
+            for place, (loss, damping) in self._best(plain.keys() - chosen.keys(), refits).items():
+                if loss < plain[place]:
+                    chosen[place] = damping, refits
+        return chosen
+
+    def _best(self, places: set[int], refits: bool) -> dict[int, tuple[float, float]]:
+        """Return the lowest validation loss of each candidate, and the damping that gave it."""
+        best = dict.fromkeys(places, (np.inf, 0.0))
         for damping in DAMPINGS:
-            if trial := fit.hessian(damping):
-                aim = weight[sample] + trial.solve(fit_pull).T if aims else weight[sample]
-                found = loss(quantize_with_feedback(aim, trial, precision, storage, sweeps=0))
-                if found > best[0]:
-                    break
-                best = min(best, (found, damping))
+            for place, loss in self._losses(places, damping, refits).items():
+                if loss > best[place][0]:
+                    places.remove(place)
+                best[place] = min(best[place], (loss, damping))
         return best
 
-    plain = loss(search(weight[sample], importance, precision, storage))
-    for aims in (True, False):  # aiming can fit the text's noise where feedback alone still pays
-        found, damping = best_damping(aims)
-        if found < plain and (hessian := (whole := fit + check).hessian(damping)):
-            return Fit(weight, whole, hessian, aims, precision, storage)
-    return None
+    def _losses(self, places: set[int], damping: float, refits: bool) -> dict[int, float]:
+        if not places or (hessian := _hessian(self._evidence, damping)) is None:
+            return {}
+        fit, losses = Fit(self._evidence.moments, hessian, refits, None), {}
+        for place in places:
+            each = self._candidates[place]
+            target = fit.target(each.sample, sample_rows(each.height))
+            found = quantize_with_feedback(target, hessian, each.precision, self._storage, sweeps=0)
+            losses[place] = self._loss(each, found)
+        return losses
+
+    def _loss(self, candidate: Candidate, quantized: Quantized) -> float:
+        """Return the squared error of the sample's output on the validation tokens."""
+        evidence, moments = self._evidence, self._evidence.moments
+        dense, loss = quantized.dense(), 0.0
+        for tokens in evidence.validation():
+            wanted = moments.wanted(tokens, candidate.sample, sample_rows(candidate.height))
+            loss += np.square(product(tokens.inputs, dense.T) - wanted, dtype=np.float64).sum()
+        if evidence.looked_up:
+            weight = _LOOKUP_WEIGHT * _typical(moments) * evidence.validation_count / moments.count
+            loss += weight * np.square(dense - candidate.sample, dtype=np.float64).sum()
+        return float(loss)

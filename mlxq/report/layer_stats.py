@@ -4,126 +4,123 @@ This runs on every layer of every conversion, so it reads the weights in pieces 
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mlxq.errors import MlxqError
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.lazy_ops import shared_spans
+from mlxq.converters.pieces import float_pieces
+from mlxq.cpu.arrays import Floats, floats
+from mlxq.errors import DamagedModel
 from mlxq.report.record import Histogram, LayerRecord
 
-Floats = NDArray[np.float32]
-
 OUTLIER_DEVIATIONS = 6  # standard deviations from the mean; a normal layer has no weight so far
-_PIECE = 2**16
+_CACHED = 2**16  # values at a time
 _SAMPLE = 2**15
 _BINS = 40
 _EXTREMES = 12
 
 
+class LayerMeter:
+    """Reads a weight once for its range. Then `add` all of it, in pieces, and take the `record`."""
+
+    def __init__(self, name: str, weight: LazyTensor) -> None:
+        self._name, self._shape, self._size = name, weight.shape, weight.size
+        stride = max(1, weight.size // _SAMPLE)
+        while math.gcd(stride, weight.shape[-1]) != 1:  # so that it visits every column
+            stride += 1
+        ends, samples, passed = [], [], 0
+        for piece in float_pieces(weight):
+            ends += [piece.min(), piece.max()]
+            samples.append(piece.flat[-passed % stride :: stride])
+            passed += piece.size
+        self._min, self._max = float(np.min(ends)), float(np.max(ends))
+        if not math.isfinite(self._max - self._min):
+            raise DamagedModel(f"{name} holds NaN or infinite weights.")
+        self._scale = (self._max - self._min) / 255
+        self._sample = np.concatenate(samples).astype(np.float64)
+        self._mean, reach = float(self._sample.mean()), OUTLIER_DEVIATIONS * self._sample.std()
+        self._low = float(np.float32(max(self._min, self._mean - reach)))
+        self._high = float(np.float32(min(self._max, self._mean + reach)))
+        # Sums of squares are taken in units of the largest weight, so float32 cannot overflow.
+        self._unit = max(-self._min, self._max, 1e-30)
+        self._norm = self._error = self._rounding = 0.0
+        self._outliers, self._extremes = 0, np.empty(0, np.float32)
+
+    def add(self, weight: Floats, stored: Floats | None) -> None:
+        """Take in some rows, and what they became. None means that they are stored exactly."""
+        ours = weight.reshape(-1)
+        theirs = None if stored is None else stored.reshape(-1)
+        for part in (slice(start, start + _CACHED) for start in range(0, len(ours), _CACHED)):
+            values = ours[part]
+            self._norm += _squares(values / self._unit)
+            if theirs is not None:
+                self._error += _squares((values - theirs[part]) / self._unit)
+            if np.float32(self._scale):
+                steps = values - self._min
+                steps /= self._scale
+                steps -= np.rint(steps)
+                self._rounding += _squares(steps)
+            if self._min < self._low or self._max > self._high:
+                self._add_outliers(values[(values < self._low) | (values > self._high)])
+
+    def record(self, *, bits: int | None, group_size: int | None, stored_bytes: int) -> LayerRecord:
+        if not math.isfinite(self._error):
+            raise DamagedModel(f"{self._name} holds NaN or infinite weights once quantized.")
+        norm = math.sqrt(self._norm) * self._unit or 1.0
+        return LayerRecord(
+            name=self._name,
+            shape=self._shape,
+            bits=bits,
+            group_size=group_size,
+            method=None,
+            bytes=stored_bytes,
+            min=self._min,
+            max=self._max,
+            scale=self._scale,
+            weight_error=math.sqrt(self._error) * self._unit / norm,
+            one_scale_error=math.sqrt(self._rounding) * self._scale / norm,
+            histogram=self._histogram(),
+        )
+
+    def _add_outliers(self, outside: Floats) -> None:
+        self._outliers += outside.size
+        found = np.concatenate([self._extremes, outside])
+        if found.size > _EXTREMES:
+            found = found[np.argpartition(abs(found - self._mean), -_EXTREMES)[-_EXTREMES:]]
+        self._extremes = found
+
+    def _histogram(self) -> Histogram:
+        low, high = self._low, self._high
+        inside = self._sample[(self._sample >= low) & (self._sample <= high)]
+        bins = ((inside - low) * (_BINS / ((high - low) or 1.0))).astype(np.intp)
+        each = (self._size - self._outliers) / max(inside.size, 1)
+        counts = np.bincount(bins.clip(max=_BINS - 1), minlength=_BINS) * each
+        return Histogram(
+            low=low,
+            high=high,
+            counts=tuple(round(count) for count in counts.tolist()),
+            outliers=self._outliers,
+            extremes=tuple(float(f"{value:.5g}") for value in sorted(self._extremes.tolist())),
+        )
+
+
 def measure_layer(
     name: str,
-    weight: Floats,
-    dequantized: Floats | None,
+    weight: LazyTensor,
+    stored: LazyTensor | None,
     *,
     bits: int | None,
     group_size: int | None,
-    method: str | None,
     stored_bytes: int,
-    output_error: float | None = None,
 ) -> LayerRecord:
-    """`weight` and `dequantized` are [out, in] or [experts, out, in]; None means stored exactly."""
-    low, high = float(weight.min()), float(weight.max())
-    if not math.isfinite(high - low):
-        raise MlxqError(f"{name} holds NaN or infinite weights.")
-    # Sums of squares are taken in units of the largest weight, so float32 cannot overflow.
-    unit = max(-low, high, 1e-30)
-    norm = math.sqrt(sum(_squares(piece / unit) for piece in _pieces(weight))) * unit or 1.0
-    error = 0.0 if dequantized is None else _distance(weight, dequantized, unit)
-    if not math.isfinite(error):
-        raise MlxqError(f"{name} holds NaN or infinite weights once quantized.")
-    scale = (high - low) / 255
-    return LayerRecord(
-        name=name,
-        shape=weight.shape,
-        bits=bits,
-        group_size=group_size,
-        method=method,
-        bytes=stored_bytes,
-        min=low,
-        max=high,
-        scale=scale,
-        weight_error=error / norm,
-        one_scale_error=_rounding_distance(weight, low, scale) / norm,
-        output_error=output_error,
-        histogram=_histogram(weight, low, high),
-    )
-
-
-def _pieces(array: Floats) -> Iterator[Floats]:
-    """All the values in order, a few rows at a time."""
-    for matrix in array if array.ndim == 3 else [array]:
-        rows = max(1, _PIECE // matrix.shape[-1])
-        for start in range(0, len(matrix), rows):
-            yield matrix[start : start + rows].ravel()
+    """Compare a layer's `weight` with what was `stored` for it. None means the same values."""
+    meter = LayerMeter(name, weight)
+    for span in shared_spans(weight, stored or weight):
+        meter.add(floats(weight.read(span)), None if stored is None else floats(stored.read(span)))
+    return meter.record(bits=bits, group_size=group_size, stored_bytes=stored_bytes)
 
 
 def _squares(values: Floats) -> float:
     # Not np.dot: BLAS would wake its threads for each piece.
     return float(np.einsum("i,i->", values, values))
-
-
-def _distance(weight: Floats, other: Floats, unit: float) -> float:
-    """‖weight − other‖."""
-    total = 0.0
-    for ours, theirs in zip(_pieces(weight), _pieces(other), strict=True):
-        difference = ours - theirs
-        difference /= unit
-        total += _squares(difference)
-    return math.sqrt(total) * unit
-
-
-def _rounding_distance(weight: Floats, low: float, scale: float) -> float:
-    """‖weight − rounded‖, where each rounded value is `low` plus a whole number of `scale`."""
-    if np.float32(scale) == 0:
-        return 0.0
-    total = 0.0
-    for piece in _pieces(weight):
-        steps = piece - low
-        steps /= scale
-        steps -= np.rint(steps)
-        total += _squares(steps)
-    return math.sqrt(total) * scale
-
-
-def _histogram(weight: Floats, smallest: float, largest: float) -> Histogram:
-    sample = _sample(weight).astype(np.float64)
-    mean, reach = float(sample.mean()), OUTLIER_DEVIATIONS * float(sample.std())
-    low = float(np.float32(max(smallest, mean - reach)))
-    high = float(np.float32(min(largest, mean + reach)))
-    outliers, extremes = 0, np.empty(0, np.float32)
-    if smallest < low or largest > high:
-        for piece in _pieces(weight):
-            outside = piece[(piece < low) | (piece > high)]
-            outliers += outside.size
-            extremes = np.concatenate([extremes, outside])
-            if extremes.size > _EXTREMES:
-                extremes = extremes[np.argpartition(abs(extremes - mean), -_EXTREMES)[-_EXTREMES:]]
-    inside = sample[(sample >= low) & (sample <= high)]
-    bins = ((inside - low) * (_BINS / ((high - low) or 1.0))).astype(np.intp).clip(max=_BINS - 1)
-    counts = np.bincount(bins, minlength=_BINS) * ((weight.size - outliers) / max(inside.size, 1))
-    return Histogram(
-        low=low,
-        high=high,
-        counts=tuple(round(count) for count in counts.tolist()),
-        outliers=outliers,
-        extremes=tuple(float(f"{value:.5g}") for value in sorted(extremes.tolist())),
-    )
-
-
-def _sample(weight: Floats) -> Floats:
-    """Evenly spaced values, at a stride that visits every column."""
-    stride = max(1, weight.size // _SAMPLE)
-    while math.gcd(stride, weight.shape[-1]) != 1:
-        stride += 1
-    return weight.flat[::stride]

@@ -6,7 +6,7 @@ fields that they do not know. Any other change needs a new version.
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +19,8 @@ from mlxq.version import __version__
 
 FORMAT_VERSION = 1
 REPORT_FILE = "mlxq-report.json"
-UNWEIGHTED = "unweighted"  # the method of a layer that calibration reached never, or more than once
+UNWEIGHTED = "unweighted"  # the method of a layer that the calibration text never reached
+POOLED = "pooled"  # of an expert that no token reached: imatrix, by its whole layer's statistics
 
 # The bounds are checked on reading. They also keep out NaN and the infinities.
 Number = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]
@@ -79,10 +80,20 @@ class LayerRecord:
     output_error: Magnitude | None = None  # ‖Y − Ŷ‖ / ‖Y‖ on the calibration text
     kl: Magnitude | None = None  # its estimated share of the model's KL, in nats per token
     histogram: Histogram
+    methods: dict[str, Count] | None = None  # how many of its experts or heads got each
 
     @property
     def parameters(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def method_text(self) -> str | None:
+        """The method, or where the experts differ their counts: 'gptq 107, imatrix 373'."""
+        return counted(self.methods) if self.methods and len(self.methods) > 1 else self.method
+
+
+def counted(methods: Mapping[str, int]) -> str:
+    return ", ".join(f"{method} {count:,}" for method, count in sorted(methods.items()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, make_repetition_penalty
 
+from mlxq.cpu.arrays import floats, view
 from mlxq.errors import MlxqError
 from mlxq.runtime.options import GenerationOptions
 
@@ -51,7 +52,7 @@ class HostSampler(Sampler):
     def _draw_rows(
         self, logits: mx.array, history: list[int], guesses: Sequence[int]
     ) -> Iterable[int]:
-        rows = np.asarray(logits.astype(mx.float32))[0, -len(guesses) - 1 :]
+        rows = floats(logits)[0, -len(guesses) - 1 :]
         recent = history[-PENALTY_WINDOW:]
         for index, row in enumerate(rows):
             yield self._draw(row, [*recent, *guesses[:index]], len(history) + index)
@@ -105,7 +106,7 @@ class DeviceSampler(Sampler):
             self.draw(logits[:, row - count], history, mx.array(list(guesses[:row]), mx.uint32))
             for row in range(count)
         ]
-        return map(int, np.asarray(mx.concatenate(tokens)))
+        return map(int, view(mx.concatenate(tokens)))
 
 
 def check_finite(best_logit: float) -> None:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import Protocol
 
 import mlx.core as mx
-import numpy as np
 
+from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.models.context_limit import Overflow
 from mlxq.runtime.model import LoadedModel
@@ -105,7 +105,7 @@ class DraftModel:
         while len(tokens) < count:
             mx.async_eval(tokens[-1])
             tokens.append(mx.argmax(self._context.run_ahead(tokens[-1])[:, -1], axis=-1))
-        guesses: list[int] = np.asarray(mx.concatenate(tokens)).tolist()
+        guesses: list[int] = view(mx.concatenate(tokens)).tolist()
         self._context.confirm(guesses[:-1])
         return guesses
 

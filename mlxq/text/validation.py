@@ -15,14 +15,14 @@ _RUN = 16  # tokens: ordinary text seldom has so long a run twice
 _MOST_REPEATED = 0.5
 
 
-def check_windows(count: int) -> NDArray[np.bool_]:
+def validation_windows(count: int) -> NDArray[np.bool_]:
     """Which of `count` windows are checks. There is always one."""
     every = min(_CHECK_SHARE, count)
     checks: NDArray[np.bool_] = np.arange(count) % every == every - 1
     return checks
 
 
-def with_unseen_checks(
+def with_unseen_validation(
     windows: Windows, tokenizer: Tokenizer, file: Path, listener: Listener
 ) -> Windows:
     """A check that repeats the fitted text would pass any fit, so shipped text takes its place."""
@@ -33,7 +33,7 @@ def with_unseen_checks(
         "More varied text would fit better."
     )
     mixed = np.tile(windows, (2 if len(windows) == 1 else 1, 1))
-    places, length = np.flatnonzero(check_windows(len(mixed))), windows.shape[1]
+    places, length = np.flatnonzero(validation_windows(len(mixed))), windows.shape[1]
     shipped = calibration_windows(tokenizer, None, len(places) * length, length, Quiet(listener))
     mixed[places] = np.resize(shipped, (len(places), length))
     return mixed

@@ -12,9 +12,9 @@ from tiny_runners import random_folder
 import mlxq
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
-from mlxq.errors import MlxqError
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
+from mlxq.network.gradients import NoGradients
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.record import read_report
 from mlxq.report.verdict import remedies
@@ -57,7 +57,7 @@ def test_too_small_a_budget_names_one_that_works(cli, source, out, flags):
 
 def test_a_model_without_gradients_still_fits(source, out, listener, monkeypatch):
     def refuse(*_):
-        raise MlxqError("No derivative.")
+        raise NoGradients("No derivative.")
 
     monkeypatch.setattr("mlxq.conversion.budget.measure_sensitivities", refuse)
     mlxq.convert(source, out, bpw=5, listener=listener)
@@ -122,7 +122,9 @@ def test_the_memory_estimate_counts_every_expert_that_a_token_goes_to(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_temporary_folder_is_named(cli, source, out, monkeypatch):
-    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: io.FileIO("/dev/full", "r+"))
+    monkeypatch.setattr(
+        "tempfile.TemporaryFile", lambda **_: io.BufferedRandom(io.FileIO("/dev/full", "r+"))
+    )
     refused = cli("convert", source, "-o", out, "--bpw", "4")
     assert refused.status == 1
     assert tempfile.gettempdir() in refused.err and "TMPDIR" in refused.err

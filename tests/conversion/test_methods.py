@@ -9,7 +9,6 @@ from tiny_checkpoints import DOWN, EMBED, UP, Q, gpt2, llama, poke, save
 from tiny_transformers import save_model, tiny_model
 
 import mlxq
-from mlxq.network.experts import expert_products
 from mlxq.quantize.packing import BITS
 
 
@@ -159,14 +158,6 @@ def test_gptq_is_not_blamed_for_what_it_corrects(source, out):
     mlxq.convert(source, out, bits=8, layers=rules, method="gptq", calibration_tokens=2048)
     errors = {name: layer["output_error"] or 0 for name, layer in layers(out).items()}
     assert errors.pop("model.layers.0.mlp.up_proj") > 10 * max(errors.values())
-
-
-def test_expert_products_on_a_gpu_are_those_of_gather_mm(monkeypatch):
-    monkeypatch.setattr("mlxq.network.experts.on_cpu", lambda: False)
-    x, matrices = mx.random.normal((2, 5, 1, 1, 8)), mx.random.normal((4, 8, 6))
-    experts = mx.array(np.random.default_rng(0).integers(0, 3, (2, 5, 2), np.uint32))
-    theirs = mx.gather_mm(x, matrices, rhs_indices=experts)
-    np.testing.assert_allclose(expert_products(x, matrices, experts), theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize("tokens", [256, 1024, 2048])

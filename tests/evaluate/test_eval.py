@@ -52,7 +52,7 @@ def test_every_figure_matches_a_float64_calculation():
     tokens = random.integers(0, 50, (10, 30)).astype(np.int32)
     source = random.normal(0, 3, (300, 50))
     padded = np.hstack([source + random.normal(0, 1, (300, 50)), np.full((300, 4), 99)])
-    found = measure_divergence(tokens, source.__getitem__, padded.__getitem__)
+    found = measure_divergence(tokens, rows_of(source), rows_of(padded), 2**20)
     p, q = log_softmax(source, axis=1), log_softmax(padded[:, :50], axis=1)
     kl = (np.exp(p) * (p - q)).sum(axis=1)
     losses = np.take_along_axis(q.reshape(10, 30, 50)[:, :-1], tokens[:, 1:, None], axis=2)
@@ -67,14 +67,14 @@ def test_every_figure_matches_a_float64_calculation():
 
 def test_a_masked_token_is_scored_and_nan_is_refused():
     tokens, masked = np.zeros((1, 2), np.int32), np.array([[0.0, -np.inf]] * 2)
-    assert measure_divergence(tokens, masked.__getitem__, masked.__getitem__).kl == 0
+    assert measure_divergence(tokens, rows_of(masked), rows_of(masked), 2).kl == 0
     with pytest.raises(MlxqError, match="NaN"):
-        measure_divergence(tokens, masked.__getitem__, lambda rows: np.full((2, 2), np.nan))
+        measure_divergence(tokens, rows_of(masked), rows_of(np.full((2, 2), np.nan)), 2)
 
 
 def test_batches_do_not_change_the_figures(cli, source, ours, monkeypatch):
     whole = scores(cli, ours, "--source", source)["results"][0]
-    monkeypatch.setattr("mlxq.evaluate.evaluation._BATCH_TOKENS", 100)
+    monkeypatch.setattr("mlxq.network.streaming._BATCH_TOKENS", 100)
     batched = scores(cli, ours, "--source", source)["results"][0]
     for field in ("kl", "kl_p99", "perplexity"):
         assert batched[field] == pytest.approx(whole[field], rel=5e-3)
@@ -143,3 +143,7 @@ def test_a_missing_or_empty_text_is_named(cli, source, ours, tmp_path, content):
     result = cli("eval", ours, "--source", source, "--text", file)
     assert (result.status, result.out) == (1, "")
     assert "nothing.txt" in result.err
+
+
+def rows_of(logits):
+    return mx.array(logits.astype(np.float32)).__getitem__

@@ -69,7 +69,7 @@ def test_both_estimates_follow_the_kl_of_each_layer_alone(kind, tmp_path, listen
     errors, weights = {}, dict(source.network.weights)
     for place, (name, layer) in enumerate(source.layers.items()):
         noise = mx.random.normal(layer.shape, key=mx.random.key(place))
-        errors[name] = error = 0.03 * source.weight(name).std() * noise
+        errors[name] = error = 0.03 * source.weight(name).load().std() * noise
         weights[f"{name}.weight"] = weights[f"{name}.weight"].then(error.__add__)
     truth = measured(tmp_path / "model", errors)
     losses = layer_losses(source, replace(source.network, weights=weights), WINDOWS, listener)

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
-from mlxq.conversion.evidence import Inputs
+from mlxq.conversion.statistics import Activations, Statistics
+from mlxq.files.scratch import Scratch
 from mlxq.quantize import native, twin
-from mlxq.quantize.feedback import Hessian, quantize_with_feedback
-from mlxq.quantize.gptq import fit_layer
+from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.gptq import Candidate, fit_matrices, sample_rows
+from mlxq.quantize.hessian import Hessian, panels
 from mlxq.quantize.packing import BITS, Precision
 from mlxq.quantize.search import search
 
@@ -28,11 +30,18 @@ def tokens(count, seed):
 def solve(clean, actual=None, target=None, precision=FOUR_BITS):
     """The weight by gptq, or by imatrix where that falls back; and the weight by imatrix."""
     actual = clean if actual is None else actual
-    ones = np.ones(len(clean), np.float32)
-    inputs = Inputs(clean, actual, ones, target, fitted=len(clean) * 7 // 8)
-    fit = fit_layer(WEIGHT, *inputs.moments(), inputs.importance(), precision, "float16")
-    plain = search(WEIGHT, inputs.importance(), precision, "float16").dense()
-    return fit.solve(slice(None)).dense() if fit else plain, plain
+    stream = None if target is None else np.zeros_like(target)
+    with Scratch() as scratch:
+        statistics = Statistics(1, COLUMNS, 1, scratch)
+        statistics.add(
+            Activations(clean, None, stream, target), Activations(actual, None, stream), 7 / 8
+        )
+        candidate = Candidate(len(WEIGHT), WEIGHT[sample_rows(len(WEIGHT))], precision)
+        ((_, fit),) = fit_matrices([candidate], statistics.evidence(0, False), "float16")
+    plain = search(WEIGHT, statistics.importance(0), precision, "float16").dense()
+    if fit is None:
+        return plain, plain
+    return fit.quantize(fit.target(WEIGHT, slice(None)), precision, "float16").dense(), plain
 
 
 def loss(dense, x, wanted=None):
@@ -73,7 +82,7 @@ def test_hard_inputs_are_no_worse_than_under_imatrix(kind, count):
 
 def test_sweeps_lower_the_loss():
     x = tokens(2000, 2)
-    hessian = Hessian.of(x.T @ x + np.eye(COLUMNS, dtype=np.float32))
+    hessian = Hessian.of(x.T @ x, np.ones(COLUMNS, np.float32))
     none, two = (quantize_with_feedback(WEIGHT, hessian, FOUR_BITS, "float16", n) for n in (0, 2))
     assert loss(two.dense(), x) < loss(none.dense(), x)
 
@@ -86,3 +95,21 @@ def test_c_loses_as_little_as_its_twin(monkeypatch):
     in_numpy, _ = solve(x)
     assert loss(in_c, x) == pytest.approx(loss(in_numpy, x), rel=0.03)
     assert (in_c == in_numpy).mean() > 0.8
+
+
+def test_a_hessian_of_several_panels_solves_as_numpy_does():
+    x, right, added = normal(0, 2000, 1216), normal(1, 1216, 5), np.full(1216, 30, np.float32)
+    x *= np.exp(normal(2, 1216))
+    exact = np.linalg.solve((x.T @ x + np.diag(added)).astype(np.float64), right)
+    np.testing.assert_allclose(Hessian.of(x.T @ x, added).solve(right), exact, atol=1e-5)
+
+
+def test_panels_do_not_change_what_feedback_finds(monkeypatch):
+    x, weight = normal(0, 3000, 1216) @ normal(1, 1216, 1216), normal(2, 64, 1216)
+    hessian = Hessian.of(x.T @ x, np.full(1216, 1e4, np.float32))
+    in_panels = quantize_with_feedback(weight, hessian, FOUR_BITS, "float16", 2).dense()
+    monkeypatch.setattr(panels, "__defaults__", (2048,))
+    at_once = quantize_with_feedback(weight, hessian, FOUR_BITS, "float16", 2).dense()
+    ours, theirs = (np.square(x @ (dense - weight).T).sum() for dense in (in_panels, at_once))
+    assert ours == pytest.approx(theirs, rel=0.02)
+    assert (in_panels == at_once).all(axis=1).mean() > 0.5

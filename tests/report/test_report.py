@@ -2,18 +2,26 @@ import csv
 import io
 import json
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from tiny_checkpoints import DOWN, EMBED, gpt2, llama, save
 
+from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import REPORT_FILE, read_report
 from mlxq.report.verdict import damage_warning
 
-FLOAT = {"bits": None, "group_size": None, "method": None, "stored_bytes": 0}
+
+def measured(weight, stored):
+    def lazy(values):
+        return LazyTensor(values.shape, mx.float32, mx.array(values).__getitem__, Path("file"))
+
+    stored = None if stored is None else lazy(stored)
+    return measure_layer("a", lazy(weight), stored, bits=None, group_size=None, stored_bytes=1)
 
 
 def as_json(cli, *arguments):
@@ -171,7 +179,7 @@ def test_only_a_damaged_model_is_warned_of_with_its_culprit_and_flags(ours, edit
 def test_outliers_are_counted_exactly_and_kept_out_of_the_bins():
     weight = np.random.default_rng(0).uniform(-1, 1, (600, 256)).astype(np.float32)
     weight[7, 9], weight[599, 1] = 40, -25
-    histogram = measure_layer("a", weight, None, **FLOAT).histogram
+    histogram = measured(weight, None).histogram
     assert (histogram.outliers, histogram.extremes) == (2, (-25, 40))
     assert sum(histogram.counts) == pytest.approx(weight.size, abs=40)
     assert -5 < histogram.low < -1 < 1 < histogram.high < 5
@@ -180,10 +188,10 @@ def test_outliers_are_counted_exactly_and_kept_out_of_the_bins():
 @pytest.mark.parametrize("value", [0, 1, 1e-38, 1e37])
 def test_a_constant_layer_of_any_size_has_finite_figures(value):
     weight = np.full((4, 32), value, np.float32)
-    layer = measure_layer("a", weight, weight / 2, **FLOAT)
+    layer = measured(weight, weight / 2)
     assert (layer.weight_error, layer.one_scale_error) == pytest.approx((0.5 if value else 0, 0))
     with pytest.raises(MlxqError, match="NaN"):
-        measure_layer("a", weight, weight * np.nan, **FLOAT)
+        measured(weight, weight * np.nan)
 
 
 def test_a_report_left_beside_other_weights_is_not_taken_for_theirs(cli, ours, theirs, tmp_path):

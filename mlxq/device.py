@@ -1,0 +1,103 @@
+"""Large products, and the limits of the device that computes them.
+
+A GPU's are MLX's. A CPU's are NumPy's, as MLX's Linux wheel has only a reference BLAS.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.cpu import matmul as blas
+from mlxq.cpu.arrays import Floats, floats, output, view, widen
+from mlxq.cpu.backend import kernels, on_cpu
+from mlxq.errors import MlxqError
+
+CACHE_BYTES = 2**28  # of freed buffers: by default MLX keeps too few on a CPU, and all on Metal
+LONGEST_PRODUCT = 2 * 10**11  # operations in one command; macOS ends GPU work that runs long
+_WORTH_A_GPU = 2**25  # operations; fewer are done before a GPU has started
+_ARRAY_VALUES = 2**26
+_ARRAYS_IN_WORKING_SET = 24
+
+
+def matmul(a: mx.array, b: mx.array) -> mx.array:
+    """Return a [m, k] @ b [k, n], evaluated."""
+    if on_cpu():
+        fast = blas.matmul(a, b)
+        return _evaluated(a @ b if fast is None else fast)
+    if 2 * a.size * b.shape[1] <= LONGEST_PRODUCT:
+        return _evaluated(a @ b)
+    if len(a) >= b.shape[1]:
+        return _evaluated(mx.concatenate([matmul(half, b) for half in _halves(a)]))
+    return _evaluated(mx.concatenate([matmul(a, half.T) for half in _halves(b.T)], axis=1))
+
+
+def product(a: Floats, b: Floats) -> Floats:
+    """Return a [m, k] @ b [k, n], for arrays that NumPy holds."""
+    if on_cpu() or 2 * a.size * b.shape[1] < _WORTH_A_GPU:
+        return a @ b
+    return floats(matmul(_in_mlx(a), _in_mlx(b)))
+
+
+def dequantized(
+    words: mx.array, scales: mx.array, biases: mx.array, bits: int, group_size: int
+) -> mx.array:
+    """Return the float32 values of an affine layer's packed tensors."""
+    if not on_cpu():
+        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+        return mx.dequantize(words, scales, biases, group_size, bits)
+    result, out = output((*words.shape[:-1], scales.shape[-1] * group_size))
+    steps, starts = (np.ascontiguousarray(widen(view(part))) for part in (scales, biases))
+    with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
+        kernels.dequantize(np.ascontiguousarray(view(words)), steps, starts, bits, group_size, out)
+    return result
+
+
+def working_set() -> int:
+    """Return the bytes that the device can use. A Mac's GPU gets about two thirds of its memory."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(mx.device_info().get("max_recommended_working_set_size", installed))
+
+
+def largest_buffer() -> int:
+    """Return the bytes of the largest array that the device can make."""
+    return int(mx.device_info().get("max_buffer_length", working_set()))
+
+
+def array_values() -> int:
+    """Return how many float32 values a batch's activations or logits may have in one array."""
+    return min(_ARRAY_VALUES, largest_buffer() // 4, working_set() // 4 // _ARRAYS_IN_WORKING_SET)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Compute with true float32 products and a bounded cache, and report the device's faults."""
+    before = mx.set_cache_limit(CACHE_BYTES)
+    try:
+        with mx.config.scoped_update(MLX_ENABLE_TF32=0):
+            yield
+    except MemoryError as error:
+        raise MlxqError("The machine ran out of memory.") from error
+    except RuntimeError as error:
+        if not str(error).startswith("["):  # MLX names the failing part: [metal::malloc] ...
+            raise
+        raise MlxqError(f"MLX failed, perhaps for lack of memory: {error}") from error
+    finally:
+        mx.set_cache_limit(before)
+        mx.clear_cache()
+
+
+def _evaluated(array: mx.array) -> mx.array:
+    mx.eval(array)
+    return array
+
+
+def _halves(array: mx.array) -> tuple[mx.array, mx.array]:
+    return array[: len(array) // 2], array[len(array) // 2 :]
+
+
+def _in_mlx(matrix: Floats) -> mx.array:
+    """MLX shares the memory where it can, and else copies, which is quick only along rows."""
+    return mx.asarray(matrix.T).T if matrix.strides[0] < matrix.strides[1] else mx.asarray(matrix)

@@ -1,0 +1,128 @@
+"""A forward pass over many batches that can be paused at any layer, and taken up again.
+
+Each run starts at the top of the model. A block, or a part of one, that has finished for that
+batch does not run again: its outcome is read back from disk, where it waits only as long as a
+later block needs it. So the batches can go through the model a block at a time, whatever the
+blocks hand each other, and only one batch is in memory.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+from mlxq.cpu.arrays import view
+from mlxq.files.scratch import Scratch, Stored
+from mlxq.network.blocks import Outcome, PartCall, Parts, Slot, intercepted, with_arrays
+from mlxq.network.layers import Tap, Weights
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.text.windows import Windows
+
+
+class Pause(Exception):
+    """Raised by a tap that has seen enough."""
+
+
+@dataclass(frozen=True)
+class _Placeholder:
+    slot: Slot
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+
+
+class _Shelf:
+    """One slot's array for each batch. Those of the batch that is running stay in memory."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[int, mx.array | Stored] = {}
+        self._scratch: Scratch | None = None
+
+    def get(self, batch: int, dtype: mx.Dtype) -> mx.array:
+        array = self.arrays[batch]
+        if isinstance(array, Stored):
+            assert self._scratch is not None
+            array = mx.array(self._scratch.get(array))
+        return copy.copy(array) if array.dtype == dtype else array.view(dtype)
+
+    def put_away(self, batch: int) -> None:
+        if isinstance(array := self.arrays.get(batch), mx.array):
+            self._scratch = self._scratch or Scratch()
+            self.arrays[batch] = self._scratch.put(view(array))
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.close()
+
+
+class Replay:
+    """Use as a context manager. `weights` must not change for a layer that has been passed."""
+
+    def __init__(
+        self, streamed: StreamedNetwork, parts: Parts, batches: Sequence[Windows], weights: Weights
+    ) -> None:
+        self._streamed, self._parts = streamed, parts
+        self._batches, self._weights = batches, weights
+        self._outcomes: list[dict[str, Outcome]] = [{} for _ in batches]  # with placeholders
+        self._shelves: defaultdict[Slot, _Shelf] = defaultdict(_Shelf)
+        self._expiring: defaultdict[str | None, list[Slot]] = defaultdict(list)
+        for slot, user in parts.last_used_by.items():
+            self._expiring[user].append(slot)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for shelf in self._shelves.values():
+            shelf.close()
+
+    def run(self, batch: int, tap: Tap, hooks: ExitStack) -> mx.array | None:
+        """Go on until `tap` raises Pause, or else return the head's input.
+
+        `tap` is given every layer that is not inside a finished part. What it puts on `hooks`
+        is undone before the patches of the pass itself are.
+        """
+
+        def around(run: Callable[[], mx.array]) -> mx.array:
+            with hooks, intercepted(self._parts.modules, lambda call: self._answer(batch, call)):
+                return run()
+
+        try:
+            hidden = self._streamed.forward(self._batches[batch], tap, self._weights, around)
+        except Pause:
+            hidden = None
+        for shelf in self._shelves.values():
+            shelf.put_away(batch)
+        return hidden
+
+    def _answer(self, batch: int, call: PartCall) -> Any:
+        outcomes = self._outcomes[batch]
+        if call.name in outcomes:
+            return call.conclude(tree_map(lambda x: self._restore(batch, x), outcomes[call.name]))
+
+        def shelve(place: int, array: mx.array) -> _Placeholder:
+            if (slot := (call.name, place)) in self._parts.last_used_by:
+                mx.eval(array)
+                self._shelves[slot].arrays[batch] = copy.copy(array)  # a model may add in place
+            return _Placeholder(slot, array.shape, array.dtype)
+
+        outcome = call.run()
+        outcomes[call.name] = with_arrays(outcome, shelve)
+        for slot in self._expiring[call.name]:
+            self._shelves[slot].arrays.pop(batch, None)
+            if not self._shelves[slot].arrays:
+                self._shelves.pop(slot).close()
+        return outcome[0]
+
+    def _restore(self, batch: int, leaf: Any) -> Any:
+        if not isinstance(leaf, _Placeholder):
+            return leaf
+        if (shelf := self._shelves.get(leaf.slot)) and batch in shelf.arrays:
+            return shelf.get(batch, leaf.dtype)
+        # Only finished parts take it. NaN, so that any other use could not pass unseen.
+        value = float("nan") if mx.issubdtype(leaf.dtype, mx.floating) else 0
+        return mx.broadcast_to(mx.array(value, leaf.dtype), leaf.shape)
