@@ -17,7 +17,7 @@ from mlxq.errors import MlxqError
 
 CACHE_BYTES = 2**28  # of freed buffers: by default MLX keeps too few on a CPU, and all on Metal
 LONGEST_PRODUCT = 2 * 10**11  # operations in one command; macOS ends GPU work that runs long
-_WORTH_A_GPU = 2**25  # operations; fewer are done before a GPU has started
+WORTH_A_GPU = 2**25  # operations; fewer are done before a GPU has started
 _ARRAY_VALUES = 2**26
 _ARRAYS_IN_WORKING_SET = 24
 
@@ -36,7 +36,7 @@ def matmul(a: mx.array, b: mx.array) -> mx.array:
 
 def product(a: Floats, b: Floats) -> Floats:
     """Return a [m, k] @ b [k, n], for arrays that NumPy holds."""
-    if on_cpu() or 2 * a.size * b.shape[1] < _WORTH_A_GPU:
+    if on_cpu() or 2 * a.size * b.shape[1] < WORTH_A_GPU:
         return a @ b
     return floats(matmul(_in_mlx(a), _in_mlx(b)))
 

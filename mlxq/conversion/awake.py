@@ -2,9 +2,9 @@
 
 import os
 import platform
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from subprocess import Popen
 
 _CAFFEINATE = "/usr/bin/caffeinate"
 
@@ -16,7 +16,7 @@ def kept_awake() -> Iterator[None]:
         yield
         return
     # With -w it ends by itself, should this process be killed.
-    with subprocess.Popen([_CAFFEINATE, "-i", "-w", str(os.getpid())]) as caffeinate:
+    with Popen([_CAFFEINATE, "-i", "-w", str(os.getpid())]) as caffeinate:
         try:
             yield
         finally:

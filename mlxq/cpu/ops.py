@@ -38,6 +38,14 @@ def swiglu(gate: mx.array, x: mx.array) -> mx.array | None:
     return activate(SILU, gate, x)
 
 
+def tanh(x: mx.array, **unknown: Any) -> mx.array | None:
+    if unknown or not _are_floats(x):
+        return None
+    result, out = output(x.shape)
+    np.tanh(floats(x), out=out)
+    return _typed_like(result, x)
+
+
 def rope(
     a: mx.array,
     dims: int,

@@ -84,6 +84,7 @@ def _patches(modules_loaded: int) -> list[_Patch]:
         (mx.fast, "layer_norm", ops.layer_norm),
         (mx.fast, "rope", ops.rope),
         (mx.fast, "scaled_dot_product_attention", ops.attention),
+        (mx, "tanh", ops.tanh),
         (mx, "matmul", matmul.matmul),
         (mx.array, "__matmul__", matmul.matmul),
         (mx, "addmm", matmul.addmm),

@@ -125,9 +125,8 @@ def overridden(
 ) -> Iterator[None]:
     """Give each module a subclass with `members(its class)` while the block runs."""
     classes = [(module, type(module)) for module in modules.values()]
-    subclasses = {
-        base: type(base.__name__, (base,), members(base)) for base in {cls for _, cls in classes}
-    }
+    added = {base: members(base) for base in {cls for _, cls in classes}}
+    subclasses = {base: type(base.__name__, (base,), added[base]) for base in added}
     for module, base in classes:
         module.__class__ = subclasses[base]
     try:
@@ -135,6 +134,10 @@ def overridden(
     finally:
         for module, base in classes:
             module.__class__ = base
+        # A class lives until a full garbage collection, and with it the arrays that these hold.
+        for base, subclass in subclasses.items():
+            for name in added[base]:
+                delattr(subclass, name)
 
 
 @contextmanager
@@ -158,6 +161,7 @@ def tapped(
             x = mx.broadcast_to(x, tokens.shape)  # positions, the same for every window
         given = x
         if experts is not None:
+            experts = mx.broadcast_to(experts, mx.broadcast_shapes(experts.shape, x.shape[:-2]))
             x = mx.broadcast_to(x, (*experts.shape, *x.shape[-2:]))
         if role in ("linear", "experts"):
             _check_width(layer, x)

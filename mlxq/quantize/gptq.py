@@ -1,6 +1,6 @@
 """The `gptq` method: refit a matrix to the original's output, then round it with error feedback."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,17 +85,24 @@ def fit_matrices(
         moments.add(tokens)
     for choice in sorted(set(chosen.values())):
         takers = [place for place in places if chosen.get(place) == choice]
-        yield takers, _fit(evidence, *choice, sum(candidates[place].height for place in takers))
+        yield from _fits({place: candidates[place].height for place in takers}, evidence, *choice)
 
 
-def _fit(evidence: Evidence, damping: float, refits: bool, height: int) -> Fit | None:
+def _fits(
+    heights: Mapping[int, int], evidence: Evidence, damping: float, refits: bool
+) -> Iterator[tuple[list[int], Fit | None]]:
+    """A matrix's arithmetic must not depend on the others, which a resumed run may not have."""
     moments = evidence.moments
     if (hessian := _hessian(evidence, damping)) is None:
-        return None
-    if not (moments.has_target or moments.cross.any()):
-        return Fit(moments, hessian, False, None)
-    is_tall = refits and not moments.has_target and height > 2 * len(moments.cross)
-    return Fit(moments, hessian, refits, hessian.solve(moments.cross) if is_tall else None)
+        yield list(heights), None
+        return
+    refits = refits and (moments.has_target or bool(moments.cross.any()))
+    shifts = refits and not moments.has_target
+    tall = [place for place, height in heights.items() if shifts and height > len(moments.cross)]
+    if short := [place for place in heights if place not in tall]:
+        yield short, Fit(moments, hessian, refits, None)
+    if tall:
+        yield tall, Fit(moments, hessian, refits, hessian.solve(moments.cross))
 
 
 def _typical(moments: Moments) -> np.float32:

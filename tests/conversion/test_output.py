@@ -1,65 +1,22 @@
-import errno
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from converted import layers, snapshot, weight_bytes
+from converted import snapshot, weight_bytes
+from interrupting import Interrupter, interrupt
 from loopback_ranks import finish, mlxq_command, run_commands, run_ranks, started_ranks
 from tiny_checkpoints import gpt2, llama, save, update_json
 
 import mlxq
 from mlxq.files.staging import staged_folder
 
-GPTQ = {"method": "gptq", "calibration_tokens": 1024}
-
-
-class Interrupter(mlxq.Listener):
-    def __init__(self, after):
-        self.after, self.notes, self.quantized = after, [], 0
-
-    def note(self, message):
-        self.notes.append(message)
-
-    def progress(self, task, done, total):
-        self.quantized += task == "Quantizing"
-        if task == "Quantizing" and done == self.after:
-            raise KeyboardInterrupt
-
-
-def interrupt(source, out, after, **options):
-    with pytest.raises(KeyboardInterrupt):
-        mlxq.convert(source, out, listener=Interrupter(after), **options)
-
-
-def test_a_stopped_gptq_run_resumes_to_the_same_files(source, out, tmp_path):
-    interrupt(source, out, 6, **GPTQ)
-    assert not out.exists()
-    mlxq.convert(source, out, listener=(second := Interrupter(None)), **GPTQ)
-    assert (second.notes, second.quantized) == (["Resuming: 6 of 16 layers are done."], 10)
-    whole = mlxq.convert(source, tmp_path / "whole", **GPTQ)
-    assert weight_bytes(out) == weight_bytes(whole)
-    assert layers(out) == layers(whole)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source", "whole"]
-
-
-@pytest.mark.parametrize("change", ["flags", "source", "lost weights"])
-def test_work_that_no_longer_holds_is_done_again(source, out, change):
-    interrupt(source, out, 6, **GPTQ)
-    if change == "source":
-        (source / "model.safetensors").touch()
-    if change == "lost weights":
-        next(out.parent.glob(".out.partial/*/model.safetensors")).write_bytes(b"")
-    second = Interrupter(None)
-    mlxq.convert(source, out, bits=5 if change == "flags" else 4, listener=second, **GPTQ)
-    assert second.quantized == 16
-
 
 def test_force_keeps_the_old_model_until_the_new_is_whole(source, out):
     mlxq.convert(source, out, method="rtn")
     before = snapshot(out.parent)
-    interrupt(source, out, 9, bits=8, force=True)
+    interrupt(source, out, 9, bits=8, force=True, method="rtn")
     assert snapshot(out.parent) == before
 
 
@@ -129,17 +86,18 @@ def test_ranks_that_disagree_write_nothing(source, out):
     assert list(out.parent.iterdir()) == [source]
 
 
-def test_when_a_rank_dies_the_other_fails_and_leaves_nothing(source, out):
+def test_when_a_rank_dies_the_other_fails_and_publishes_nothing(source, out):
     command = mlxq_command("convert", source, "-o", out, "--method", "gptq")
     with started_ranks([command] * 2) as (first, second):
-        while first.poll() is None and not any(out.parent.glob(".out.partial/*/*")):
+        while first.poll() is None and not any(out.parent.glob(".out.partial/*/new/*")):
             pass
         second.kill()
         result = finish(first)
     assert result.returncode == 1
     assert "another rank" in result.stderr
     assert "Traceback" not in result.stderr
-    assert list(out.parent.iterdir()) == [source]
+    assert not out.exists()
+    assert out.with_name(".out.partial").exists() == ("is kept" in result.stderr)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Metal does not survive a fork")
@@ -147,18 +105,6 @@ def test_kills_at_random_moments_lose_nothing(source, tmp_path):
     script = Path(__file__).with_name("killer.py")
     result = finish(subprocess.Popen([sys.executable, script, source, tmp_path / "work", "4"]), 600)
     assert result.returncode == 0
-
-
-def test_a_full_disk_keeps_the_work_of_gptq(source, out, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr("mlxq.conversion.convert.write_report", full)
-        with pytest.raises(mlxq.MlxqError, match="No space left"):
-            mlxq.convert(source, out, **GPTQ)
-    mlxq.convert(source, out, listener=(second := Interrupter(None)), **GPTQ)
-    assert second.quantized == 0
 
 
 @pytest.mark.parametrize(
@@ -179,3 +125,11 @@ def test_a_fault_that_would_show_only_in_chat_is_warned_of(
     (warning,) = listener.warnings
     assert cause in warning
     assert str(source) in warning
+
+
+def test_additional_chat_templates_come_along(source, out):
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("{{ messages }}")
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    mlxq.convert(source, out, calibration_tokens=256)
+    assert (out / "additional_chat_templates/tool_use.jinja").read_text() == "{{ messages }}"

@@ -10,6 +10,11 @@ from tiny_checkpoints import gpt2, llama, save, write_tokenizer
 SIZES = {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"intermediate_size": 64, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}  # fmt: skip
 ARCHITECTURES = {
     "llama": {"rope_theta": 5e5},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
@@ -23,6 +28,8 @@ ARCHITECTURES = {
     "qwen3_moe": EXPERTS | {"head_dim": 16},
     "olmoe": EXPERTS,
     "mamba": {},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "block_dim": 64},
 }
 
