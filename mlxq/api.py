@@ -1,21 +1,25 @@
 """`mlxq.convert`: the convert command, for Python."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mlxq.arguments import public, user_path
 from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import SourceOptions
+from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.sizes import parse_size
 
 PathName = str | os.PathLike[str]
 
 
+@public
 def convert(
     source: PathName,
     output: PathName | None = None,
@@ -61,7 +65,7 @@ def convert(
         revision=revision,
         config=_path(config),
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-        settings=settings or {},
+        settings=_as_json(settings or {}),
         adapter=_path(adapter),
         base=None if base is None else os.fspath(base),
         trust_remote_code=trust_remote_code,
@@ -71,4 +75,11 @@ def convert(
 
 
 def _path(name: PathName | None) -> Path | None:
-    return None if name is None else Path(name).expanduser()
+    return None if name is None else user_path(name)
+
+
+def _as_json(settings: Mapping[str, Any]) -> Any:
+    try:
+        return json.loads(json.dumps(dict(settings)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MlxqError(f"settings must hold what config.json can: {error}.") from None

@@ -13,7 +13,8 @@ import numpy as np
 from mlxq.cpu import matmul as blas
 from mlxq.cpu.arrays import Floats, floats, output, view, widen
 from mlxq.cpu.backend import kernels, on_cpu
-from mlxq.errors import MlxqError
+from mlxq.errors import system_faults
+from mlxq.patches import ProcessWide
 
 CACHE_BYTES = 2**28  # of freed buffers: by default MLX keeps too few on a CPU, and all on Metal
 LONGEST_PRODUCT = 2 * 10**11  # operations in one command; macOS ends GPU work that runs long
@@ -71,21 +72,20 @@ def array_values() -> int:
     return min(_ARRAY_VALUES, largest_buffer() // 4, working_set() // 4 // _ARRAYS_IN_WORKING_SET)
 
 
+@ProcessWide
+def _bounded_cache() -> Iterator[None]:
+    before = mx.set_cache_limit(CACHE_BYTES)
+    yield
+    mx.set_cache_limit(before)
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Compute with true float32 products and a bounded cache, and report the device's faults."""
-    before = mx.set_cache_limit(CACHE_BYTES)
     try:
-        with mx.config.scoped_update(MLX_ENABLE_TF32=0):
+        with system_faults(), _bounded_cache, mx.config.scoped_update(MLX_ENABLE_TF32=0):
             yield
-    except MemoryError as error:
-        raise MlxqError("The machine ran out of memory.") from error
-    except RuntimeError as error:
-        if not str(error).startswith("["):  # MLX names the failing part: [metal::malloc] ...
-            raise
-        raise MlxqError(f"MLX failed, perhaps for lack of memory: {error}") from error
     finally:
-        mx.set_cache_limit(before)
         mx.clear_cache()
 
 

@@ -1,5 +1,8 @@
 """The one error type that mlxq raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MlxqError(Exception):
     """A fault that the user can act on. The message names the file and the cause."""
@@ -11,3 +14,19 @@ class DamagedModel(MlxqError):
 
 # What MLX and a model's class raise when a config is inconsistent, or the GPU runs out.
 MODEL_FAULTS = (ValueError, TypeError, AttributeError, IndexError, RuntimeError)
+
+
+@contextmanager
+def system_faults() -> Iterator[None]:
+    """Raise MlxqError for a fault of the disk, the memory or the GPU."""
+    try:
+        yield
+    except OSError as error:
+        named = error.filename is not None
+        raise MlxqError(f"{error.filename}: {error.strerror}." if named else str(error)) from error
+    except MemoryError as error:
+        raise MlxqError("The machine ran out of memory.") from error
+    except RuntimeError as error:
+        if not str(error).startswith("["):  # MLX names the failing part: [metal::malloc] ...
+            raise
+        raise MlxqError(f"MLX failed, perhaps for lack of memory: {error}") from error

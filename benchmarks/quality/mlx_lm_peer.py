@@ -28,7 +28,7 @@ def quantize(method: str, source: str, output: str, windows: str) -> None:
     import mlx.core as mx
     import mlx_lm.utils
 
-    from mlxq.cpu.swap import fast_ops
+    from mlxq.cpu.fast_ops import fast_ops
 
     peer = importlib.import_module(f"mlx_lm.quant.{method}")
     model, tokenizer, config = mlx_lm.utils.load(source, return_config=True)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from transformers import CONFIG_MAPPING
 from transformers.utils import logging
 
 from mlxq.converters.architectures.class_sources import used_by_transformers
+from mlxq.patches import ProcessWide
 
 # They say how to run or load the model, not what it computes; some start work when set.
 _NOT_SHOWN = {
@@ -58,18 +58,16 @@ def language_config_class(config: Mapping[str, Any]) -> Any:
 def resolve(config_class: Any, section: Mapping[str, Any]) -> Resolved:
     """Raises whatever transformers does for a config that it rejects."""
     shown = {key: copy.deepcopy(value) for key, value in section.items() if key not in _NOT_SHOWN}
-    with _without_logs():
+    with _without_logs:
         config = config_class(**shown)
     values = {k: v for k, v in config.to_dict().items() if k not in _NOT_SHOWN}
     aliases = {a: values[name] for a, name in config.attribute_map.items() if name in values}
     return Resolved(config_class, values | aliases)
 
 
-@contextmanager
+@ProcessWide
 def _without_logs() -> Iterator[None]:
     level = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
+    yield
+    logging.set_verbosity(level)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from mlxq.cli.console import say
-from mlxq.errors import MlxqError
+from mlxq.errors import MlxqError, system_faults
 from mlxq.version import __version__
 
 COMMANDS = ("convert", "generate", "chat", "inspect", "report", "eval", "export", "upload", "bench")
@@ -43,15 +43,12 @@ def _options(
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status."""
     try:
-        app(arguments, prog_name="mlxq")
+        with system_faults():
+            app(arguments, prog_name="mlxq")
     except SystemExit as stop:
         return int(stop.code or 0)
     except MlxqError as error:
         say(f"error: {error}")
-    except OSError as error:
-        say(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
-    except MemoryError:
-        say("error: out of memory.")
     return 1
 
 

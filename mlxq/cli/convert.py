@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from mlxq.arguments import user_path
 from mlxq.cli import source_flags as flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.errors import MlxqError
@@ -96,12 +97,12 @@ def command(
         max_size=None if max_size is None else parse_size(max_size),
         layers=layers,
         dtype=dtype and dtype.lower(),
-        calibration=calibration and calibration.expanduser(),
+        calibration=calibration and user_path(calibration),
         calibration_tokens=calibration_tokens,
     )
     settings = flags.parse_settings(setting)
     options = SourceOptions(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
-    output = output and output.expanduser()
+    output = output and user_path(output)
     request = Request(source or hf_path or "", output, recipe, options, force)
     with ConsoleListener() as listener:
         if recipe.has_budget and (bits or group_size):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mlxq.arguments import user_path
 from mlxq.cli.console import ConsoleListener, printable
 from mlxq.sizes import format_size
 
@@ -26,7 +27,7 @@ def command(
     from mlxq.upload.upload import upload_folder
 
     with ConsoleListener() as listener:
-        upload = upload_folder(model.expanduser(), repo, private, dry_run, listener)
+        upload = upload_folder(user_path(model), repo, private, dry_run, listener)
     print_upload(upload)
 
 

@@ -23,6 +23,7 @@ from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
 from mlxq.files.staging import check_free_space, staged_folder
+from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.ranks import Ranks, join_ranks
@@ -105,9 +106,7 @@ def _journal_key(job: Job, sources: list[Path]) -> str:
 
 def _write_side_files(job: Job, folder: Path) -> None:
     """Write the config and the source's small files, before the work that takes long."""
-    for name, data in job.checkpoint.files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(data)
+    write_files(folder, job.checkpoint.files)
     config = json.dumps(dict(sorted(job.plan.config().items())), indent=2)
     (folder / "config.json").write_text(config + "\n", encoding="utf-8")
 

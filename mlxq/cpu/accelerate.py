@@ -9,8 +9,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlxq.cpu import backend
 from mlxq.cpu.decoder import Decoder, can_decode
 from mlxq.cpu.decoder_cache import DecoderCache
+from mlxq.cpu.fast_ops import fast_ops
 from mlxq.cpu.layers import TiledEmbedding, TiledLayer, swap_layers
-from mlxq.cpu.swap import fast_ops
 
 _HEAD_NAMES = ("lm_head", "embed_out", "output_head")
 

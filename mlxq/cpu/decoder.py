@@ -11,8 +11,8 @@ from mlx_lm.models import llama, qwen2, qwen3, rope_utils
 from mlxq.cpu import backend
 from mlxq.cpu.arrays import Floats, floats, output
 from mlxq.cpu.decoder_cache import DecoderCache
+from mlxq.cpu.fast_ops import fast_ops
 from mlxq.cpu.layers import TiledLayer
-from mlxq.cpu.swap import fast_ops
 from mlxq.cpu.tiles import look_up
 
 _FAMILIES = (llama, qwen2, qwen3)

@@ -12,6 +12,7 @@ from mlxq.converters.pieces import spans
 from mlxq.cpu.arrays import view
 from mlxq.export.huggingface_names import in_transformers_form
 from mlxq.files.shards import ShardWriter, TensorSpec, dtype_name, shard_bytes
+from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener
 from mlxq.network.build import Network
 
@@ -39,9 +40,7 @@ class Writer:
                 shards.write(name, view(tensor.read(span)))
             self._listener.progress("Writing", done, len(self._tensors))
         shards.finish()
-        for name, data in self._files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(data)
+        write_files(folder, self._files)
 
 
 def _in_one_float_type(network: Network) -> Network:

@@ -1,6 +1,7 @@
 """Text and JSON as people save them: with a BOM, CRLF or UTF-16."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,12 @@ def read_bytes(path: Path) -> bytes:
     if len(data) > limits.TEXT_FILE_BYTES:
         raise MlxqError(f"{path} is over the limit of {format_size(limits.TEXT_FILE_BYTES)}.")
     return data
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def decode_text(data: bytes, name: Path | str) -> str:

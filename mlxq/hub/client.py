@@ -16,6 +16,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.patches import ProcessWide
 
 T = TypeVar("T")
 
@@ -27,16 +28,27 @@ _PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)  # 412: someone else com
 _STATUS_IN_TEXT = re.compile(r"HTTP status \w+ error \((\d{3})")  # hf_xet gives only words
 
 
-@contextmanager
-def explained(advice: Callable[[Exception], str]) -> Iterator[None]:
-    """Turn the client's failures into `advice`, and silence its log, which holds signed URLs."""
+@ProcessWide
+def _silenced() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="huggingface_hub")
         for handler in logging.getLogger("huggingface_hub").handlers:
             handler.addFilter(_never)
             stack.callback(handler.removeFilter, _never)
-        stack.enter_context(progress_bars(True))
+        yield
+
+
+@ProcessWide
+def _without_bars() -> Iterator[None]:
+    with disable_progress_bars():
+        yield
+
+
+@contextmanager
+def explained(advice: Callable[[Exception], str]) -> Iterator[None]:
+    """Turn the client's failures into `advice`, and silence its log, which holds signed URLs."""
+    with _silenced, progress_bars(True):
         try:
             yield
         except MlxqError:
@@ -47,7 +59,7 @@ def explained(advice: Callable[[Exception], str]) -> Iterator[None]:
 
 def progress_bars(wanted: bool) -> AbstractContextManager[object]:
     """The client draws its own, which belong only on a terminal."""
-    return nullcontext() if wanted and sys.stderr.isatty() else disable_progress_bars()
+    return nullcontext() if wanted and sys.stderr.isatty() else _without_bars
 
 
 def files_in(repo: str, commit: str | None) -> dict[str, RepoFile]:

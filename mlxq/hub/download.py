@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlxq.arguments import user_path
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 
@@ -42,7 +43,7 @@ def _existing(name: str) -> Path | None:
     if not name:
         raise MlxqError("The model's name is empty. Give a folder, a file or a Hub id.")
     try:
-        path = Path(name) if Path(name).exists() else Path(name).expanduser()
+        path = Path(name) if Path(name).exists() else user_path(name)
         if path.is_symlink() and not path.exists():
             raise MlxqError(f"{name} is a link to {path.readlink()}, which does not exist.")
         return path if path.exists() else None

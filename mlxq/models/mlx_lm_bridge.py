@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,6 +16,7 @@ from mlx_lm.models import gated_delta, switch_layers
 from mlxq import models
 from mlxq.errors import MlxqError
 from mlxq.models.config_values import check_values
+from mlxq.patches import patched
 
 ModelClasses = tuple[Callable[[Any], nn.Module], Any]  # Model and ModelArgs
 
@@ -86,23 +86,17 @@ def experts_in_token_order() -> AbstractContextManager[Any]:
         order = mx.arange(indices.size)
         return x.flatten(0, -3)[order // indices.shape[-1]], indices.flatten(), order
 
-    return mock.patch.object(switch_layers, "_gather_sort", unsorted)
+    return patched((switch_layers, "_gather_sort", unsorted))
 
 
 def delta_rule_replaced(rule: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Have `rule` compute linear attention wherever mlx-lm would not use its Metal kernel."""
-    return mock.patch.object(gated_delta, "gated_delta_ops", rule)
+    return patched((gated_delta, "gated_delta_ops", rule))
 
 
 def queries_watched(watch: Callable[[mx.array], None]) -> AbstractContextManager[Any]:
     """Show `watch` the queries of each attention, [windows, heads, length, width]."""
-    attend = mx.fast.scaled_dot_product_attention
-
-    def attention(queries: mx.array, *arguments: Any, **keywords: Any) -> mx.array:
-        watch(queries)
-        return attend(queries, *arguments, **keywords)
-
-    return mock.patch.object(mx.fast, "scaled_dot_product_attention", attention)
+    return patched((mx.fast, "scaled_dot_product_attention", lambda q, *_, **__: watch(q)))
 
 
 def layer_with_same_inputs(name: str) -> str | None:

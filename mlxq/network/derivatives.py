@@ -1,22 +1,22 @@
 """Layers and attention with derivatives that keep no weight and, on a CPU, run on BLAS."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
-from unittest import mock
 
 import mlx.core as mx
 
 from mlxq.cpu import matmul
 from mlxq.cpu.arrays import view
 from mlxq.cpu.backend import on_cpu
+from mlxq.cpu.fast_ops import no_compiler
 from mlxq.models.mlx_lm_bridge import delta_rule_replaced
 from mlxq.network.delta_rule import chunked_delta_rule
 from mlxq.network.layers import Call
 from mlxq.network.products import expert_products, linear_vjp
+from mlxq.patches import patched
 
 Visit = Callable[[Call, mx.array], None]  # shown a call of a layer, and the gradient at its output
 
@@ -62,20 +62,13 @@ def differentiable_ops() -> Iterator[None]:
 
 @contextmanager
 def _attention_on_blas() -> Iterator[None]:
-    original = mx.fast.scaled_dot_product_attention
-
-    def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+    def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array | None:
         if options.get("sinks") is not None or not q.ndim == k.ndim == v.ndim == 4:
-            return original(q, k, v, **options)
+            return None
         return _attention(q * options["scale"], k, v, options.get("mask"))
 
-    mx.disable_compile()  # on a CPU it runs a C++ compiler
-    try:
-        with mock.patch.object(mx.fast, "scaled_dot_product_attention", attention):
-            yield
-    finally:
-        if "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()
+    with no_compiler, patched((mx.fast, "scaled_dot_product_attention", attention)):
+        yield
 
 
 def _attention(q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None) -> mx.array:

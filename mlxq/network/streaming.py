@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_unflatten
 
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.cpu.swap import fast_ops
+from mlxq.cpu.fast_ops import fast_ops
 from mlxq.device import array_values
 from mlxq.errors import MODEL_FAULTS, MlxqError
 from mlxq.models.mlx_lm_bridge import delta_rule_replaced, experts_in_token_order
@@ -23,7 +23,7 @@ from mlxq.text.windows import Windows
 
 _BATCH_TOKENS = 2048  # enough that reading a weight takes little time beside using it
 _READ_AHEAD_BYTES = 2**29
-_PASSES_ON = ("mlx.", "numpy.", "mlxq.cpu.swap")  # modules that only hand a caller's fault on
+_PASSES_ON = ("mlx.", "numpy.", "mlxq.patches")  # modules that only hand a caller's fault on
 
 
 class ReachedHead(Exception):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Unpack
 
+from mlxq.arguments import public
 from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -19,6 +20,7 @@ from mlxq.runtime.text_stream import Detokenizer, StopFilter
 from mlxq.runtime.wired_memory import wired_memory
 
 
+@public
 def generate(
     model: LoadedModel,
     prompt: str,
@@ -31,11 +33,13 @@ def generate(
     """The model's answer to `prompt`, or with `raw` or no chat template, its continuation.
 
     The `options` are those of `mlxq generate`: max_tokens, temp, top_p, top_k, min_p,
-    repetition_penalty, seed, stop and lookup.
+    repetition_penalty, seed, stop and lookup. Threads that share a model take turns.
     """
-    encoded = encode_prompt(model.tokenizer, prompt, system_prompt, raw)
-    generation = Generation(model, encoded, GenerationOptions(**options), listener or Listener())
-    text = "".join(generation.pieces())
+    chosen = GenerationOptions(**options)
+    with model.turn:
+        encoded = encode_prompt(model.tokenizer, prompt, system_prompt, raw)
+        generation = Generation(model, encoded, chosen, listener or Listener())
+        text = "".join(generation.pieces())
     generation.warn_past_context()
     return text
 

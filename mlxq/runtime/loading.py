@@ -7,6 +7,7 @@ import os
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxq.arguments import public
 from mlxq.cpu import backend
 from mlxq.cpu.accelerate import accelerate
 from mlxq.errors import MlxqError
@@ -20,6 +21,7 @@ from mlxq.runtime.speculation import check_draft
 from mlxq.text.tokenizer import load_folder_tokenizer
 
 
+@public
 def load(
     model: str | os.PathLike[str],
     *,

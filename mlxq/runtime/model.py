@@ -1,6 +1,8 @@
 """A model that is ready to generate."""
 
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,3 +24,5 @@ class LoadedModel:
     new_context: Callable[[], Context] = field(repr=False)
     samples_on_device: bool  # the next step can be queued before this one's token is read
     draft: "LoadedModel | None" = None
+    # Held while it generates: a network keeps state between steps, such as its RoPE tables.
+    turn: AbstractContextManager[Any] = field(default_factory=threading.RLock, repr=False)

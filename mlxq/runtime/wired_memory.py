@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.listener import Listener
+from mlxq.patches import ProcessWide
 from mlxq.sizes import format_size
 
 
@@ -22,9 +23,13 @@ def wired_memory(listener: Listener) -> Iterator[None]:
             f"The model takes {format_size(mx.get_active_memory())} of the "
             f"{format_size(recommended)} that macOS gives the GPU, so it may run slowly."
         )
-    previous = mx.set_wired_limit(recommended)
-    try:
+    with _wired:
         yield
-    finally:
-        mx.synchronize()  # the limit must not change under a step that is still queued
-        mx.set_wired_limit(previous)
+
+
+@ProcessWide
+def _wired() -> Iterator[None]:
+    previous = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+    yield
+    mx.synchronize()  # the limit must not change under a step that is still queued
+    mx.set_wired_limit(previous)

@@ -5,13 +5,13 @@ import functools
 import importlib
 import json
 import re
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlxq.errors import MlxqError
+from mlxq.files.scratch import scratch_folder
 from mlxq.files.textfiles import decode_text, parse_json, read_bytes
 
 Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
@@ -192,19 +192,14 @@ def _load_backend(
 
     # Only the keys that choose a tokenizer class: transformers validates any others that it sees.
     chosen_by = ("model_type", "model_name", "tokenizer_class", "transformers_version")
-    with tempfile.TemporaryDirectory(prefix="mlxq-tokenizer-") as temporary:
-        folder = Path(temporary)
-        for file, data in files.items():
-            (folder / file).write_bytes(data)
-        (folder / "config.json").write_text(
-            json.dumps({key: config[key] for key in chosen_by if key in config})
-        )
+    choice = json.dumps({key: config[key] for key in chosen_by if key in config})
+    with scratch_folder({**files, "config.json": choice.encode()}) as folder:
         try:
             backend = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trust_remote_code, local_files_only=True
             )
         except Exception as error:  # the Rust tokenizers raise a bare Exception
-            raise MlxqError(_why_not_loaded(str(error).replace(temporary, name), name)) from error
+            raise MlxqError(_why_not_loaded(str(error).replace(str(folder), name), name)) from error
     if len(backend) <= len(backend.added_tokens_decoder):
         raise MlxqError(f"The tokenizer of {name} has no vocabulary: one of its files is missing.")
     return backend

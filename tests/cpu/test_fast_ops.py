@@ -7,7 +7,7 @@ import pytest
 from mlx_lm.models import llama, switch_layers
 
 from mlxq.cpu import matmul, ops, twins
-from mlxq.cpu.swap import fast_ops
+from mlxq.cpu.fast_ops import fast_ops
 
 
 def normal(*shape, seed=0):
