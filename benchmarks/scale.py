@@ -1,9 +1,8 @@
 """The time and memory of conversion, beside mlx-lm in the same run.
 
-    python -m benchmarks.scale [--work DIR] [--parts time gptq depth ranks 7b]
+    python -m benchmarks.scale [--work DIR] [--parts time gptq depth ranks]
 
 Every figure is of a whole command in a new process: wall time, and peak resident memory.
-The 7b part needs 18 GB of disk.
 """
 
 import argparse
@@ -125,16 +124,7 @@ def ranks(work: Path) -> None:
     print(f"Two ranks on loopback: {'the same' if len(texts) == 1 else 'DIFFERENT'} greedy text")
 
 
-def seven_billion(work: Path) -> None:
-    source = synthetic(work / "llama-7b", 4096, 32)
-    size = (source / "consolidated.00.pth").stat().st_size / 1e9
-    converted = convert(source, work / "llama-7b-4bit")
-    print(f"Llama-2-7B's shapes, a .pth of {size:.1f} GB: {converted}\n{converted.out}")
-    generated = run(MLXQ, "generate", work / "llama-7b-4bit", "--prompt", "Hello", "-m", 16)
-    print(f"Generating 16 tokens: {generated}: {generated.out!r}")
-
-
-PARTS = {"time": beside_mlx_lm, "gptq": gptq, "depth": depth, "ranks": ranks, "7b": seven_billion}
+PARTS = {"time": beside_mlx_lm, "gptq": gptq, "depth": depth, "ranks": ranks}
 
 
 def main() -> None:

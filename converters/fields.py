@@ -4,7 +4,9 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from mlxq import limits
 from mlxq.converters.source_files import Source
@@ -19,54 +21,40 @@ class Fields:
     file: Path
 
     def count(self, key: str, default: int | None = None, most: int = limits.CONFIG_NUMBER) -> int:
-        value = self._get(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self._wrong(key, f"a whole number from 1 to {most:,}")
-        return value
+        kind = Annotated[int, msgspec.Meta(gt=0, le=most)]
+        return int(self._get(key, default, kind, f"a whole number from 1 to {most:,}"))
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise self._wrong(key, "a positive number")
-        return float(value)
+        kind = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+        return float(self._get(key, default, kind, "a positive number"))
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        if not isinstance(value, bool):
-            raise self._wrong(key, "true or false")
-        return value
+        return bool(self._get(key, default, bool, "true or false"))
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self._get(key, default)
-        if not isinstance(value, str) or any("\ud800" <= c <= "\udfff" for c in value):
-            raise self._wrong(key, "text")
-        return value
+        kind = Annotated[str, msgspec.Meta(pattern=r"^[^\ud800-\udfff]*\Z")]
+        return str(self._get(key, default, kind, "text"))
 
     def inner(self, key: str, default: dict[str, Any] | None = None) -> "Fields":
-        value = self._get(key, default)
-        if not isinstance(value, dict):
-            raise self._wrong(key, "an object")
-        return Fields(value, self.file)
+        return Fields(self._get(key, default, dict, "an object"), self.file)
 
     def each(self, key: str, default: list[Any] | None = None) -> list["Fields"]:
-        value = self._get(key, default)
-        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-            raise self._wrong(key, "a list of objects")
-        if len(value) > limits.TENSOR_COUNT:
+        items = self._get(key, default, list[dict[Any, Any]], "a list of objects")
+        if len(items) > limits.TENSOR_COUNT:
             raise MlxqError(f"{self.file} is over the limit of {limits.TENSOR_COUNT:,} tensors.")
-        return [Fields(item, self.file) for item in value]
+        return [Fields(item, self.file) for item in items]
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def _get(self, key: str, default: Any) -> Any:
-        if not self.has(key) and default is None:
+    def _get(self, key: str, default: Any, kind: Any, wanted: str) -> Any:
+        if (value := self.values[key] if self.has(key) else default) is None:
             raise MlxqError(f"{self.file} lacks {key}.")
-        return self.values[key] if self.has(key) else default
-
-    def _wrong(self, key: str, wanted: str) -> MlxqError:
-        found = json.dumps(self.values.get(key), default=lambda _: "...", skipkeys=True)[:60]
-        return MlxqError(f"{self.file}: {key} must be {wanted}, not {found}.")
+        try:
+            return msgspec.convert(value, kind)
+        except (msgspec.ValidationError, OverflowError):
+            found = json.dumps(value, default=lambda _: "...", skipkeys=True)[:60]
+            raise MlxqError(f"{self.file}: {key} must be {wanted}, not {found}.") from None
 
 
 def refuse_config(source: Source) -> None:

@@ -1,13 +1,15 @@
 """Which files of a Hub repository a source needs. Repositories often hold a model several times."""
 
-from mlxq.converters.containers import side_files
-from mlxq.converters.containers.weight_files import (
-    INDEX_SUFFIX,
-    USUAL_NAMES,
-    could_be_weights,
+from mlxq.converters.containers.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights
+from mlxq.converters.quantized.expand import SETTINGS_FILES
+from mlxq.files.mlx_folder import (
+    CARD,
+    CONFIG,
+    GENERATION_CONFIG,
+    is_licence_file,
+    is_tokenizer_file,
     read_index,
 )
-from mlxq.converters.quantized.expand import SETTINGS_FILES
 from mlxq.hub.download import Located, locate
 from mlxq.listener import Listener
 
@@ -41,9 +43,9 @@ def locate_tokenizer(name: str, with_code: bool, listener: Listener) -> Located:
 
 def _is_small_file(name: str) -> bool:
     return (
-        name in ("config.json", side_files.GENERATION_CONFIG, side_files.CARD, *SETTINGS_FILES)
-        or side_files.is_tokenizer_file(name)
-        or side_files.is_licence_file(name)
+        name in (CONFIG, GENERATION_CONFIG, CARD, *SETTINGS_FILES)
+        or is_tokenizer_file(name)
+        or is_licence_file(name)
     )
 
 

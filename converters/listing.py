@@ -11,7 +11,7 @@ from mlxq import limits
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.containers.safetensors_file import is_safetensors, read_safetensors
 from mlxq.converters.containers.torch_file import is_torch, read_torch, state_dict_in
-from mlxq.converters.containers.weight_files import INDEX_SUFFIX, file_inside
+from mlxq.converters.containers.weight_files import INDEX_SUFFIX
 from mlxq.converters.formats import (
     int8_manifest,
     meta_layout,
@@ -22,9 +22,10 @@ from mlxq.converters.formats import (
 )
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, entries_of, missing_layers
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import file_inside
 from mlxq.files.textfiles import parse_json, read_text
+from mlxq.wording import listed
 
 _MARK = re.compile(r'["“](weight_map|metadata|key|charset|tensors|dims)["”]\s*:')
 # What a page puts around each line of a file: table cells, and the line's number.

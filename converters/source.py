@@ -19,9 +19,13 @@ from mlxq.converters.formats import (
     weight_manifest,
 )
 from mlxq.converters.source_files import Source
-from mlxq.converters.wording import listed
+from mlxq.converters.survey import Survey
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import (
+    is_vocabulary_file,
+)
 from mlxq.listener import Listener
+from mlxq.wording import listed
 
 
 class Format(Protocol):
@@ -60,7 +64,7 @@ def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> 
 
 
 def require_tokenizer(source: Source, checkpoint: Checkpoint) -> None:
-    if not any(map(side_files.is_vocabulary_file, checkpoint.files)):
+    if not any(map(is_vocabulary_file, checkpoint.files)):
         raise MlxqError(
             f"{source.tokenizer or source.folder} has no tokenizer, such as tokenizer.json or "
             "tokenizer.model. Give one with --tokenizer FILE, FOLDER or HUB_ID."
@@ -85,7 +89,7 @@ def find_source(source: str, options: SourceOptions, listener: Listener) -> Sour
 
 def read_source(source: Source) -> Checkpoint:
     """The checkpoint in a source, with or without a tokenizer."""
-    reader = next((format_ for format_ in FORMATS if format_.recognises(source)), None)
+    reader = _reader_of(source)
     if reader is None:
         if not source.path.is_dir():
             refuse_placeholder(source.path)
@@ -106,3 +110,13 @@ def read_source(source: Source) -> Checkpoint:
     checkpoint = reader.read(source)
     files = side_files.licence_files(source.folder) | dict(checkpoint.files)
     return replace(checkpoint, files=files)
+
+
+def own_survey(source: Source) -> Survey | None:
+    """Return what a format that describes itself says it holds, without reading it whole."""
+    reader = _reader_of(source)
+    return reader.survey(source) if reader is not None and hasattr(reader, "survey") else None
+
+
+def _reader_of(source: Source) -> Format | None:
+    return next((format_ for format_ in FORMATS if format_.recognises(source)), None)

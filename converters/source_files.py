@@ -12,6 +12,10 @@ from mlxq.converters.checkpoint import Checkpoint, LazyTensor, Origin, SourceOpt
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.weight_files import Weights, read_weights
 from mlxq.converters.tokenizers.conversion import convert_tokenizer
+from mlxq.files.mlx_folder import (
+    CONFIG,
+    GENERATION_CONFIG,
+)
 from mlxq.files.textfiles import read_json_object
 from mlxq.listener import Listener
 
@@ -32,7 +36,7 @@ class Source:
 
     @property
     def config_file(self) -> Path:
-        return self.options.config or self.folder / "config.json"
+        return self.options.config or self.folder / CONFIG
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -67,7 +71,7 @@ class Source:
         if self.options.trust_remote_code and place.is_dir():
             settings = json.loads(files.get("tokenizer_config.json", "{}"))
             files |= side_files.code_files(place, settings, place / "tokenizer_config.json")
-        if os.path.lexists(path := self.folder / side_files.GENERATION_CONFIG):
+        if os.path.lexists(path := self.folder / GENERATION_CONFIG):
             files[path.name] = side_files.readable(path)
         return files
 

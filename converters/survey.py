@@ -1,6 +1,5 @@
 """What a source holds and lacks, as far as can be told even when it cannot be converted."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,8 +7,8 @@ from typing import Any
 
 from mlxq import limits
 from mlxq.converters.checkpoint import LazyTensor
-
-_LAYER_NUMBER = re.compile(r"(?:(?<=\.)|(?<=^layer))\d{1,6}(?=\.)")
+from mlxq.files.shards import dtype_name
+from mlxq.layer_names import BLOCK_NUMBER, block_number
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def entries_of(tensors: Mapping[str, LazyTensor], quantized: str | None = None) 
     return {
         name: Entry(
             tensor.shape,
-            tensor.stored_as or str(tensor.dtype).rpartition(".")[2],
+            tensor.stored_as or dtype_name(tensor.dtype),
             tensor,
             quantized if tensor.stored_as else None,
         )
@@ -46,15 +45,8 @@ def entries_of(tensors: Mapping[str, LazyTensor], quantized: str | None = None) 
     }
 
 
-def split_layer(name: str) -> tuple[str, int | None]:
-    """('layers.N.wq', 3) for 'layers.3.wq'; the name and None outside the layers."""
-    if match := _LAYER_NUMBER.search(name):
-        return f"{name[: match.start()]}N{name[match.end() :]}", int(match[0])
-    return name, None
-
-
 def layer_count(names: Iterable[str]) -> int:
-    layers = (split_layer(name)[1] for name in names)
+    layers = map(block_number, names)
     return 1 + max((layer for layer in layers if layer is not None), default=-1)
 
 
@@ -62,7 +54,7 @@ def missing_layers(names: Iterable[str]) -> tuple[str, ...]:
     """The layers that have no tensor at all, though a later one has."""
     stacks = defaultdict(set)
     for name in names:
-        if match := _LAYER_NUMBER.search(name):
+        if match := BLOCK_NUMBER.search(name):
             stacks[name[: match.start()]].add(int(match[0]))
     stack, present = max(stacks.items(), key=lambda item: len(item[1]), default=("", {0}))
     last = min(max(present), limits.LAYER_COUNT)
@@ -74,7 +66,7 @@ def folded(names: Iterable[str]) -> list[str]:
     kinds: dict[tuple[str, str], list[int]] = defaultdict(list)
     alone = []
     for name in names:
-        if match := _LAYER_NUMBER.search(name):
+        if match := BLOCK_NUMBER.search(name):
             kinds[name[: match.start()], name[match.end() :]].append(int(match[0]))
         else:
             alone.append(name)

@@ -9,7 +9,7 @@ from typing import Any
 from mlxq.arguments import public, user_path
 from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
-from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.recipe import Recipe, method_named
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
@@ -26,7 +26,7 @@ def convert(
     *,
     bits: int = Recipe.bits,
     group_size: int = Recipe.group_size,
-    method: str = Recipe.method,
+    method: str = Recipe.method.name,
     bpw: float | None = None,
     max_size: int | str | None = None,
     layers: Mapping[str, int | None] | None = None,
@@ -53,7 +53,7 @@ def convert(
         quantize=quantize,
         bits=bits,
         group_size=group_size,
-        method=method,
+        method=method_named(method),
         bpw=bpw,
         max_size=parse_size(max_size) if isinstance(max_size, str) else max_size,
         layers=layers or {},

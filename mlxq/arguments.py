@@ -16,7 +16,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # NumPy's numbers do as well as Python's, and None, 0 or 1 as a flag.
-_ALIKE = {int: numbers.Integral, float: numbers.Real, bool: (SupportsInt, NoneType)}
+_ALIKE: dict[type, Any] = {
+    int: numbers.Integral,
+    float: numbers.Real,
+    bool: (SupportsInt, NoneType),
+}
 
 
 def public(function: Callable[P, R]) -> Callable[P, R]:
@@ -62,7 +66,7 @@ def _is_whole(value: object) -> bool:
 def _fits(value: Any, hint: Any) -> bool:
     kind, inner = get_origin(hint) or hint, get_args(hint)
     if kind in (Union, UnionType):
-        is_path = os.PathLike in map(get_origin, inner) and isinstance(value, str | os.PathLike)
+        is_path = os.PathLike[str] in inner and isinstance(value, str | os.PathLike)
         return "\0" not in str(value) if is_path else any(_fits(value, one) for one in inner)
     if kind is Mapping and isinstance(value, Mapping):
         return all(_fits(key, inner[0]) and _fits(item, inner[1]) for key, item in value.items())

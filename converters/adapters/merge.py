@@ -10,6 +10,7 @@ from mlxq.converters.containers import side_files
 from mlxq.converters.containers.weight_files import read_weights
 from mlxq.converters.fields import Fields
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import is_tokenizer_file, is_vocabulary_file
 from mlxq.files.textfiles import read_json_object
 from mlxq.listener import Listener
 
@@ -40,8 +41,8 @@ def with_adapter(checkpoint: Checkpoint, options: SourceOptions, listener: Liste
 def _with_tokenizer_of(folder: Path, checkpoint: Checkpoint, listener: Listener) -> Checkpoint:
     """Trainers save the tokenizer beside the adapter, with the tokens and template it learnt."""
     own = side_files.tokenizer_files(folder)
-    if not any(map(side_files.is_vocabulary_file, own)):
+    if not any(map(is_vocabulary_file, own)):
         return checkpoint
     listener.note(f"Tokenizer: the adapter's, from {folder}")
-    others = {n: f for n, f in checkpoint.files.items() if not side_files.is_tokenizer_file(n)}
+    others = {n: f for n, f in checkpoint.files.items() if not is_tokenizer_file(n)}
     return replace(checkpoint, files=others | own)

@@ -7,10 +7,10 @@ from mlxq.converters.architectures.sanitize import sanitized
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields
 from mlxq.converters.lazy_ops import transposed
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models.mlx_lm_bridge import build_model
+from mlxq.wording import listed
 
 
 def merge_mlx(

@@ -11,9 +11,9 @@ from mlxq.converters.architectures.tensor_names import Fitting, is_stored_transp
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields
 from mlxq.converters.lazy_ops import transposed
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.wording import listed
 
 Tensors = dict[str, LazyTensor]
 

@@ -1,7 +1,7 @@
 """Which config keys a model class reads, told from its source text.
 
 transformers' classes cannot be imported without PyTorch, and mlx-lm's declare some keys that they
-never use, so for both the text is the evidence.
+never use, so both are judged by their text. A test pins the verdict for every model type.
 """
 
 import dataclasses
@@ -46,7 +46,9 @@ def used_by_mlx(arguments_class: Any) -> set[str]:
 def used_by_transformers(config_class: type) -> set[str]:
     """Every attribute and quoted word in the network that belongs to a config class."""
     folder = Path(inspect.getfile(config_class)).parent
-    return set().union(*map(_words, folder.glob("modeling_*.py")))
+    # A few have only a config, and run on Llama's network.
+    files = [*folder.glob("modeling_*.py")] or [folder.with_name("llama") / "modeling_llama.py"]
+    return set().union(*map(_words, files))
 
 
 @cache

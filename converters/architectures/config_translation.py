@@ -4,6 +4,7 @@ mlx-lm's classes read the keys of the day that each was written, with defaults o
 pass over the rest. Here each key that a class takes gets the value that transformers would use.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ from mlxq.models.mlx_lm_bridge import build_model, decode_floats, encode_floats,
 
 Values = Mapping[str, Any]
 
+_ADVICE_TO_SET = re.compile(r"(?<=\.) [^.]*--set .*")  # a flag that not every command has
+
 # They describe a model's files, so no class declares them.
 _FILE_KEYS = {"model_type", "auto_map", "quantization", "quantization_config", "text_config"}
 
@@ -56,12 +59,34 @@ def translated(
         raise _invalid(config, where, error) from error  # a value of the wrong kind
 
 
+def mlx_folder_config(
+    config: Values, file: Path, listener: Listener, settings: Values | None = None
+) -> dict[str, Any]:
+    """Translate the config of an MLX folder, as the tool that made it may not have.
+
+    What would be refused in a source is a warning here, since stock mlx-lm runs the folder.
+    """
+    try:
+        rewritten = translated(config, file, listener, settings)
+    except MlxqError as error:
+        fault = _ADVICE_TO_SET.sub("", str(error))
+        try:
+            build_model(config)
+        except MlxqError:
+            raise MlxqError(fault) from error
+        listener.warn(f"The text may not be the original model's. {fault}")
+        return dict(config)
+    if "tie_word_embeddings" not in config:  # it has a head, or none, by the class's own default
+        rewritten.pop("tie_word_embeddings", None)
+    return rewritten
+
+
 def _translated(
     config: dict[str, Any], arguments_class: Any, where: str, listener: Listener, settings: Values
 ) -> dict[str, Any]:
     nested = isinstance(config.get("text_config"), dict)
     section = with_one_rope(config["text_config"] if nested else config, settings)
-    declared, read = _keys_of(arguments_class, section)
+    declared, read = keys_of(arguments_class, section)
     if resolved := _resolved(config, section, where):
         rope, section = (
             resolved.values.get("rope_parameters"),
@@ -88,7 +113,7 @@ def _translated(
     return encode_floats(result)
 
 
-def _keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]:
+def keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]:
     """The keys that the language model's class takes, and those of them that it uses."""
     declared = class_sources.declared_keys(arguments_class)
     if "text_config" in declared:
@@ -97,7 +122,7 @@ def _keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]
         except MlxqError:
             inner = arguments_class
         if class_sources.builds_on(arguments_class, inner):
-            return _keys_of(inner, section)
+            return keys_of(inner, section)
         declared = class_sources.text_config_keys(arguments_class) - {"text_config"}
     return declared, declared & class_sources.used_by_mlx(arguments_class)
 

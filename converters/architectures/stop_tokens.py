@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.converters.checkpoint import Checkpoint
-from mlxq.converters.containers.side_files import GENERATION_CONFIG
-from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.text.tokenizer import stated_stop_ids
 
 _KEY = "eos_token_id"
 
@@ -18,20 +17,7 @@ def with_stop_tokens(
     config: Mapping[str, Any], files: Mapping[str, bytes], config_file: Path
 ) -> dict[str, Any]:
     """`config` with every end token of its own, its text_config and the generation config."""
-    generation = json.loads(files.get(GENERATION_CONFIG, "{}"))
-    places = [
-        (config_file, config),
-        (config_file, config.get("text_config")),
-        (config_file.with_name(GENERATION_CONFIG), generation),
-    ]
-    found: list[int] = []
-    for file, section in places:
-        value = section.get(_KEY) if isinstance(section, dict) else None
-        ids = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(token) is int for token in ids):
-            raise MlxqError(f"{file}: {_KEY} must be a token's id or a list of ids.")
-        found += ids
-    if not (found := list(dict.fromkeys(found))):
+    if not (found := stated_stop_ids(config, files, config_file)):
         return dict(config)
     return {**config, _KEY: found if len(found) > 1 else found[0]}
 

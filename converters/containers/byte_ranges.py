@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from mlxq import limits
 from mlxq.converters.checkpoint import ALL, LazyTensor
-from mlxq.converters.containers import float8
 from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
+from mlxq.files.textfiles import refuse_failed_download
 from mlxq.sizes import format_size
 
 _READ_BYTES = 2**30  # macOS refuses a single read of 2 GB
@@ -42,8 +43,21 @@ def _narrowed(patterns: NDArray[Any]) -> mx.array:
         return mx.array(patterns.view("<f8").astype(np.float32))
 
 
+def _float8(name: str) -> ForeignType:
+    """Every value of an 8-bit float fits bfloat16 exactly."""
+    values = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name))
+    with np.errstate(invalid="ignore"):
+        table = values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
+    return ForeignType(
+        name, 1, mx.bfloat16, lambda codes: mx.array(np.asarray(table[codes])).view(mx.bfloat16)
+    )
+
+
 FLOAT64 = ForeignType("float64", 8, mx.float32, _narrowed)
-FLOAT8 = {name: ForeignType(name, 1, mx.bfloat16, float8.decoder(name)) for name in float8.FORMATS}
+FLOAT8 = {
+    f"float8_{kind}": _float8(f"float8_{kind}")
+    for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+}
 
 ElementType = mx.Dtype | ForeignType
 
@@ -165,13 +179,7 @@ def require_bytes(file: Path, needed: int) -> None:
 
 def refuse_placeholder(file: Path) -> None:
     """Refuse what a failed download or clone leaves in place of a weight file."""
-    start = read_start(file, 256)
-    if not start:
-        raise MlxqError(f"{file} is empty. Download it again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise MlxqError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise MlxqError(f"{file} is a web page: its download failed. Download it again.")
+    refuse_failed_download(read_start(file, 256).decode("latin-1"), file)
 
 
 def checked_shape(shape: object, file: Path, name: str) -> tuple[int, ...]:

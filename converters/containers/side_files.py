@@ -10,49 +10,16 @@ import yaml
 
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CARD, files_in, is_licence_file, is_tokenizer_file
 from mlxq.files.textfiles import decode_text, parse_json, read_bytes, read_text
 from mlxq.listener import Listener
 
-VOCABULARY_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tiktoken.model",
-    "tekken.json",
-)
-_TOKENIZER_FILE = re.compile(
-    "|".join(map(re.escape, VOCABULARY_FILES))
-    + r"|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
-    + r"|chat_template\.jinja|additional_chat_templates/[\w-]+\.jinja|[\w-]+\.tiktoken"
-)
-_LICENCE_FILE = re.compile(
-    r"([\w-]*LICEN[CS]E[\w-]*|NOTICE|COPYING|USE_POLICY)(\.(txt|md|rst|pdf))?", re.IGNORECASE
-)
-GENERATION_CONFIG = "generation_config.json"
-CARD = "README.md"
 _CARD_BYTES = 2**20
-
-
-def is_tokenizer_file(name: str) -> bool:
-    return bool(_TOKENIZER_FILE.fullmatch(name))
-
-
-def is_vocabulary_file(name: str) -> bool:
-    return name in VOCABULARY_FILES or name.endswith(".tiktoken")
-
-
-def is_licence_file(name: str) -> bool:
-    return bool(_LICENCE_FILE.fullmatch(name))
 
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     """A folder's tokenizer and chat template in Hugging Face's format, by file name."""
-    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-    named = {path.relative_to(folder).as_posix(): path for path in sorted(paths)}
-    return {name: readable(path) for name, path in named.items() if is_tokenizer_file(name)}
+    return {n: readable(path) for n, path in files_in(folder).items() if is_tokenizer_file(n)}
 
 
 def licence_files(folder: Path) -> dict[str, bytes]:

@@ -14,8 +14,8 @@ from mlxq.converters.containers import byte_ranges, torch_layout
 from mlxq.converters.containers.byte_ranges import FLOAT8, FLOAT64, ElementType
 from mlxq.converters.containers.pickle_reader import Instance, Name, PickleError, read_pickle
 from mlxq.converters.containers.torch_layout import is_torch
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.wording import listed
 
 __all__ = ["is_torch", "read_torch", "state_dict_in"]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from mlxq import limits
@@ -11,16 +11,16 @@ from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
 from mlxq.converters.containers.safetensors_file import is_safetensors, read_safetensors
 from mlxq.converters.containers.torch_file import is_torch, read_torch, state_dict_in
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
-from mlxq.files.textfiles import read_json_object
+from mlxq.files.mlx_folder import INDEX, file_inside, holds_copied_index, indexed_files, read_index
 from mlxq.listener import Listener
+from mlxq.wording import listed
 
 INDEX_SUFFIX = ".index.json"
 # In transformers' order of preference.
 USUAL_NAMES = (
     "model.safetensors",
-    "model.safetensors.index.json",
+    INDEX,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
@@ -30,7 +30,6 @@ _NOT_THE_MODEL = re.compile(
 )
 # What a repository holds as the same model in another format.
 _COPY = re.compile(r"consolidated\..*|.*\.bin")
-_LONGEST_NAME = 255  # of a file, on common file systems
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 # What DataParallel, torch.compile and FSDP put into names.
 _WRAPPERS = re.compile(
@@ -67,31 +66,6 @@ def could_be_weights(name: str) -> bool:
     return name.endswith((".safetensors", *_TORCH_SUFFIXES)) and not _NOT_THE_MODEL.fullmatch(name)
 
 
-def read_index(index: Path) -> dict[str, str]:
-    """The file name that an index gives for each tensor."""
-    where = read_json_object(index).get("weight_map")
-    if not (isinstance(where, dict) and where and all(type(f) is str for f in where.values())):
-        raise MlxqError(f"{index} has no weight_map of tensor names and file names.")
-    if len(where) > limits.TENSOR_COUNT:
-        raise MlxqError(f"{index} is over the limit of {limits.TENSOR_COUNT:,} tensors.")
-    return where
-
-
-def file_inside(folder: Path, name: str, named_by: Path) -> Path:
-    """The file that an index or manifest names, which must lie in its folder.
-
-    The name is judged, not where it leads: the files of the Hub's cache are symbolic links.
-    """
-    parts = PurePosixPath(name).parts
-    if not parts or name.startswith("/") or ".." in parts or "\\" in name or not name.isprintable():
-        raise MlxqError(f"{named_by} names {name!r}, which is not a file inside its folder.")
-    if len(name.encode()) > _LONGEST_NAME:
-        raise MlxqError(f"{named_by} names {listed([name])}, which is too long for a file's name.")
-    if any(folder.joinpath(*parts[:n]).is_symlink() for n in range(1, len(parts))):
-        raise MlxqError(f"{named_by} names {name!r}, which lies behind a link to another folder.")
-    return folder / name
-
-
 def unwrapped(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """`tensors` without what training wrappers add to names, such as `module.`."""
     plain = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
@@ -112,6 +86,8 @@ def _candidates(folder: Path) -> list[Path]:
 
 def _choose(folder: Path, candidates: list[Path]) -> Path | None:
     """The index, file or first shard that gives the folder's model."""
+    is_copied = not _is_there(folder / USUAL_NAMES[0]) and holds_copied_index(folder)
+    copied = {folder / INDEX} if is_copied else set()
     for single, index in (USUAL_NAMES[:2], USUAL_NAMES[2:]):
         present = [folder / name for name in (single, index) if _is_there(folder / name)]
         if len(present) == 2 and single not in read_index(present[1]).values():
@@ -121,10 +97,10 @@ def _choose(folder: Path, candidates: list[Path]) -> Path | None:
                     f"{folder} holds two saves, {single} and the shards of {index}. "
                     "Name the one to read as the source."
                 )
-        if present:
+        if present and present[0] not in copied:
             return present[0]
-    if len(indexes := sorted(folder.glob(f"[!.]*{INDEX_SUFFIX}"))) == 1:
-        return indexes[0]
+    if len(indexes := set(folder.glob(f"[!.]*{INDEX_SUFFIX}")) - copied) == 1:
+        return indexes.pop()
     files = [f for f in candidates if f.suffix.lower() != ".bin" or _is_weight_file(f)]
     models = {_SHARD.sub(r"\1-of-\2\3", file.name): file for file in reversed(files)}
     if len(models) > 1:
@@ -171,10 +147,7 @@ def _read_shards(files: Iterable[Path]) -> Weights:
 
 
 def _read_by_index(index: Path, listener: Listener) -> Weights:
-    where = read_index(index)
-    files = {name: file_inside(index.parent, name, index) for name in sorted(set(where.values()))}
-    if gone := [name for name, file in files.items() if not file.exists()]:
-        raise MlxqError(f"{index} names files that are missing: {listed(gone)}. Download them.")
+    where, files = read_index(index), indexed_files(index)
     shards = {name: _read_file(file)[0] for name, file in files.items()}
     tensors = {}
     for name, file in where.items():

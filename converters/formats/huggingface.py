@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxq import models
 from mlxq.converters.architectures.class_quirks import refuse_known_differences
-from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.architectures.config_translation import mlx_folder_config, translated
 from mlxq.converters.architectures.heads import says_tied, settle_head
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
 from mlxq.converters.architectures.tensor_names import Fitting, fitted_names
@@ -33,7 +33,9 @@ def read(source: Source) -> Checkpoint:
     config = with_stop_tokens(config, files, source.config_file)
     code, origin = files.get(str(config.get("model_file"))), source.origin(source.weights.files)
     if source.config.get("quantization") is not None:
-        # What stock mlx-lm makes of this config is the model, so it is not translated.
+        config = mlx_folder_config(
+            config, source.config_file, source.listener, source.options.settings
+        )
         widths = {
             name: shape[-1] for name, shape in Fitting(config, code).shapes().items() if shape
         }

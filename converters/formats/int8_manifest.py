@@ -16,9 +16,9 @@ from mlxq.converters.lazy_ops import concatenated
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded
 from mlxq.converters.tokenizers.conversion import charset_tokenizer
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json_object
+from mlxq.wording import listed
 
 FAMILY = "int8 manifest"
 _MANIFEST, _BLOB = "manifest.json", "model.bin"

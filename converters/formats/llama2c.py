@@ -28,9 +28,9 @@ from mlxq.converters.padding import UNPADDED_WIDTH, resized_mlp
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of
 from mlxq.converters.tokenizers.conversion import special_ids
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.quantize.packing import GROUP_SIZES
+from mlxq.wording import listed
 
 _PAD_TO = 64
 _SUFFIXES = (".bin", ".q8")

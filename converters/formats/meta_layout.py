@@ -10,8 +10,8 @@ import mlx.core as mx
 
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.survey import folded
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.wording import listed
 
 EMBEDDING, NORM, OUTPUT = "tok_embeddings.weight", "norm.weight", "output.weight"
 _OUTER = {

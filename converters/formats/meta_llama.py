@@ -19,10 +19,10 @@ from mlxq.converters.lazy_ops import concatenated, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded
 from mlxq.converters.tokenizers.conversion import special_ids
-from mlxq.converters.wording import listed
 from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json_object
+from mlxq.wording import listed
 
 FAMILY = "Meta Llama"
 _SHARD = re.compile(r"consolidated\.(\d{1,3})\.pth", re.IGNORECASE)

@@ -12,9 +12,9 @@ from mlxq.converters.formats.own_class import TOKEN_IDS, checkpoint_with_class
 from mlxq.converters.lazy_ops import concatenated, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.models.olmo import SUPPORTED, ModelArgs
+from mlxq.wording import listed
 
 FAMILY = "OLMo"
 ROOT = "model.transformer."

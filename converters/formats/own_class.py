@@ -10,6 +10,7 @@ from mlxq.converters.containers import side_files
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids
+from mlxq.files.mlx_folder import GENERATION_CONFIG
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -26,7 +27,7 @@ def checkpoint_with_class(
     files = find_tokenizer(source, vocabulary)
     stated = {key: source.config[key] for key in TOKEN_IDS if source.config.get(key) is not None}
     config = special_ids(files) | stated | dict(config)
-    if (path := source.folder / side_files.GENERATION_CONFIG).exists():
+    if (path := source.folder / GENERATION_CONFIG).exists():
         files[path.name] = side_files.readable(path)
     config = with_stop_tokens(config, files, source.config_file)
     if own := models.model_file(config):

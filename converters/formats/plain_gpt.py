@@ -9,8 +9,8 @@ from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats.own_class import TOKEN_IDS, checkpoint_with_class
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.wording import listed
 
 FAMILY = "plain GPT"
 _HEADS = "num_attention_heads"

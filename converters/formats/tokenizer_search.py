@@ -6,8 +6,8 @@ from pathlib import Path
 from mlxq.converters.containers import side_files
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import convert_tokenizer, load_tokenizer_json
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.wording import listed
 
 _USUAL = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
 _CONFIG = "tokenizer_config.json"

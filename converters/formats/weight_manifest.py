@@ -22,14 +22,14 @@ from mlxq.converters.formats.weight_manifest_config import (
     missing_keys,
     stated_config,
 )
-from mlxq.converters.formats.weight_manifest_files import EMBEDDING, FLOAT_TYPES, Stored
+from mlxq.converters.formats.weight_manifest_files import EMBEDDING, FLOAT_TYPES, ManifestTensor
 from mlxq.converters.lazy_ops import cast, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded, layer_count
 from mlxq.converters.tokenizers.conversion import special_ids
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json, read_json_object
+from mlxq.wording import listed
 
 FAMILY = "weight manifest"
 _MANIFEST, _INDEX, _HEAD = "weight_manifest.json", "index.json", "lm_head.weight"
@@ -40,7 +40,7 @@ _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|mode
 class _Folder:
     manifest: Path
     index: Fields | None
-    stored: dict[str, Stored]  # by key: Hugging Face's name without its prefix
+    stored: dict[str, ManifestTensor]  # by key: Hugging Face's name without its prefix
     config: dict[str, Any]
     missing: tuple[str, ...]
 

@@ -11,10 +11,10 @@ import mlx.core as mx
 
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers import byte_ranges
-from mlxq.converters.containers.weight_files import file_inside
 from mlxq.converters.fields import Fields
 from mlxq.converters.formats.manifest_ranges import Range, check_ranges, offset_of
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import file_inside
 from mlxq.listener import Listener
 
 EMBEDDING = "embed_tokens.weight"
@@ -23,7 +23,7 @@ _FLOAT_KINDS = ("tensor", "vector", "tensor_f16")
 
 
 @dataclass(frozen=True)
-class Stored:
+class ManifestTensor:
     place: Range
     shape: tuple[int, ...]
     stored_as: str  # a float type, or the manifest's kind where it is not one
@@ -33,7 +33,7 @@ class Stored:
         return byte_ranges.tensor_at(place.file, place.offset, self.shape, dtype, place.name)
 
 
-def in_manifest(value: Any, path: Path) -> dict[str, Stored]:
+def in_manifest(value: Any, path: Path) -> dict[str, ManifestTensor]:
     found = {}
     for entry in Fields({"the manifest": value}, path).each("the manifest"):
         key, kind = entry.text("key"), entry.text("kind", "tensor")
@@ -43,11 +43,13 @@ def in_manifest(value: Any, path: Path) -> dict[str, Stored]:
         shape = byte_ranges.checked_shape(entry.values.get("shape"), path, key)
         place = Range(file, offset_of(entry, key), entry.count("length", most=2**62), key)
         is_float = kind in _FLOAT_KINDS
-        found[key] = Stored(place, shape, _float_type(place, shape, path) if is_float else kind)
+        found[key] = ManifestTensor(
+            place, shape, _float_type(place, shape, path) if is_float else kind
+        )
     return found
 
 
-def outside_manifest(index: Fields) -> dict[str, Stored]:
+def outside_manifest(index: Fields) -> dict[str, ManifestTensor]:
     """The gates and the embedding, where their files are present."""
     width, found = index.count("hidden_size"), {}
     if (gates := index.file.parent / "gate_vectors.bin").exists():
@@ -55,7 +57,7 @@ def outside_manifest(index: Fields) -> dict[str, Stored]:
             key = f"layers.{entry.values.get('layer')}.mlp.gate_proj.weight"
             place = Range(gates, offset_of(entry, key), entry.count("length", most=2**62), key)
             shape = (entry.count("num_features"), width)
-            found[key] = Stored(place, shape, _float_type(place, shape, index.file))
+            found[key] = ManifestTensor(place, shape, _float_type(place, shape, index.file))
     if (table := index.file.parent / "embeddings.bin").exists():
         shape, size = (index.count("vocab_size"), width), byte_ranges.file_size(table)
         if size not in (2 * math.prod(shape), 4 * math.prod(shape)):
@@ -64,11 +66,11 @@ def outside_manifest(index: Fields) -> dict[str, Stored]:
                 f"of {width:,} floats. Download it again."
             )
         place = Range(table, 0, size, EMBEDDING)
-        found[EMBEDDING] = Stored(place, shape, _float_type(place, shape, index.file))
+        found[EMBEDDING] = ManifestTensor(place, shape, _float_type(place, shape, index.file))
     return found
 
 
-def check_places(stored: Iterable[Stored], manifest: Path) -> None:
+def check_places(stored: Iterable[ManifestTensor], manifest: Path) -> None:
     places = [part.place for part in stored]
     gates = [place for place in places if place.file.name == "gate_vectors.bin"]
     check_ranges(gates, manifest.with_name("index.json"))

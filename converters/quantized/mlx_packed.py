@@ -6,12 +6,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.device import dequantized
 from mlxq.errors import MlxqError
-from mlxq.quantize import packing
-
-# The modes whose scales are 8-bit floats, by bits and group size.
-_FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
+from mlxq.quantize.formats import GLOBAL_SCALE, PARTS, format_of
 
 
 def expand_mlx(
@@ -27,35 +23,30 @@ def expand_mlx(
         words = tensors.get(f"{layer}.weight")
         if words is None or words.dtype != mx.uint32:
             continue
-        scales, biases = expanded.pop(f"{layer}.scales"), expanded.pop(f"{layer}.biases", None)
-        bits, group = _precision(layer, words, scales, quantization, widths.get(f"{layer}.weight"))
-        expanded[f"{layer}.weight"] = unpacked(layer, words, scales, biases, bits, group)
+        names = {part: f"{layer}.{part}" for part in (*PARTS, GLOBAL_SCALE)}
+        parts = {part: expanded.pop(name) for part, name in names.items() if name in tensors}
+        width = widths.get(f"{layer}.weight")
+        bits, group = _precision(layer, words, parts["scales"], quantization, width)
+        expanded[f"{layer}.weight"] = unpacked(layer, parts, bits, group)
         precisions[layer] = bits, group
     return expanded, precisions
 
 
-def unpacked(
-    layer: str,
-    words: LazyTensor,
-    scales: LazyTensor,
-    biases: LazyTensor | None,
-    bits: int,
-    group: int,
-) -> LazyTensor:
-    """One layer's weight, [..., outputs, inputs], once its parts are seen to fit each other."""
-    mode = _FLOAT_MODES.get((bits, group)) if scales.dtype == mx.uint8 else "affine"
-    affine = (
-        bits in packing.BITS
-        and group in packing.GROUP_SIZES
-        and biases is not None
-        and biases.shape == scales.shape
-        and all(mx.issubdtype(part.dtype, mx.floating) for part in (scales, biases))
-    )
+def unpacked(layer: str, parts: Mapping[str, LazyTensor], bits: int, group: int) -> LazyTensor:
+    """Return a layer's weight, [..., outputs, inputs], once its parts are seen to fit together."""
+    words, scales = parts["weight"], parts["scales"]
+    format_ = format_of(bits, group, scales.dtype)
+    shape = (*words.shape[:-1], scales.shape[-1] * group if scales.shape else 0)
+    wanted = {part: s.shape for part, s in format_.specs(shape).items()} if format_ else {}
+    if format_ and format_.mode == "nvfp4" and GLOBAL_SCALE in parts and len(shape) == 3:
+        wanted[GLOBAL_SCALE] = shape[:1]
+    grids = (scales, parts["biases"]) if "biases" in parts else ()
     if not (
-        (affine if mode == "affine" else mode and biases is None)
-        and len(words.shape) >= 2
+        format_
+        and wanted == {part: tensor.shape for part, tensor in parts.items()}
+        and len(shape) >= 2
         and words.size
-        and scales.shape == (*words.shape[:-1], words.shape[-1] * 32 / bits / group)
+        and all(mx.issubdtype(grid.dtype, mx.floating) for grid in grids)
     ):
         raise MlxqError(
             f"{words.file}: the weight, scales and biases of {layer} do not make a layer of "
@@ -63,14 +54,11 @@ def unpacked(
         )
 
     def read(rows: slice) -> mx.array:
-        codes, steps = words.read(rows), scales.read(rows)
-        if biases is None:
-            return mx.dequantize(codes, steps, mode=str(mode), dtype=mx.float32)
-        return dequantized(codes, steps, biases.read(rows), bits, group)
+        return format_.decode(**{part: tensor.read(rows) for part, tensor in parts.items()})
 
-    shape = (*words.shape[:-1], scales.shape[-1] * group)
+    stored_as = f"{bits}-bit {format_.mode}"
     return LazyTensor(
-        shape, mx.float32, read, words.file, f"{bits}-bit {mode}", words.read_ahead, words.divisible
+        shape, mx.float32, read, words.file, stored_as, words.read_ahead, words.divisible
     )
 
 

@@ -56,7 +56,7 @@ def expand_mxfp4(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
             raise MlxqError(f"{blocks.file}: {layer}_blocks has no scales that fit it.")
         shape = (*blocks.shape[:-2], math.prod(blocks.shape[-2:]) // 4)
         words = blocks.rowwise(lambda array: array.view(mx.uint32).flatten(-2), shape, mx.uint32)
-        weight = unpacked(layer, words, scales, None, 4, 32)
+        weight = unpacked(layer, {"weight": words, "scales": scales}, 4, 32)
         narrow = cast(weight, mx.bfloat16)  # exact
         expanded[f"{layer}.weight"] = replace(narrow, stored_as=weight.stored_as)
     return expanded

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
 
-from mlxq.converters.tokenizers import pieces, tiktoken
+from mlxq.converters.tokenizers import scored_vocabulary, tiktoken
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import decode_text, parse_json, read_bytes
 
@@ -23,10 +23,10 @@ _USUAL_ROLES = {
 def convert_tokenizer(path: Path) -> dict[str, bytes]:
     """From SentencePiece, tiktoken, llama2.c's tokenizer.bin or tokenizer.json, by its content."""
     data = read_bytes(path)
-    if pieces.is_tokenizer_bin(data):
-        return _files(*pieces.from_tokenizer_bin(data, path))
-    if pieces.is_sentencepiece(data):
-        return _files(*pieces.from_sentencepiece(data, path))
+    if scored_vocabulary.is_tokenizer_bin(data):
+        return _files(*scored_vocabulary.from_tokenizer_bin(data, path))
+    if scored_vocabulary.is_sentencepiece(data):
+        return _files(*scored_vocabulary.from_sentencepiece(data, path))
     text = decode_text(data, path)
     if re.match(r"\s*[A-Za-z0-9+/]+=* +\d+\s", text):
         return _files(*tiktoken.from_tiktoken(text, path))

@@ -42,7 +42,7 @@ def command(
 
     from mlxq.runtime.bench.benchmark import measure_model, workload_for
     from mlxq.runtime.bench.stock_timing import measure_stock
-    from mlxq.runtime.distributed.team import leading
+    from mlxq.runtime.distributed.leader import leading
 
     with ConsoleListener() as listener:
         with leading(name, revision, None, kv_bits, trust_remote_code, listener) as loaded:
@@ -73,6 +73,8 @@ def _check_count(flag: str, count: int, least: int) -> None:
 
 
 def _print_table(ours: "Speed", stock: "Speed | None") -> None:
+    from mlxq.tables import aligned
+
     rows = [["", "mlxq", *(["mlx-lm", "mlxq / mlx-lm"] if stock else [])]]
     for label, field, show in (
         ("Prefill", "prefill_tps", "{:,.1f} tokens/s".format),
@@ -83,5 +85,4 @@ def _print_table(ours: "Speed", stock: "Speed | None") -> None:
         rows.append([label, show(own := getattr(ours, field))])
         if stock:
             rows[-1] += [show(theirs := getattr(stock, field)), f"{own / theirs:,.3g}"]
-    for label, *cells in rows:
-        print(f"{label:<12}" + "".join(f"{cell:>20}" for cell in cells))
+    print(*aligned(rows, labels=1), sep="\n")

@@ -35,7 +35,7 @@ def command(
 ) -> None:
     """Talk with a model, one line at a time."""
     from mlxq.runtime.conversation import Conversation
-    from mlxq.runtime.distributed.team import leading
+    from mlxq.runtime.distributed.leader import leading
     from mlxq.runtime.options import GenerationOptions
 
     name = flags.model_name(model, model_alias)

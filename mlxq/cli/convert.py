@@ -80,7 +80,7 @@ def command(
     if private and upload_repo is None:
         raise MlxqError("--private needs --upload-repo.")
 
-    from mlxq.conversion.recipe import Recipe
+    from mlxq.conversion.recipe import Recipe, method_named
     from mlxq.conversion.request import Request
     from mlxq.converters.checkpoint import SourceOptions
 
@@ -92,7 +92,7 @@ def command(
         quantize=not no_quantize,
         bits=Recipe.bits if bits is None else bits,
         group_size=Recipe.group_size if group_size is None else group_size,
-        method=method.lower(),
+        method=method_named(method.lower()),
         bpw=bpw,
         max_size=None if max_size is None else parse_size(max_size),
         layers=layers,
@@ -117,7 +117,7 @@ def _run(
 
     progress = RunProgress(listener, request.recipe, writes=not dry_run)  # before the slow imports
 
-    from mlxq.cli.plan import print_plan
+    from mlxq.cli.dry_run import print_plan
     from mlxq.cli.summary import print_summary
     from mlxq.cli.upload import print_upload
     from mlxq.conversion.convert import run_conversion

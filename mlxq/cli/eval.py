@@ -56,8 +56,8 @@ def _as_json(scores: list["Score"]) -> str:
 
 
 def _as_table(scores: list["Score"], text: Path | None) -> str:
-    from mlxq.cli.tables import aligned
     from mlxq.report.verdict import grade
+    from mlxq.tables import aligned
 
     first = scores[0].divergence
     rows = [["", "bits", "mean KL", "median", "99th %", "perplexity", "top-1", "verdict"]]

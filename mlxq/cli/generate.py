@@ -49,7 +49,7 @@ def command(
     if prompt is None and sys.stdin.isatty():
         raise MlxqError("Give a prompt with --prompt TEXT, or pipe one in.")
 
-    from mlxq.runtime.distributed.team import leading
+    from mlxq.runtime.distributed.leader import leading
     from mlxq.runtime.generation import Generation
     from mlxq.runtime.prompts import encode_prompt
 

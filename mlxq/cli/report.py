@@ -10,6 +10,7 @@ from typer import Argument, Option
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
 from mlxq.errors import MlxqError
+from mlxq.layer_names import block_number
 
 if TYPE_CHECKING:
     from mlxq.report.record import Report
@@ -105,9 +106,9 @@ def _print_report(model: str, report: "Report") -> None:
 
 def _layer_lines(report: "Report") -> list[str]:
     """A table for each kind of tensor and shape, all with their columns in the same places."""
-    from mlxq.cli.tables import aligned
     from mlxq.report.columns import columns_of, shape_text
-    from mlxq.report.kinds import block_of, kinds_of
+    from mlxq.report.kinds import kinds_of
+    from mlxq.tables import aligned
 
     columns = columns_of(report)
     titles = [["block"], *(column.title.split() for column in columns)]
@@ -118,7 +119,7 @@ def _layer_lines(report: "Report") -> list[str]:
         by_shape = sorted(kind.layers, key=lambda layer: shapes.index(layer.shape))
         for shape, layers in groupby(by_shape, shape_text):
             tables[f"{kind.pattern}  {shape}"] = [
-                ["-" if (block := block_of(layer)) is None else str(block)]
+                ["-" if (block := block_number(layer.name)) is None else str(block)]
                 + [column.text(layer) for column in columns]
                 for layer in layers
             ]

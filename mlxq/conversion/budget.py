@@ -17,7 +17,8 @@ from mlxq.listener import Listener
 from mlxq.network.gradients import NoGradients
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.allocation import Choice, allocate
-from mlxq.quantize.packing import BITS, GROUP_SIZES, Precision, stored_bytes
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.search import search
 from mlxq.text.windows import Windows
 
@@ -54,14 +55,14 @@ def fit_budget(
         room -= excess  # the headers grow a little with the tensors
 
 
-def _sizes(plan: Plan, name: str) -> dict[Precision, int]:
+def _sizes(plan: Plan, name: str) -> dict[WeightFormat, int]:
     shape = plan.network.weights[f"{name}.weight"].shape
+    formats = (WeightFormat(bits, group) for bits in BITS for group in GROUP_SIZES)
     return {
-        Precision(bits, group): stored_bytes(shape, bits, group, plan.dtype.size)
-        for bits in BITS
-        for group in GROUP_SIZES
-        if shape[-1] % group == 0
-        and (name not in plan.fixed or Precision(bits, group) == plan.precisions[name])
+        precision: precision.stored_bytes(shape, plan.dtype)
+        for precision in formats
+        if shape[-1] % precision.group_size == 0
+        and (name not in plan.fixed or precision == plan.precisions[name])
     }
 
 
@@ -86,7 +87,7 @@ def _sensitivities(
     streamed: StreamedNetwork, windows: Windows, recipe: Recipe, listener: Listener
 ) -> dict[str, Sensitivity]:
     try:
-        return measure_sensitivities(streamed, windows, listener, recipe.method == "gptq")
+        return measure_sensitivities(streamed, windows, listener, recipe.method.feedback)
     except NoGradients as error:
         listener.warn(
             f"Bits are shared out by weight error alone, which is a poorer guide. {error}"
@@ -96,7 +97,7 @@ def _sensitivities(
 
 def _choices(
     plan: Plan,
-    sizes: Mapping[str, Mapping[Precision, int]],
+    sizes: Mapping[str, Mapping[WeightFormat, int]],
     sensitivities: Mapping[str, Sensitivity],
     listener: Listener,
 ) -> dict[str, list[Choice]]:

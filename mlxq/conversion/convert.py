@@ -11,28 +11,26 @@ from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
 from mlxq.conversion.job import Job, prepare
-from mlxq.conversion.memory import HELD_OUT_TOKENS
+from mlxq.conversion.memory import HELD_OUT_TOKENS, blame_batch
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.request import Request
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.checkpoint import SourceOptions
-from mlxq.converters.containers.side_files import CARD
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
+from mlxq.files.mlx_folder import CARD, CONFIG
 from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.record import Calibration, LayerRecord, Report, Source, write_report
+from mlxq.report.record import Calibration, LayerRecord, Report, SourceRecord, write_report
 from mlxq.report.verdict import DAMAGED_KL, damage_warning
 from mlxq.text.windows import held_out_windows
-
-_BLAME_TOKENS = 512
 
 
 @full_precision()
@@ -108,7 +106,7 @@ def _write_side_files(job: Job, folder: Path) -> None:
     """Write the config and the source's small files, before the work that takes long."""
     write_files(folder, job.checkpoint.files)
     config = json.dumps(dict(sorted(job.plan.config().items())), indent=2)
-    (folder / "config.json").write_text(config + "\n", encoding="utf-8")
+    (folder / CONFIG).write_text(config + "\n", encoding="utf-8")
 
 
 def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
@@ -119,9 +117,9 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
         calibration = Calibration(file=file, tokens=job.windows.size)
     usual = plan.usual
     return Report(
-        source=Source(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
+        source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
         command=job.request.command(origin),
-        method=recipe.method if usual else None,
+        method=recipe.method.name if usual else None,
         bits=usual.bits if usual else None,
         group_size=usual.group_size if usual else None,
         dtype=plan.storage,
@@ -143,10 +141,10 @@ def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Rep
     windows = held_out_windows(job.tokenizer, count, job.window_length)
     quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
     # Swapped alone into the source, a gptq layer would be blamed for the errors that it corrects.
-    if quality.kl >= DAMAGED_KL and job.request.recipe.method != "gptq":
+    if quality.kl >= DAMAGED_KL and not job.request.recipe.method.feedback:
         try:
             report = with_layer_losses(
-                report, job.streamed, written, job.tokenizer, listener, _BLAME_TOKENS
+                report, job.streamed, written, job.tokenizer, listener, blame_batch(job.streamed)
             )
         except MlxqError as error:
             listener.warn(f"The layers' shares of the KL are left out. {error}")

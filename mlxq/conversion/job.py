@@ -10,10 +10,10 @@ from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import Checkpoint
-from mlxq.converters.containers.side_files import CARD
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CARD
 from mlxq.files.staging import check_output
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
@@ -77,7 +77,7 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     if recipe.calibrates:
         file = recipe.calibration
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
-        if recipe.method == "gptq" and file is not None:
+        if recipe.method.feedback and file is not None:
             windows = with_unseen_validation(windows, tokenizer, file, listener)
     memory = peak_bytes(streamed, recipe, windows, checkpoint.files)
     warn_if_short_of_memory(memory, streamed, recipe, listener)

@@ -21,15 +21,15 @@ from mlxq.converters.quantized.mlx_packed import unpacked
 from mlxq.cpu.arrays import view, widen
 from mlxq.files.shards import ShardWriter
 from mlxq.files.staging import journal_of, write_atomically
-from mlxq.quantize.packing import Floats, Precision, Words, dequantize
+from mlxq.quantize.formats import PARTS, WeightFormat
+from mlxq.quantize.methods import IMATRIX
+from mlxq.quantize.packing import Floats, Words, dequantize
 from mlxq.ranks import Ranks
 from mlxq.report.layer_stats import LayerMeter, measure_layer
 from mlxq.report.record import POOLED, LayerRecord
 
-_PARTS = ("weight", "scales", "biases")
-_Entry = tuple[
-    list[int], LayerRecord
-]  # a line of the journal: each part's checksum, and the record
+# A line of the journal: the checksum of each part, and the record.
+_Entry = tuple[list[int], LayerRecord]
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class LayerWriter:
         """Return the values of a quantized layer that is already written."""
         precision = self._plan.precisions[name]
         assert precision is not None
-        words, scales, biases = map(self._on_disk, _part_names(name))
-        return unpacked(name, words, scales, biases, precision.bits, precision.group_size)
+        parts = {part: self._on_disk(f"{name}.{part}") for part in PARTS}
+        return unpacked(name, parts, precision.bits, precision.group_size)
 
     def finish(self) -> dict[str, LayerRecord]:
         """Write every tensor that is not quantized, and return the record of each layer."""
@@ -142,7 +142,7 @@ class LayerWriter:
             return False
         if not self._plan.precisions.get(record.name):
             return False
-        found = [0] * len(_PARTS)
+        found = [0] * len(PARTS)
         for place, name in enumerate(_part_names(record.name)):
             for values in self._pieces(name):
                 found[place] = zlib.crc32(values.data, found[place])
@@ -153,13 +153,13 @@ class OpenLayer:
     """A layer that is being quantized. `add` its pieces in order, and then `close` it."""
 
     def __init__(
-        self, writer: LayerWriter, name: str, precision: Precision, source: LazyTensor
+        self, writer: LayerWriter, name: str, precision: WeightFormat, source: LazyTensor
     ) -> None:
         self.name, self.precision = name, precision
         self.methods: Counter[str] = Counter()  # how many of its matrices got each
         self.output_squares = np.zeros(2)  # of the output's error, and of the output
         self._writer, self._meter = writer, LayerMeter(name, source)
-        self._checksums, self._bytes = [0] * len(_PARTS), 0
+        self._checksums, self._bytes = [0] * len(PARTS), 0
 
     def dense(self, words: Words, scales: NDArray[Any], biases: NDArray[Any]) -> Floats:
         return dequantize(words, widen(scales), widen(biases), self.precision.bits)
@@ -180,7 +180,7 @@ class OpenLayer:
         bits, group_size = self.precision.bits, self.precision.group_size
         record = self._meter.record(bits=bits, group_size=group_size, stored_bytes=self._bytes)
         (error, norm), usual = self.output_squares.tolist(), Counter(self.methods)
-        usual["imatrix"] += usual.pop(POOLED, 0)
+        usual[IMATRIX.name] += usual.pop(POOLED, 0)
         record = replace(
             record,
             method=usual.most_common(1)[0][0],
@@ -191,4 +191,4 @@ class OpenLayer:
 
 
 def _part_names(layer: str) -> list[str]:
-    return [f"{layer}.{part}" for part in _PARTS]
+    return [f"{layer}.{part}" for part in PARTS]

@@ -9,13 +9,16 @@ import mlx.core as mx
 from mlxq import device
 from mlxq.conversion.recipe import Recipe
 from mlxq.converters.pieces import largest_piece
+from mlxq.evaluate.probe import BACKWARD_TOKENS
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.methods import IMATRIX, RTN
 from mlxq.sizes import format_size
 from mlxq.text.windows import Windows
 
 HELD_OUT_TOKENS = 1024  # on which a conversion is scored
 _PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
+_BACKWARD_VALUES = 2**22  # in one array; the graph of a block holds about sixty
 _TOKENIZER_GROWTH = 15  # bytes of memory for each byte of its files
 
 
@@ -32,10 +35,15 @@ def peak_bytes(
         work = max(
             5 * activations + 6 * piece, (3 if wiring.plain_head else 5) * logits + 6 * piece
         )
-        if recipe.method == "gptq":
+        if recipe.method.feedback:
             work = max(work, 6 * activations + 8 * piece + _moments_bytes(streamed))
     fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
     return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
+
+
+def blame_batch(streamed: StreamedNetwork) -> int:
+    """Return the tokens at once with which a damaged model's backward pass fits the estimate."""
+    return min(BACKWARD_TOKENS, _BACKWARD_VALUES // max(1, streamed.wiring.widest))
 
 
 def _moments_bytes(streamed: StreamedNetwork) -> int:
@@ -60,7 +68,7 @@ def warn_if_short_of_memory(
 ) -> None:
     """Warn beforehand, as the system may end a process that runs out with no word."""
     if needed > (available := device.working_set()):
-        less = "imatrix" if recipe.method == "gptq" else "rtn"
+        less = (IMATRIX if recipe.method.feedback else RTN).name
         listener.warn(
             f"This needs about {format_size(needed)} of memory, and MLX can use "
             f"{format_size(available)} here. --method {less} needs less."

@@ -10,16 +10,18 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.conversion.recipe import Recipe
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.files.shards import TensorSpec, shard_bytes
+from mlxq.layer_names import in_any_block
 from mlxq.listener import Listener
 from mlxq.models.context_limit import POSITION_TABLE
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
-from mlxq.network.padding import parameter_count
-from mlxq.quantize.packing import Precision, group_size_for
+from mlxq.network.unpadding import parameter_count
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.packing import group_size_for
 from mlxq.quantize.storage import Storage
+from mlxq.wording import listed
 
 # A budget weighs layers by gradients, which cannot see a token go to another expert.
 _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
@@ -28,7 +30,7 @@ _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
 @dataclass(frozen=True)
 class Plan:
     network: Network
-    precisions: Mapping[str, Precision | None]  # by layer; None stays float
+    precisions: Mapping[str, WeightFormat | None]  # by layer; None stays float
     fixed: frozenset[str]  # layers whose precision the user or the model's class has set
     storage: Storage = "float16"
     losses: Mapping[str, float] = field(default_factory=dict)  # as a budget foresaw them
@@ -48,9 +50,9 @@ class Plan:
         return shard_bytes(self.specs())
 
     @property
-    def usual(self) -> Precision | None:
+    def usual(self) -> WeightFormat | None:
         """The precision of most weights."""
-        weights: Counter[Precision] = Counter()
+        weights: Counter[WeightFormat] = Counter()
         for name, precision in self.precisions.items():
             if precision:
                 weights[precision] += self.network.weights[f"{name}.weight"].size
@@ -64,10 +66,8 @@ class Plan:
             specs[name] = TensorSpec(tensor.shape, self.dtype if cast else tensor.dtype)
         for name, precision in self.precisions.items():
             if precision:
-                *rows, columns = specs[f"{name}.weight"].shape
-                grid = TensorSpec((*rows, columns // precision.group_size), self.dtype)
-                words = TensorSpec((*rows, columns * precision.bits // 32), mx.uint32)
-                specs |= {f"{name}.weight": words, f"{name}.scales": grid, f"{name}.biases": grid}
+                parts = precision.specs(specs[f"{name}.weight"].shape, self.dtype)
+                specs |= {f"{name}.{part}": spec for part, spec in parts.items()}
         return specs
 
     def config(self) -> dict[str, Any]:
@@ -81,8 +81,7 @@ class Plan:
                 for name, precision in self.precisions.items()
                 if precision and precision != usual
             }
-            settings = {"group_size": usual.group_size, "bits": usual.bits, "mode": "affine"}
-            config["quantization"] = config["quantization_config"] = settings | exceptions
+            config["quantization"] = config["quantization_config"] = usual.settings | exceptions
         return config
 
 
@@ -100,15 +99,15 @@ def plan_layers(
         set_apart |= dict.fromkeys(float_only)
         names = listed(sorted(float_only), 3)
         listener.warn(f"mlx-lm cannot run this model with {names} quantized: left as float.")
-    precisions: dict[str, Precision | None] = dict.fromkeys(layers)
+    precisions: dict[str, WeightFormat | None] = dict.fromkeys(layers)
     narrowed, unfit = [], []
     for name, layer in layers.items():
-        if wanted := set_apart.get(name, Precision(recipe.bits, recipe.group_size)):
+        if wanted := set_apart.get(name, WeightFormat(recipe.bits, recipe.group_size)):
             group_size = group_size_for(layer.shape[-1], wanted.group_size)
             if group_size is None:
                 unfit.append(name)
                 continue
-            precisions[name] = Precision(wanted.bits, group_size)
+            precisions[name] = WeightFormat(wanted.bits, group_size)
             if group_size != wanted.group_size and not recipe.has_budget:
                 narrowed.append(name)
     if not any(precisions.values()):
@@ -129,33 +128,33 @@ def plan_layers(
 
 def _class_rules(
     network: Network, layers: Mapping[str, Layer], recipe: Recipe
-) -> dict[str, Precision | None]:
+) -> dict[str, WeightFormat | None]:
     predicate = getattr(network.model, "quant_predicate", None) or (lambda name, module: True)
     weighs_routers = recipe.has_budget and any(layer.kind == "experts" for layer in layers.values())
-    rules: dict[str, Precision | None] = {}
+    rules: dict[str, WeightFormat | None] = {}
     for name, layer in layers.items():
         answer = predicate(name, layer.module)
         # A table of positions is small, and every error in it reaches each layer after it.
         is_positions = layer.kind == "embedding" and POSITION_TABLE.search(name)
         if isinstance(answer, dict):
-            rules[name] = Precision(
+            rules[name] = WeightFormat(
                 answer.get("bits", recipe.bits), answer.get("group_size", recipe.group_size)
             )
         elif not answer:
             rules[name] = None
         elif is_positions or (weighs_routers and _ROUTER.fullmatch(name)):
-            rules[name] = Precision(8, recipe.group_size)
+            rules[name] = WeightFormat(8, recipe.group_size)
     return rules
 
 
-def _user_rules(layers: Mapping[str, Layer], recipe: Recipe) -> dict[str, Precision | None]:
+def _user_rules(layers: Mapping[str, Layer], recipe: Recipe) -> dict[str, WeightFormat | None]:
     """A pattern matches a layer's whole name, or its end from any dot. The last match wins."""
-    rules: dict[str, Precision | None] = {}
+    rules: dict[str, WeightFormat | None] = {}
     for pattern, bits in recipe.layers.items():
         glob = pattern.removesuffix(".weight")
         names = [n for n in layers if fnmatchcase(n, glob) or fnmatchcase(n, f"*.{glob}")]
         if not names:
-            kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in layers})
+            kinds = sorted({in_any_block(name) for name in layers})
             raise MlxqError(f"--layer {pattern!r} matches no layer. There are {listed(kinds, 12)}.")
-        rules |= dict.fromkeys(names, Precision(bits, recipe.group_size) if bits else None)
+        rules |= dict.fromkeys(names, WeightFormat(bits, recipe.group_size) if bits else None)
     return rules

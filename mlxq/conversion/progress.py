@@ -16,7 +16,7 @@ def _steps(recipe: Recipe, writes: bool) -> dict[str, dict[str, float]]:
         steps["Sharing out the bits"] = {WEIGHING: 1.2, TRYING: 0.2}
     if writes:
         name = QUANTIZING if recipe.quantize else "Writing"
-        steps[name] = {QUANTIZING: 12 if recipe.method == "gptq" else 1}
+        steps[name] = {QUANTIZING: recipe.method.time}
     if writes and recipe.calibrates:
         steps["Scoring"] = {RUNNING_SOURCE: 0.2, RUNNING_MODEL: 0.2, COMPARING: 0.1}
     return steps

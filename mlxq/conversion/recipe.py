@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxq.errors import MlxqError
+from mlxq.quantize.methods import IMATRIX, METHODS, Method
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.storage import STORAGES
-
-# Each method, and the calibration tokens that it takes by default.
-METHODS = {"imatrix": 2048, "gptq": 16384, "rtn": 2048}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +16,7 @@ class Recipe:
     quantize: bool = True
     bits: int = 4
     group_size: int = 64
-    method: str = "imatrix"
+    method: Method = IMATRIX
     bpw: float | None = None
     max_size: int | None = None
     layers: Mapping[str, int | None] = field(default_factory=dict)  # glob -> bits; None is float
@@ -29,7 +27,6 @@ class Recipe:
     def __post_init__(self) -> None:
         _check_choice("--bits", self.bits, BITS)
         _check_choice("--group-size", self.group_size, GROUP_SIZES)
-        _check_choice("--method", self.method, tuple(METHODS))
         if self.dtype is not None:
             _check_choice("--dtype", self.dtype, STORAGES)
         for pattern, bits in self.layers.items():
@@ -47,7 +44,7 @@ class Recipe:
             raise MlxqError("Give --bpw or --max-size, not both.")
         if not self.quantize and (self.has_budget or self.layers):
             raise MlxqError("--no-quantize cannot go with --bpw, --max-size or --layer.")
-        if self.has_budget and self.method == "rtn":
+        if self.has_budget and not self.method.tokens:
             raise MlxqError("A budget needs calibration. Use --method imatrix or gptq.")
         if not self.calibrates and (self.calibration or self.calibration_tokens):
             without = "--method rtn" if self.quantize else "--no-quantize"
@@ -59,11 +56,16 @@ class Recipe:
 
     @property
     def calibrates(self) -> bool:
-        return self.quantize and self.method != "rtn"
+        return self.quantize and self.method.tokens > 0
 
     @property
     def tokens(self) -> int:
-        return self.calibration_tokens or METHODS[self.method]
+        return self.calibration_tokens or self.method.tokens
+
+
+def method_named(name: str) -> Method:
+    _check_choice("--method", name, tuple(METHODS))
+    return METHODS[name]
 
 
 def _check_choice(what: str, value: object, choices: tuple[object, ...]) -> None:

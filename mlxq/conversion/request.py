@@ -40,7 +40,7 @@ class Request:
             ("--revision", options.revision),
             ("--bits", recipe.quantize and not recipe.has_budget and recipe.bits),
             ("--group-size", recipe.group_size != Recipe.group_size and recipe.group_size),
-            ("--method", recipe.quantize and recipe.method),
+            ("--method", recipe.quantize and recipe.method.name),
             ("--bpw", recipe.bpw),
             ("--max-size", recipe.max_size),
             *(("--layer", f"{glob}={bits or 'float'}") for glob, bits in recipe.layers.items()),

@@ -15,8 +15,10 @@ from mlxq.cpu.arrays import floats, view
 from mlxq.device import product
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize import native
+from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
-from mlxq.quantize.packing import Floats, Precision, Quantized, Words, pack
+from mlxq.quantize.methods import GPTQ, IMATRIX, RTN
+from mlxq.quantize.packing import Floats, Quantized, Words, pack
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.ranks import Ranks
@@ -40,9 +42,9 @@ class Solver:
         tensor, precision = self.streamed.weight(name), layer.precision
         for span in spans(tensor):
             weight = tensor.read(span)
-            packed = mx.quantize(weight.astype(dtype), precision.group_size, precision.bits)
+            packed = precision.encode(weight.astype(dtype))
             layer.add(Piece(floats(weight), *map(view, packed)))
-        layer.methods["rtn"] += 1
+        layer.methods[RTN.name] += 1
         layer.close()
 
     def solve(self, names: Sequence[str], statistics: Statistics | None) -> None:
@@ -87,7 +89,7 @@ class Solver:
             sample = take_rows(matrix, np.arange(height)[sample_rows(height)])
             candidates.append(Candidate(height, sample, layer.precision))
         looked_up = self.streamed.layers[layers[0].name].kind == "embedding"
-        return fit_matrices(candidates, statistics.evidence(index, looked_up), self.storage)
+        return fit_matrices(candidates, statistics.fit_inputs(index, looked_up), self.storage)
 
     def _solve_matrix(
         self,
@@ -129,15 +131,15 @@ class Solver:
 
     def _method(self, name: str, statistics: Statistics | None, index: int, fit: Fit | None) -> str:
         if statistics:
-            return "gptq" if fit else "imatrix" if statistics.was_reached(index) else POOLED
+            return GPTQ.name if fit else IMATRIX.name if statistics.was_reached(index) else POOLED
         # Every row of a table is read alike, so there the unweighted search is no fallback.
-        return "imatrix" if self.streamed.layers[name].kind == "embedding" else UNWEIGHTED
+        return IMATRIX.name if self.streamed.layers[name].kind == "embedding" else UNWEIGHTED
 
     def _in_stored_type(self, values: Floats) -> np.ndarray:
         return view(mx.array(values).astype(getattr(mx, self.storage)))
 
     def _shared_out(
-        self, solver: Callable[[slice], Quantized], shape: tuple[int, ...], precision: Precision
+        self, solver: Callable[[slice], Quantized], shape: tuple[int, ...], precision: WeightFormat
     ) -> Words:
         """Return for each row its scales, biases and packed codes. Each rank solves some."""
 

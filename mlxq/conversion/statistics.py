@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mlxq.device import product
 from mlxq.files.scratch import Scratch, Stored
-from mlxq.quantize.gptq import Evidence
+from mlxq.quantize.gptq import FitInputs
 from mlxq.quantize.moments import Moments, Tokens
 from mlxq.quantize.packing import Floats
 
@@ -101,13 +101,13 @@ class Statistics:
         """Return a few of the matrix's inputs in the original model, [n, columns]."""
         return np.array(self._examples[matrix], np.float32).reshape(-1, self._columns)
 
-    def evidence(self, matrix: int, looked_up: bool) -> Evidence:
+    def fit_inputs(self, matrix: int, looked_up: bool) -> FitInputs:
         moments = self._moments or Moments(self._columns, self._outputs)
         for tokens in self._read(self._fitted[matrix]):
             moments.add(tokens)
         kept = self._validation[matrix]
         count = sum(inputs.shape[0] for inputs, _ in kept)
-        return Evidence(
+        return FitInputs(
             moments, lambda: self._read(kept), count, self.importance(matrix), looked_up
         )
 

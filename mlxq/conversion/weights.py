@@ -32,8 +32,8 @@ def write_weights(
         solver = Solver(streamed, writer, plan.storage, ranks)
         if job.windows is not None:
             if not native.IS_NATIVE:
-                listener.warn("The C search was not built, so its slower NumPy twin runs.")
-            calibrate(streamed, job.windows, writer, solver, job.request.recipe.method == "gptq")
+                listener.warn("The C search was not built, so its slower NumPy fallback runs.")
+            calibrate(streamed, job.windows, writer, solver, job.request.recipe.method.feedback)
         for name in filter(writer.is_due, due):
             if job.windows is None:
                 solver.round_plainly(name)

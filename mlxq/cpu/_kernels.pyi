@@ -3,12 +3,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from mlxq.cpu.arrays import Floats
+from mlxq.cpu.fallback_kernels import activate as activate
+from mlxq.cpu.fallback_kernels import attention as attention
+from mlxq.cpu.fallback_kernels import dequantize as dequantize
+from mlxq.cpu.fallback_kernels import norm as norm
+from mlxq.cpu.fallback_kernels import rope as rope
 from mlxq.cpu.tiles import Matrix
-from mlxq.cpu.twins import activate as activate
-from mlxq.cpu.twins import attention as attention
-from mlxq.cpu.twins import dequantize as dequantize
-from mlxq.cpu.twins import norm as norm
-from mlxq.cpu.twins import rope as rope
 
 Stored = tuple[NDArray[Any], ...]  # weight, and for a packed matrix its scales and biases
 

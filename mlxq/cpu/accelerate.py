@@ -7,10 +7,10 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxq.cpu import backend
-from mlxq.cpu.decoder import Decoder, can_decode
-from mlxq.cpu.decoder_cache import DecoderCache
 from mlxq.cpu.fast_ops import fast_ops
-from mlxq.cpu.layers import TiledEmbedding, TiledLayer, swap_layers
+from mlxq.cpu.tiled_layers import TiledEmbedding, TiledLayer, swap_layers
+from mlxq.cpu.whole_step import WholeStep, can_decode
+from mlxq.cpu.whole_step_cache import WholeStepCache
 
 _HEAD_NAMES = ("lm_head", "embed_out", "output_head")
 
@@ -26,13 +26,13 @@ def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
     if backend.is_native():
         swap_layers(model)
     _widen_vectors(model)
-    return CpuModel(model, Decoder(model) if whole_step and can_decode(model) else None)
+    return CpuModel(model, WholeStep(model) if whole_step and can_decode(model) else None)
 
 
 class CpuModel:
     """Called like the model that it wraps, whose other attributes it passes on."""
 
-    def __init__(self, model: nn.Module, decoder: Decoder | None) -> None:
+    def __init__(self, model: nn.Module, decoder: WholeStep | None) -> None:
         self._model, self._decoder = model, decoder
         self._heads = [
             module
@@ -73,8 +73,8 @@ class CpuModel:
             head.skipped = skipped
 
 
-def _decoder_cache(tokens: mx.array, cache: list[Any] | None) -> DecoderCache | None:
-    if not cache or not isinstance(cache[0], DecoderCache):
+def _decoder_cache(tokens: mx.array, cache: list[Any] | None) -> WholeStepCache | None:
+    if not cache or not isinstance(cache[0], WholeStepCache):
         return None
     if tokens.ndim != 2 or tokens.shape[0] != 1:
         raise ValueError(f"this cache holds one text, but the tokens have shape {tokens.shape}")

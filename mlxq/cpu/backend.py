@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-from mlxq.cpu import twins
+from mlxq.cpu import fallback_kernels
 from mlxq.cpu.threads import thread_count
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ else:
 
         kernels.configure(0, thread_count())
     except ImportError:
-        kernels = twins
+        kernels = fallback_kernels
 
 __all__ = ["describe", "is_native", "kernels", "on_cpu"]
 
@@ -25,7 +25,7 @@ def on_cpu() -> bool:
 
 
 def is_native() -> bool:
-    return kernels is not twins
+    return kernels is not fallback_kernels
 
 
 def describe() -> str:

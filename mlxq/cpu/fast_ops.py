@@ -12,7 +12,7 @@ from mlx.nn.layers import activations
 
 from mlxq.cpu import matmul, ops
 from mlxq.cpu.backend import on_cpu
-from mlxq.cpu.twins import GELU, GELU_TANH, SILU
+from mlxq.cpu.fallback_kernels import GELU, GELU_TANH, SILU
 from mlxq.patches import ProcessWide, StandIn, patched, unpatched
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxq.cpu import backend
 from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
-from mlxq.cpu.twins import SILU
+from mlxq.cpu.fallback_kernels import SILU
 
 
 def rms_norm(x: mx.array, weight: mx.array | None, eps: float, **unknown: Any) -> mx.array | None:

@@ -21,7 +21,7 @@ from mlxq.report.record import Report
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.windows import Windows, held_out_windows
 
-_WINDOW_TOKENS = 64
+_TOKENS, _WINDOW_TOKENS = 512, 64
 
 
 def with_layer_losses(
@@ -30,13 +30,13 @@ def with_layer_losses(
     model: Network,
     tokenizer: Tokenizer,
     listener: Listener,
-    tokens: int = 512,
+    batch_tokens: int = BACKWARD_TOKENS,
 ) -> Report:
     """`report` with each layer's `kl`; as it was, after a warning, if they cannot be had."""
     length = source.network.window_length(_WINDOW_TOKENS)
-    windows = held_out_windows(tokenizer, max(1, tokens // length), length)
+    windows = held_out_windows(tokenizer, _TOKENS // length, length)
     try:
-        losses = layer_losses(source, model, windows, listener)
+        losses = layer_losses(source, model, windows, listener, batch_tokens)
     except NoGradients as error:
         listener.warn(f"The layers' shares of the KL are left out. {error}")
         return report
@@ -46,7 +46,11 @@ def with_layer_losses(
 
 @full_precision()
 def layer_losses(
-    source: StreamedNetwork, model: Network, windows: Windows, listener: Listener
+    source: StreamedNetwork,
+    model: Network,
+    windows: Windows,
+    listener: Listener,
+    batch_tokens: int = BACKWARD_TOKENS,
 ) -> dict[str, float]:
     """For each layer, the KL of `source` with that one layer taken from `model`.
 
@@ -59,7 +63,7 @@ def layer_losses(
         losses[call.layer.name] += loss_of(call, error, gradient) / windows.size
 
     head = model.weights.get(f"{source.head}.weight")
-    for batch in source.batches(windows, BACKWARD_TOKENS):
+    for batch in source.batches(windows, batch_tokens):
         states = probe(source, batch, visit, listener)
         if source.head is not None and head is not None:
             losses[source.head] += (

@@ -10,10 +10,14 @@ from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
 from mlxq.evaluate.models import Model, check_same_tokens, open_model, open_source, why_unrelated
+from mlxq.files.mlx_folder import REPORT_FILE
+from mlxq.files.shards import dtype_name
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.formats import GLOBAL_SCALE, PARTS
+from mlxq.quantize.methods import GPTQ
 from mlxq.report.layer_stats import measure_layer
-from mlxq.report.record import REPORT_FILE, LayerRecord, Report, Source, read_report
+from mlxq.report.record import LayerRecord, Report, SourceRecord, read_report
 from mlxq.text.windows import held_out_windows
 
 _QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
@@ -38,7 +42,7 @@ def measured_report(
     if report.quality is None:
         quality = evaluate(streamed, [model.network], windows, listener)[0].quality()
         report = replace(report, quality=quality)
-    if report.method == "gptq":
+    if report.method == GPTQ.name:
         listener.warn(
             "gptq changes each layer to correct those before it. Taken alone, that correction "
             "looks like loss, so the layers' KLs are too high. Output error leaves it out."
@@ -72,7 +76,7 @@ def _stored_bytes(model: Model) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for name, tensor in model.stored.items():
         layer, _, part = name.rpartition(".")
-        if part in ("weight", "scales", "biases"):
+        if part in (*PARTS, GLOBAL_SCALE):
             sizes[layer] += tensor.nbytes
     return sizes
 
@@ -83,11 +87,11 @@ def _fresh_report(source: Model, model: Model, layers: tuple[LayerRecord, ...]) 
         precisions[layer.bits, layer.group_size] += layer.parameters if layer.bits else 0
     types: Counter[str] = Counter()
     for tensor in (model.stored or model.network.weights).values():
-        name = str(tensor.dtype).rpartition(".")[2]
+        name = dtype_name(tensor.dtype)
         types[name] += tensor.size if "float" in name else 0
     (bits, group_size), origin = precisions.most_common(1)[0][0], source.checkpoint.origin
     return Report(
-        source=Source(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
+        source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
         method=None,
         bits=bits,
         group_size=group_size,

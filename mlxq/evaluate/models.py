@@ -6,13 +6,13 @@ from functools import cached_property
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, SourceOptions
 from mlxq.converters.containers.safetensors_file import read_safetensors
 from mlxq.converters.source import open_checkpoint
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network, build_network
-from mlxq.network.padding import parameter_count
+from mlxq.network.unpadding import parameter_count
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
 from mlxq.text.windows import Windows
+from mlxq.wording import listed
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.export import huggingface, llama2c
-from mlxq.files.staging import check_free_space, holds_model, staged_folder
+from mlxq.files.mlx_folder import holds_model
+from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.listener import Listener
 from mlxq.network.build import build_network
-from mlxq.network.padding import unpadded
+from mlxq.network.unpadding import unpadded
 
 _VERSIONS = {"llama2c": Version.V0, "llama2c-q8": Version.V2, "llama2c-u8": Version.U8}
 FORMATS = ("hf", *_VERSIONS)
@@ -29,11 +30,11 @@ def export(
         raise MlxqError(f"--format must be one of {', '.join(FORMATS)}, not {format_!r}.")
     checkpoint = open_checkpoint(model, options, listener)
     network = unpadded(build_network(checkpoint, listener))
-    writer: huggingface.Writer | llama2c.Writer
+    writer: huggingface.HuggingFaceWriter | llama2c.Llama2cWriter
     if format_ == "hf":
-        writer = huggingface.Writer(checkpoint, network, listener)
+        writer = huggingface.HuggingFaceWriter(checkpoint, network, listener)
     else:
-        writer = llama2c.Writer(checkpoint, network, _VERSIONS[format_], listener)
+        writer = llama2c.Llama2cWriter(checkpoint, network, _VERSIONS[format_], listener)
 
     def fill(target: Path, replaceable: Callable[[Path], bool], force: bool) -> list[str]:
         sources = _sources(checkpoint, options)
@@ -42,7 +43,7 @@ def export(
             writer.write(folder)
             return sorted(path.name for path in folder.iterdir())
 
-    if isinstance(writer, huggingface.Writer):
+    if isinstance(writer, huggingface.HuggingFaceWriter):
         return [output / name for name in fill(output, holds_model, force)]
     if output.suffix.lower() != ".bin" or output.is_dir():
         return [output / name for name in fill(output, llama2c.holds_export, force)]

@@ -11,6 +11,7 @@ from mlxq.converters.lazy_ops import cast
 from mlxq.converters.pieces import spans
 from mlxq.cpu.arrays import view
 from mlxq.export.huggingface_names import in_transformers_form
+from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import ShardWriter, TensorSpec, dtype_name, shard_bytes
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener
@@ -19,7 +20,7 @@ from mlxq.network.build import Network
 _MLX_KEYS = ("quantization", "quantization_config", "model_file")
 
 
-class Writer:
+class HuggingFaceWriter:
     def __init__(self, checkpoint: Checkpoint, network: Network, listener: Listener) -> None:
         self._listener = listener
         network = _in_one_float_type(network) if checkpoint.quantized else network
@@ -31,7 +32,7 @@ class Writer:
         config |= dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype)
         own_class = network.config.get("model_file")
         self._files = {name: data for name, data in checkpoint.files.items() if name != own_class}
-        self._files["config.json"] = (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
+        self._files[CONFIG] = (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
 
     def write(self, folder: Path) -> None:
         shards = ShardWriter(folder, self._specs, "pt")

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.containers.side_files import is_licence_file
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.llama2c_layout import (
     EPS,
@@ -22,12 +21,13 @@ from mlxq.converters.formats.llama2c_layout import (
 from mlxq.converters.formats.meta_layout import LlamaSizes
 from mlxq.converters.pieces import float_pieces, value_range
 from mlxq.converters.survey import folded
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.export.tokenizer_bin import tokenizer_bin
+from mlxq.files.mlx_folder import is_licence_file
 from mlxq.listener import Listener
 from mlxq.network.build import Network
 from mlxq.quantize.packing import Floats
+from mlxq.wording import listed
 
 TOKENIZER = "tokenizer.bin"
 _FILES = {Version.V0: "model.bin", Version.V2: "model.bin", Version.U8: "data.bin"}
@@ -41,7 +41,7 @@ def holds_export(folder: Path) -> bool:
     return len(models) == 1 and models <= set(_FILES.values())
 
 
-class Writer:
+class Llama2cWriter:
     def __init__(
         self, checkpoint: Checkpoint, network: Network, version: Version, listener: Listener
     ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlxq.converters.tokenizers.conversion import load_tokenizer_json
-from mlxq.converters.tokenizers.pieces import PIECE_HEADER, SPACE
+from mlxq.converters.tokenizers.scored_vocabulary import PIECE_HEADER, SPACE
 from mlxq.errors import MlxqError
 
 _FIRST_BYTE = 3  # after the unknown, BOS and EOS tokens

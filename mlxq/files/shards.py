@@ -16,8 +16,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.files.mlx_folder import INDEX
+
 SHARD_BYTES = 5 * 10**9
-INDEX = "model.safetensors.index.json"
 
 _TYPE_NAMES = {
     "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL",

@@ -4,7 +4,6 @@ Work goes on in a hidden folder beside the output, under a lock, and one rename 
 """
 
 import errno
-import fcntl
 import os
 import shutil
 import tempfile
@@ -12,15 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
 from mlxq.errors import DamagedModel, MlxqError
+from mlxq.files.mlx_folder import holds_model
 from mlxq.listener import Listener
 from mlxq.sizes import format_size
 
 _JOURNAL = "journal"  # beside an unfinished folder: a line for each layer that is finished
-
-
-def holds_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
 
 
 def check_output(
@@ -161,20 +159,16 @@ def _clear_but_for_finished_work(stage: Path) -> set[Path]:
 
 @contextmanager
 def _locked(stage: Path, output: Path) -> Iterator[None]:
-    busy = MlxqError(f"Another run is writing {output}. Wait for it, or choose another output.")
-    stage.mkdir(parents=True, exist_ok=True)
-    handle = os.open(stage, os.O_RDONLY | os.O_NOFOLLOW)
+    if stage.is_symlink():
+        raise MlxqError(f"{stage} is a link, where the work on {output} belongs. Remove it.")
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise busy from None
-        # The run before may have removed the folder between our opening and locking it.
-        if not stage.exists() or not os.path.samestat(os.fstat(handle), stage.stat()):
-            raise busy
+        lock = filelock.FileLock(stage / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise MlxqError(
+            f"Another run is writing {output}. Wait for it, or choose another output."
+        ) from None
+    with lock:
         yield
-    finally:
-        os.close(handle)
 
 
 def _publish(new: Path, target: Path, old: Path) -> None:

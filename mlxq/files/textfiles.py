@@ -9,8 +9,6 @@ from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.sizes import format_size
 
-_LFS_POINTER = "version https://git-lfs"
-
 
 def read_bytes(path: Path) -> bytes:
     """A whole small file."""
@@ -55,7 +53,8 @@ def parse_json(text: str, name: Path | str) -> Any:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise MlxqError(f"{name} {_why_not_json(text, error)}") from error
+        refuse_failed_download(text.lstrip(), name)
+        raise MlxqError(f"{name} is not valid JSON: {error}.") from error
     level = [value]
     for _ in range(limits.JSON_DEPTH):
         level = [
@@ -81,12 +80,15 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _why_not_json(text: str, error: ValueError) -> str:
-    start = text.lstrip()
+def refuse_failed_download(start: str, name: Path | str) -> None:
+    """Refuse what a failed download or clone leaves in a file's place, known by its `start`."""
     if not start:
-        return "is empty."
-    if start.startswith("<"):
-        return "is a web page, not JSON: its download failed. Download it again."
-    if start.startswith(_LFS_POINTER):
-        return "is a Git LFS pointer, not the file itself. Run `git lfs pull`."
-    return f"is not valid JSON: {error}."
+        raise MlxqError(f"{name} is empty. Download it again.")
+    refuse_lfs_pointer(start, name)
+    if start.lstrip().lower().startswith(("<!doctype", "<html", "<?xml")):
+        raise MlxqError(f"{name} is a web page: its download failed. Download it again.")
+
+
+def refuse_lfs_pointer(start: str, name: Path | str) -> None:
+    if start.startswith("version https://git-lfs"):
+        raise MlxqError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

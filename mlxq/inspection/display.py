@@ -7,10 +7,12 @@ from typing import Any
 
 import msgspec
 
-from mlxq.converters.survey import folded, split_layer
-from mlxq.converters.wording import listed
+from mlxq.converters.survey import folded
 from mlxq.inspection.facts import GROUP_SIZE, Inspection, TensorStats
+from mlxq.layer_names import in_any_block
 from mlxq.sizes import format_size
+from mlxq.tables import aligned
+from mlxq.wording import listed
 
 _MOST_NAMES = 30
 _WORDS = {"mlp_width": "MLP width", "kv_heads": "KV heads"}
@@ -77,14 +79,16 @@ def _size_table(found: Inspection) -> Iterator[str]:
         return
     part = ", without what is missing" if found.partial else ""
     yield f"Size once converted, in groups of {GROUP_SIZE}{part}:"
-    yield f"  Bits{'Size':>11}{'Bytes':>19}{'With a float embedding':>25}"
-    for size in found.sizes:
-        readable, with_floats = format_size(size.bytes), size.bytes_with_float_embedding
-        yield f"  {size.bits:>4}{readable:>11}{size.bytes:>19,}{with_floats:>25,}"
+    rows = [
+        [str(s.bits), format_size(s.bytes), f"{s.bytes:,}", f"{s.bytes_with_float_embedding:,}"]
+        for s in found.sizes
+    ]
+    for line in aligned([["Bits", "Size", "Bytes", "With a float embedding"], *rows]):
+        yield f"  {line}"
 
 
 def _stats(stats: Iterable[TensorStats]) -> Iterator[str]:
-    for (kind, size), rows in groupby(stats, lambda row: (split_layer(row.name)[0], row.size)):
+    for (kind, size), rows in groupby(stats, lambda row: (in_any_block(row.name, "N"), row.size)):
         yield "-" * 24
         yield f"{' '.join(kind.splitlines())} layer_size={size}"
         for row in rows:

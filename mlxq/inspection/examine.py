@@ -13,7 +13,7 @@ from mlxq.converters.architectures.sanitize import sanitized
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers.byte_ranges import file_size
 from mlxq.converters.listing import listing_of, survey_listing
-from mlxq.converters.source import FORMATS, read_source, require_tokenizer
+from mlxq.converters.source import own_survey, read_source, require_tokenizer
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of
 from mlxq.errors import MlxqError
@@ -34,7 +34,7 @@ def examine(source: Source) -> Findings:
         checkpoint = read_source(source)
     except MlxqError as refusal:
         return _refused(_survey_unread(source, refusal), refusal, source)
-    survey = _own_survey(source) or _survey_of(checkpoint)
+    survey = own_survey(source) or _survey_of(checkpoint)
     try:
         require_tokenizer(source, checkpoint)
         return Findings(survey, build_network(checkpoint, source.listener))
@@ -42,15 +42,10 @@ def examine(source: Source) -> Findings:
         return _refused(replace(survey, missing=_missing(checkpoint)), refusal, source)
 
 
-def _own_survey(source: Source) -> Survey | None:
-    reader = next((format_ for format_ in FORMATS if format_.recognises(source)), None)
-    return reader.survey(source) if reader is not None and hasattr(reader, "survey") else None
-
-
 def _survey_unread(source: Source, refusal: MlxqError) -> Survey:
     """Of a source that cannot be converted. Raises `refusal` if nothing at all can be told."""
     with suppress(MlxqError):
-        if survey := _own_survey(source):
+        if survey := own_survey(source):
             return survey
     config: Mapping[str, Any] = {}
     with suppress(MlxqError):

@@ -9,12 +9,14 @@ from typing import Any
 from mlxq.converters.padding import UNPADDED_WIDTH
 from mlxq.converters.pieces import value_range
 from mlxq.converters.source_files import Source
-from mlxq.converters.survey import Entry, Survey, layer_count, split_layer
+from mlxq.converters.survey import Entry, Survey, layer_count
 from mlxq.inspection.examine import Findings, examine
+from mlxq.layer_names import block_number, in_any_block
 from mlxq.listener import Listener
 from mlxq.network.build import Network
-from mlxq.network.padding import parameter_count
-from mlxq.quantize.packing import BITS, group_size_for, stored_bytes
+from mlxq.network.unpadding import parameter_count
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.packing import BITS, group_size_for
 
 GROUP_SIZE = 64  # of the sizes: convert's default
 # Each size of a model, under the keys that configs give it.
@@ -165,7 +167,9 @@ def _sizes(findings: Findings, planner: Planner) -> tuple[Size, ...]:
 
 def _tensor_bytes(shape: tuple[int, ...], bits: int) -> int:
     group_size = group_size_for(shape[-1], GROUP_SIZE) if len(shape) > 1 and bits < 16 else None
-    return stored_bytes(shape, bits, group_size) if group_size else 2 * math.prod(shape)
+    return (
+        WeightFormat(bits, group_size).stored_bytes(shape) if group_size else 2 * math.prod(shape)
+    )
 
 
 def _stats(entries: Mapping[str, Entry], listener: Listener) -> tuple[TensorStats, ...]:
@@ -179,7 +183,7 @@ def _stats(entries: Mapping[str, Entry], listener: Listener) -> tuple[TensorStat
     kinds = defaultdict(list)
     for done, (name, tensor) in enumerate(tensors.items()):
         listener.progress("Reading tensors", done, len(tensors))
-        kind, layer = split_layer(name)
+        kind, layer = in_any_block(name), block_number(name)
         low, high = map(float, value_range(tensor))
         kinds[kind].append(TensorStats(name, layer, tensor.size, low, high, (high - low) / 255))
     listener.progress("Reading tensors", len(tensors), len(tensors))

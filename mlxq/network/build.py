@@ -15,12 +15,14 @@ from mlx.utils import tree_flatten
 from mlxq.converters.architectures.sanitize import sanitized, sanitized_names
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.pieces import spans
-from mlxq.converters.wording import listed
 from mlxq.cpu.arrays import view
 from mlxq.errors import DamagedModel, MlxqError
+from mlxq.files.shards import dtype_name
+from mlxq.layer_names import BLOCK_NUMBER
 from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit
 from mlxq.models.mlx_lm_bridge import build_model
+from mlxq.wording import listed
 
 # Masks and tables that older transformers saved beside the weights; every class makes its own.
 _BUFFER = re.compile(
@@ -97,7 +99,7 @@ def _check_fit(name: str, tensor: LazyTensor, parameter: mx.array) -> None:
             f"but the config gives {list(parameter.shape)}. Is the config this model's?"
         )
     if mx.issubdtype(parameter.dtype, mx.floating) and tensor.dtype not in _INFINITY:
-        kind = str(tensor.dtype).rpartition(".")[2]
+        kind = dtype_name(tensor.dtype)
         raise MlxqError(
             f"{tensor.file}: {name} is {kind}, with no scales that mlxq can apply. "
             "Convert from the model's float weights."
@@ -105,17 +107,16 @@ def _check_fit(name: str, tensor: LazyTensor, parameter: mx.array) -> None:
 
 
 def _is_zero_bias(name: str, tensor: LazyTensor) -> bool:
-    """AutoGPTQ gave every layer a bias, whether the model has one or not."""
+    """Some tools give every layer a bias, whether the model has one or not."""
     return name.endswith(".bias") and len(tensor.shape) == 1 and not tensor.load().any().item()
 
 
 def _lies_inside_a_layer(name: str, parameters: Mapping[str, mx.array]) -> bool:
     """Whether an unused tensor belongs to the stack of blocks or to a layer that is in use."""
     owner = name.rpartition(".")[0]
-    stack = re.match(r".*?\.(?=\d+\.)", name)
-    prefix = stack[0] if stack else f"{owner}."
+    block = BLOCK_NUMBER.search(name)
     return f"{owner}.weight" in parameters or bool(
-        stack and any(other.startswith(prefix) for other in parameters)
+        block and any(other.startswith(name[: block.start()]) for other in parameters)
     )
 
 

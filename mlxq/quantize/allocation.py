@@ -4,12 +4,12 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mlxq.quantize.packing import Precision
+from mlxq.quantize.formats import WeightFormat
 
 
 @dataclass(frozen=True)
 class Choice:
-    precision: Precision
+    precision: WeightFormat
     size: int
     loss: float
 

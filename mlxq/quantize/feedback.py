@@ -8,14 +8,15 @@ import numpy as np
 
 from mlxq.device import product
 from mlxq.quantize import native
+from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.hessian import Hessian, panels
-from mlxq.quantize.packing import Floats, Precision, Quantized
+from mlxq.quantize.packing import Floats, Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage, stored
 
 
 def quantize_with_feedback(
-    weight: Floats, hessian: Hessian, precision: Precision, storage: Storage, sweeps: int
+    weight: Floats, hessian: Hessian, precision: WeightFormat, storage: Storage, sweeps: int
 ) -> Quantized:
     """The groups' grids are fixed first, so columns can go in any order with no index table.
 
@@ -41,7 +42,7 @@ def quantize_with_feedback(
 
 
 def _round_in_order(
-    values: Floats, scales: Floats, biases: Floats, hessian: Hessian, precision: Precision
+    values: Floats, scales: Floats, biases: Floats, hessian: Hessian, precision: WeightFormat
 ) -> tuple[Floats, Floats]:
     """Return the codes and their errors, [columns, rows]. The strongest column goes first."""
     columns, rows = values.shape
@@ -74,7 +75,7 @@ def _improve_groups(
     biases: Floats,
     errors: Floats,
     hessian: Hessian,
-    precision: Precision,
+    precision: WeightFormat,
     storage: Storage,
 ) -> None:
     """With all else fixed, refit each group's scale and bias and then revisit its codes."""

@@ -8,9 +8,10 @@ import numpy as np
 from mlxq.device import product
 from mlxq.quantize import native
 from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.hessian import Hessian
 from mlxq.quantize.moments import Moments, Tokens
-from mlxq.quantize.packing import Floats, Precision, Quantized
+from mlxq.quantize.packing import Floats, Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 
@@ -28,11 +29,11 @@ class Candidate:
 
     height: int
     sample: Floats  # its `sample_rows`
-    precision: Precision
+    precision: WeightFormat
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FitInputs:
     """What the calibration text shows of the inputs that some matrices share."""
 
     moments: Moments  # of the tokens to fit; those to validate on are added once they have served
@@ -59,7 +60,7 @@ class Fit:
             return weight + product(weight, self.correction.T)
         return weight + self.hessian.solve(self.moments.slope(weight, rows)).T
 
-    def quantize(self, target: Floats, precision: Precision, storage: Storage) -> Quantized:
+    def quantize(self, target: Floats, precision: WeightFormat, storage: Storage) -> Quantized:
         return quantize_with_feedback(target, self.hessian, precision, storage, _SWEEPS)
 
 
@@ -68,32 +69,32 @@ def sample_rows(height: int) -> slice:
 
 
 def fit_matrices(
-    candidates: Sequence[Candidate], evidence: Evidence, storage: Storage
+    candidates: Sequence[Candidate], inputs: FitInputs, storage: Storage
 ) -> Iterator[tuple[list[int], Fit | None]]:
     """Yield each fit, with the places of the candidates that take it. None is for `imatrix`.
 
     Some rows are fitted at each damping, and scored on tokens that this fit has not seen. The
     best damping is then used with all the text. Drop one fit before taking the next.
     """
-    moments, places = evidence.moments, list(range(len(candidates)))
+    moments, places = inputs.moments, list(range(len(candidates)))
     chosen: dict[int, tuple[float, bool]] = {}
-    if min(moments.count, evidence.validation_count) >= _FEWEST_TOKENS:
-        chosen = _Trials(candidates, evidence, storage).choose()
+    if min(moments.count, inputs.validation_count) >= _FEWEST_TOKENS:
+        chosen = _Trials(candidates, inputs, storage).choose()
     if plain := [place for place in places if place not in chosen]:
         yield plain, None
-    for tokens in evidence.validation() if chosen else ():
+    for tokens in inputs.validation() if chosen else ():
         moments.add(tokens)
     for choice in sorted(set(chosen.values())):
         takers = [place for place in places if chosen.get(place) == choice]
-        yield from _fits({place: candidates[place].height for place in takers}, evidence, *choice)
+        yield from _fits({place: candidates[place].height for place in takers}, inputs, *choice)
 
 
 def _fits(
-    heights: Mapping[int, int], evidence: Evidence, damping: float, refits: bool
+    heights: Mapping[int, int], inputs: FitInputs, damping: float, refits: bool
 ) -> Iterator[tuple[list[int], Fit | None]]:
     """A matrix's arithmetic must not depend on the others, which a resumed run may not have."""
-    moments = evidence.moments
-    if (hessian := _hessian(evidence, damping)) is None:
+    moments = inputs.moments
+    if (hessian := _hessian(inputs, damping)) is None:
         yield list(heights), None
         return
     refits = refits and (moments.has_target or bool(moments.cross.any()))
@@ -110,9 +111,9 @@ def _typical(moments: Moments) -> np.float32:
     return np.float32(np.median(diagonal[diagonal > 0]) if (diagonal > 0).any() else 1)
 
 
-def _hessian(evidence: Evidence, damping: float) -> Hessian | None:
-    gram, typical = evidence.moments.gram, _typical(evidence.moments)
-    lookups = _LOOKUP_WEIGHT * typical * evidence.looked_up
+def _hessian(inputs: FitInputs, damping: float) -> Hessian | None:
+    gram, typical = inputs.moments.gram, _typical(inputs.moments)
+    lookups = _LOOKUP_WEIGHT * typical * inputs.looked_up
     with np.errstate(all="ignore"):
         return Hessian.of(gram, (gram.diagonal() + lookups) * damping + lookups + _FLOOR * typical)
 
@@ -121,15 +122,15 @@ class _Trials:
     """Each Cholesky factor serves all the candidates."""
 
     def __init__(
-        self, candidates: Sequence[Candidate], evidence: Evidence, storage: Storage
+        self, candidates: Sequence[Candidate], inputs: FitInputs, storage: Storage
     ) -> None:
-        self._candidates, self._evidence, self._storage = candidates, evidence, storage
+        self._candidates, self._inputs, self._storage = candidates, inputs, storage
 
     def choose(self) -> dict[int, tuple[float, bool]]:
         """Return the damping, and whether to refit, for each candidate that gains on `imatrix`."""
         plain = {
             place: self._loss(
-                each, search(each.sample, self._evidence.importance, each.precision, self._storage)
+                each, search(each.sample, self._inputs.importance, each.precision, self._storage)
             )
             for place, each in enumerate(self._candidates)
         }
@@ -151,9 +152,9 @@ class _Trials:
         return best
 
     def _losses(self, places: set[int], damping: float, refits: bool) -> dict[int, float]:
-        if not places or (hessian := _hessian(self._evidence, damping)) is None:
+        if not places or (hessian := _hessian(self._inputs, damping)) is None:
             return {}
-        fit, losses = Fit(self._evidence.moments, hessian, refits, None), {}
+        fit, losses = Fit(self._inputs.moments, hessian, refits, None), {}
         for place in places:
             each = self._candidates[place]
             target = fit.target(each.sample, sample_rows(each.height))
@@ -163,12 +164,12 @@ class _Trials:
 
     def _loss(self, candidate: Candidate, quantized: Quantized) -> float:
         """Return the squared error of the sample's output on the validation tokens."""
-        evidence, moments = self._evidence, self._evidence.moments
+        inputs, moments = self._inputs, self._inputs.moments
         dense, loss = quantized.dense(), 0.0
-        for tokens in evidence.validation():
+        for tokens in inputs.validation():
             wanted = moments.wanted(tokens, candidate.sample, sample_rows(candidate.height))
             loss += np.square(product(tokens.inputs, dense.T) - wanted, dtype=np.float64).sum()
-        if evidence.looked_up:
-            weight = _LOOKUP_WEIGHT * _typical(moments) * evidence.validation_count / moments.count
+        if inputs.looked_up:
+            weight = _LOOKUP_WEIGHT * _typical(moments) * inputs.validation_count / moments.count
             loss += weight * np.square(dense - candidate.sample, dtype=np.float64).sum()
         return float(loss)

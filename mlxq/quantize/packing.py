@@ -1,7 +1,5 @@
 """MLX's affine format: value = code x scale + bias, with the codes packed along each row."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,12 +15,6 @@ _PIECE = 2**17  # weights at a time, so that the temporaries stay in cache
 
 # Eight one-byte codes close up in three steps: in pairs, in fours, then all together.
 _STEPS = ((8, 0x0001000100010001), (16, 0x0000000100000001), (32, 1))
-
-
-@dataclass(frozen=True)
-class Precision:
-    bits: int
-    group_size: int
 
 
 @dataclass(frozen=True)
@@ -44,12 +36,6 @@ class Quantized:
 def group_size_for(width: int, wanted: int) -> int | None:
     """The largest MLX group size up to `wanted` that divides `width`, or None."""
     return max((size for size in GROUP_SIZES if size <= wanted and width % size == 0), default=None)
-
-
-def stored_bytes(shape: Sequence[int], bits: int, group_size: int, float_bytes: int = 2) -> int:
-    """The size of a quantized tensor's weight, scales and biases together."""
-    count = math.prod(shape)
-    return count * bits // 8 + 2 * float_bytes * (count // group_size)
 
 
 def pack(codes: Codes, bits: int) -> Words:

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from mlxq.quantize import native
-from mlxq.quantize.packing import Floats, Precision, Quantized
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.packing import Floats, Quantized
 from mlxq.quantize.storage import STORAGES, Storage
 
 _REFITS = 2
@@ -35,7 +36,7 @@ def _usable(importance: Floats) -> Floats:
 
 
 def search(
-    weight: Floats, importance: Floats | None, precision: Precision, storage: Storage
+    weight: Floats, importance: Floats | None, precision: WeightFormat, storage: Storage
 ) -> Quantized:
     """Quantize [rows, columns] to the least sum of importance[column] x error^2.
 

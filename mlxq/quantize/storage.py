@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from mlxq.quantize.packing import Floats
@@ -16,6 +17,5 @@ def stored(values: Floats, storage: Storage) -> Floats:
     if storage == "float16":
         return values.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).astype(np.float32)
     if storage == "bfloat16":
-        word = np.ascontiguousarray(values, np.float32).view(np.uint32)
-        return ((word + 0x7FFF + ((word >> 16) & 1)) & np.uint32(0xFFFF0000)).view(np.float32)
+        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
     return values

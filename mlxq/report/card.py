@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 
 from mlxq.converters.checkpoint import Origin
-from mlxq.converters.containers.side_files import CARD
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CARD, REPORT_FILE
 from mlxq.files.textfiles import decode_text, read_bytes
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
-from mlxq.report.record import REPORT_FILE, Report
+from mlxq.report.record import Report
 from mlxq.report.verdict import grade
 from mlxq.sizes import format_size
 

@@ -7,9 +7,10 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from mlxq.layer_names import block_number
 from mlxq.report import verdict
 from mlxq.report.columns import columns_of, shape_text
-from mlxq.report.kinds import block_of, kinds_of
+from mlxq.report.kinds import kinds_of
 from mlxq.report.layer_stats import OUTLIER_DEVIATIONS
 from mlxq.report.record import Report
 from mlxq.sizes import format_size
@@ -47,7 +48,9 @@ def _chart_data(report: Report) -> dict[str, Any]:
         "kinds": [
             {
                 "label": kind.label,
-                "layers": [asdict(layer) | {"block": block_of(layer)} for layer in kind.layers],
+                "layers": [
+                    asdict(layer) | {"block": block_number(layer.name)} for layer in kind.layers
+                ],
             }
             for kind in kinds_of(report)
         ],

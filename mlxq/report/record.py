@@ -14,11 +14,11 @@ from typing import Annotated
 import msgspec
 
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import REPORT_FILE
 from mlxq.files.textfiles import read_json_object
 from mlxq.version import __version__
 
 FORMAT_VERSION = 1
-REPORT_FILE = "mlxq-report.json"
 UNWEIGHTED = "unweighted"  # the method of a layer that the calibration text never reached
 POOLED = "pooled"  # of an expert that no token reached: imatrix, by its whole layer's statistics
 
@@ -31,7 +31,7 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class SourceRecord:
     name: str  # the Hub id, or the last part of the path; never a whole local path
     hub_id: str | None = None
     revision: str | None = None
@@ -99,7 +99,7 @@ def counted(methods: Mapping[str, int]) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     mlxq_version: str = __version__
-    source: Source
+    source: SourceRecord
     command: str | None = None  # the command line that made the folder
     method: str | None  # None when not quantized, or quantized by another tool
     bits: Positive | None  # what most layers got; None when not quantized

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
+from mlxq.quantize.methods import GPTQ, IMATRIX
 from mlxq.report.record import LayerRecord, Report
 
 DAMAGED_KL = 0.3  # perplexity rises by about a third
@@ -79,8 +80,8 @@ def remedies(report: Report) -> list[str]:
     # A budget has already given each layer the bits that it can spare.
     if not budget and (culprits := _culprits(report)):
         flags.append(" ".join(f"--layer {_quoted(f'{layer.name}=8')}" for layer in culprits))
-    if report.method != "gptq":
-        flags.append("--method gptq" if report.method == "imatrix" else "--method imatrix")
+    if report.method != GPTQ.name:
+        flags.append(f"--method {(GPTQ if report.method == IMATRIX.name else IMATRIX).name}")
     if report.bits < 8 and not budget:
         flags.append(f"--bits {8 if report.bits >= 6 else report.bits + 1}")
     if "--max-size" in budget:

@@ -9,20 +9,13 @@ from mlx.utils import tree_flatten
 
 from mlxq import models
 from mlxq.converters.architectures.heads import embedding_in, head_in
-from mlxq.converters.containers.weight_files import file_inside
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CONFIG, file_inside
 from mlxq.files.textfiles import read_bytes
 from mlxq.models.mlx_lm_bridge import build_model
+from mlxq.quantize.formats import GLOBAL_SCALE, format_of
 from mlxq.runtime.folder import CONVERT_IT, ModelFolder, lazy_weights
-
-# The bits and group sizes of each of MLX's modes.
-_MODES = {
-    "affine": ((2, 3, 4, 5, 6, 8), (32, 64, 128)),
-    "mxfp4": ((4,), (32,)),
-    "mxfp8": ((8,), (32,)),
-    "nvfp4": ((4,), (16,)),
-}
+from mlxq.wording import listed
 
 
 def assemble(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
@@ -43,7 +36,7 @@ def _model_code(folder: ModelFolder) -> bytes | None:
     file = folder.config.get("model_file")
     if file is None or models.installed_classes(folder.config):
         return None
-    return read_bytes(file_inside(folder.path, str(file), folder.path / "config.json"))
+    return read_bytes(file_inside(folder.path, str(file), folder.path / CONFIG))
 
 
 def _refuse_foreign_packing(folder: ModelFolder) -> None:
@@ -99,12 +92,10 @@ def _packing(
     width = layer.weight.shape[-1]
     bits = words.shape[-1] * 32 / width if words.ndim else 0
     group_size = width / scales.shape[-1] if scales.ndim and scales.size else 0
-    for mode, (widths, groups) in _MODES.items():
-        fits = bits in widths and group_size in groups
-        if fits and (mode == "affine") == (scales.dtype != mx.uint8):
-            packing = {"bits": int(bits), "group_size": int(group_size), "mode": mode}
-            _check_stated(path, packing, folder)
-            return packing | ({"global_scale": True} if f"{path}.global_scale" in weights else {})
+    if format_ := format_of(bits, group_size, scales.dtype):
+        _check_stated(path, format_.settings, folder)
+        has_global_scale = f"{path}.{GLOBAL_SCALE}" in weights
+        return format_.settings | ({GLOBAL_SCALE: True} if has_global_scale else {})
     raise MlxqError(
         f"{folder.name}: {path} has weights of the shape {list(words.shape)} and scales of "
         f"{list(scales.shape)}, which is no packing of the {list(layer.weight.shape)} that the "

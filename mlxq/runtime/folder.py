@@ -1,7 +1,5 @@
 """An MLX model's folder: finding it, and which of its files hold the weights."""
 
-import fnmatch
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,22 +7,17 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.architectures.config_translation import mlx_folder_config
 from mlxq.converters.containers.safetensors_file import read_safetensors
-from mlxq.converters.containers.weight_files import read_index
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CONFIG, INDEX, WEIGHTS, is_weight_file, weight_files
 from mlxq.files.textfiles import read_json_object
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
-from mlxq.models.mlx_lm_bridge import build_model
-from mlxq.text.tokenizer import is_tokenizer_file
+from mlxq.text.tokenizer import is_read_by_tokenizer
+from mlxq.wording import listed
 
 CONVERT_IT = "If it is a checkpoint in another format, run `mlxq convert` on it first."
-_WEIGHTS = "model*.safetensors"  # all that mlx-lm reads
-_ADVICE_TO_SET = re.compile(r"(?<=\.) [^.]*--set .*")  # a flag that only `convert` has
-_TIED = "tie_word_embeddings"
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -41,20 +34,29 @@ def find_folder(
     """A local folder, or a Hub id, of which only the files that run the model are fetched."""
 
     def choose(files: list[str]) -> list[str]:
-        weights = [file for file in fnmatch.filter(files, _WEIGHTS) if "/" not in file]
-        if not weights:
-            raise MlxqError(f"{name} has no {_WEIGHTS}. {CONVERT_IT}")
-        described = [file for file in files if file in ("config.json", _INDEX)]
-        return described + weights + [f for f in files if is_tokenizer_file(f, trust_remote_code)]
+        if not any(map(is_weight_file, files)):
+            raise MlxqError(f"{name} has no {WEIGHTS}. {CONVERT_IT}")
+        return [
+            file
+            for file in files
+            if file in (CONFIG, INDEX)
+            or is_weight_file(file)
+            or is_read_by_tokenizer(file, trust_remote_code)
+        ]
 
     path = locate(name, revision, listener, choose).path
     if not path.is_dir():
         raise MlxqError(f"{name} is a file, and an MLX model is a folder. {CONVERT_IT}")
-    files = tuple(sorted(path.glob(_WEIGHTS)))
-    if not files:
-        raise MlxqError(f"{name} has no {_WEIGHTS}. {CONVERT_IT}")
-    _check_against_index(path, files)
-    return ModelFolder(name, path, _config(path / "config.json", listener), files)
+    if not (present := set(path.glob(WEIGHTS))):
+        raise MlxqError(f"{name} has no {WEIGHTS}. {CONVERT_IT}")
+    files = weight_files(path)
+    if stale := sorted(file.name for file in present.difference(files)):
+        raise MlxqError(
+            f"{path} holds {listed(stale)}, which its index does not name. "
+            "Remove the files that are left from an earlier save."
+        )
+    config = mlx_folder_config(read_json_object(path / CONFIG), path / CONFIG, listener)
+    return ModelFolder(name, path, config, tuple(files))
 
 
 def lazy_weights(folder: ModelFolder) -> dict[str, mx.array]:
@@ -73,38 +75,3 @@ def lazy_weights(folder: ModelFolder) -> dict[str, mx.array]:
         except (RuntimeError, ValueError, TypeError) as error:
             raise MlxqError(f"MLX cannot read {file}: {error}") from error
     return weights
-
-
-def _config(file: Path, listener: Listener) -> dict[str, Any]:
-    """With its keys where the MLX class reads them, which other converters do not see to."""
-    config = read_json_object(file)
-    try:
-        rewritten = translated(config, file, listener)
-    except MlxqError as error:
-        fault = _ADVICE_TO_SET.sub("", str(error))
-        try:
-            build_model(config)
-        except MlxqError:
-            raise MlxqError(fault) from error
-        listener.warn(f"The text may not be the original model's. {fault}")
-        return config
-    if _TIED not in config:  # the folder has a head, or none, by the class's own default
-        rewritten.pop(_TIED, None)
-    return rewritten
-
-
-def _check_against_index(path: Path, files: tuple[Path, ...]) -> None:
-    if not (path / _INDEX).exists():
-        return
-    present, named = {file.name for file in files}, set(read_index(path / _INDEX).values())
-    if not present & named:
-        return  # some converters copy the index of the source, whose shards had other names
-    if missing := sorted(named - present):
-        raise MlxqError(
-            f"{path / _INDEX} names files that are missing: {listed(missing)}. Download them."
-        )
-    if stale := sorted(present - named):
-        raise MlxqError(
-            f"{path} holds {listed(stale)}, which its index does not name. "
-            "Remove the files that are left from an earlier save."
-        )

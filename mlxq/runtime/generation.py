@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterator
 from typing import Unpack
 
 from mlxq.arguments import public
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models.context_limit import Overflow
@@ -18,6 +17,7 @@ from mlxq.runtime.options import GenerationOptions, OptionKeywords
 from mlxq.runtime.prompts import Prompt, encode_prompt
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
 from mlxq.runtime.wired_memory import wired_memory
+from mlxq.wording import listed
 
 
 @public

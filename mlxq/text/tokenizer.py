@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import (
+    CONFIG,
+    GENERATION_CONFIG,
+    files_in,
+    is_tokenizer_file,
+    is_vocabulary_file,
+)
 from mlxq.files.scratch import scratch_folder
 from mlxq.files.textfiles import decode_text, parse_json, read_bytes
 
 Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
 
-_VOCABULARY = re.compile(
-    r"tokenizer\.jsonl?|tekken\.json|vocab\.(json|txt)|[^/\\]*\.(model|tiktoken|spm)"
-)
-_COMPANIONS = re.compile(
-    r"(tokenizer_config|special_tokens_map|added_tokens|chat_template|generation_config)\.json"
-    r"|merges\.txt|chat_template\.jinja"
-)
 _SETTINGS = "tokenizer_config.json"
 _CODE = re.compile(r"[^/\\]*\.py")
 
@@ -125,19 +125,18 @@ class Tokenizer:
         return self.backend.init_kwargs.get("chat_template_type") or None
 
 
-def is_tokenizer_file(name: str, trust_remote_code: bool = False) -> bool:
-    """Whether `load_tokenizer` reads a file of this name."""
-    patterns = (_VOCABULARY, _COMPANIONS, *([_CODE] if trust_remote_code else []))
-    return any(pattern.fullmatch(name) for pattern in patterns)
+def is_read_by_tokenizer(name: str, trust_remote_code: bool) -> bool:
+    is_trusted_code = trust_remote_code and bool(_CODE.fullmatch(name))
+    return is_tokenizer_file(name) or name == GENERATION_CONFIG or is_trusted_code
 
 
 def load_folder_tokenizer(
     folder: Path, config: Mapping[str, Any], trust_remote_code: bool = False
 ) -> Tokenizer:
     files = {
-        path.name: read_bytes(path)
-        for path in folder.iterdir()
-        if is_tokenizer_file(path.name, trust_remote_code) and not path.is_dir()
+        name: read_bytes(path)
+        for name, path in files_in(folder).items()
+        if is_read_by_tokenizer(name, trust_remote_code)
     }
     return load_tokenizer(files, config, trust_remote_code, name=str(folder))
 
@@ -149,20 +148,20 @@ def load_tokenizer(
     name: str = "the model",
 ) -> Tokenizer:
     """The tokenizer in `files` (by file name; others are ignored). `name` is for messages."""
-    if not any(_VOCABULARY.fullmatch(file) for file in files):
+    if not any(map(is_vocabulary_file, files)):
         raise MlxqError(
             f"There is no tokenizer in {name}: no tokenizer.json, tokenizer.model or vocab.json."
         )
     clean = {
         file: _as_plain_utf8(file, data, name)
         for file, data in files.items()
-        if is_tokenizer_file(file, trust_remote_code)
+        if is_read_by_tokenizer(file, trust_remote_code)
     }
     if "tokenizer.json" in clean and _SETTINGS in clean:
         clean[_SETTINGS] = _without_needless_code(clean[_SETTINGS])
-    generation = json.loads(clean.get("generation_config.json", "{}"))
     backend = _load_backend(clean, config, trust_remote_code, name)
-    return Tokenizer(backend, _stop_ids(backend, config, generation, name), name)
+    stop_ids = {backend.eos_token_id, *stated_stop_ids(config, clean, Path(name, CONFIG))}
+    return Tokenizer(backend, frozenset(stop_ids - {None}), name)
 
 
 def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
@@ -193,7 +192,7 @@ def _load_backend(
     # Only the keys that choose a tokenizer class: transformers validates any others that it sees.
     chosen_by = ("model_type", "model_name", "tokenizer_class", "transformers_version")
     choice = json.dumps({key: config[key] for key in chosen_by if key in config})
-    with scratch_folder({**files, "config.json": choice.encode()}) as folder:
+    with scratch_folder({**files, CONFIG: choice.encode()}) as folder:
         try:
             backend = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trust_remote_code, local_files_only=True
@@ -214,21 +213,21 @@ def _why_not_loaded(cause: str, name: str) -> str:
     return f"The tokenizer of {name} cannot be loaded: {' '.join(cause.split())[:300]}"
 
 
-def _stop_ids(
-    backend: Any, config: Mapping[str, Any], generation: Mapping[str, Any], name: str
-) -> frozenset[int]:
-    """Models list their end tokens in up to four places, and often only some in each."""
-    text_config = config.get("text_config")
-    lists = {
-        "the tokenizer": backend.eos_token_id,
-        "config.json": config.get("eos_token_id"),
-        "text_config": text_config.get("eos_token_id") if isinstance(text_config, dict) else None,
-        "generation_config.json": generation.get("eos_token_id"),
-    }
-    stop_ids: set[int] = set()
-    for where, value in lists.items():
+def stated_stop_ids(
+    config: Mapping[str, Any], files: Mapping[str, bytes], config_file: Path
+) -> list[int]:
+    """Return a model's end tokens. It lists them in up to three places, often some in each."""
+    generation = json.loads(files.get(GENERATION_CONFIG, "{}"))
+    places = [
+        (config_file, config),
+        (config_file, config.get("text_config")),
+        (config_file.with_name(GENERATION_CONFIG), generation),
+    ]
+    found: list[int] = []
+    for file, section in places:
+        value = section.get("eos_token_id") if isinstance(section, dict) else None
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
-            raise MlxqError(f"eos_token_id in {where} of {name} must be an id or a list of ids.")
-        stop_ids.update(ids)
-    return frozenset(stop_ids)
+            raise MlxqError(f"{file}: eos_token_id must be a token's id or a list of ids.")
+        found += ids
+    return list(dict.fromkeys(found))

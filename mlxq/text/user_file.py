@@ -9,7 +9,7 @@ from typing import TextIO
 
 from mlxq import limits
 from mlxq.errors import MlxqError
-from mlxq.files.textfiles import parse_json
+from mlxq.files.textfiles import parse_json, refuse_lfs_pointer
 from mlxq.sizes import format_size
 from mlxq.text.records import Record, is_record, parse_record
 
@@ -29,8 +29,7 @@ def read_user_file(path: Path, characters: int, wanted: int) -> str | list[Recor
             head = file.read(_BLOCK)
             if "\0" in head:
                 raise UnicodeError
-            if head.startswith("version https://git-lfs"):
-                raise MlxqError(f"{path} is a Git LFS pointer, not the text. Run `git lfs pull`.")
+            refuse_lfs_pointer(head, path)
             if path.suffix.lower() in _JSON_SUFFIXES or head.lstrip().startswith("{"):
                 head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
                 if path.suffix.lower() in _JSON_SUFFIXES or _starts_with_record(head):

@@ -10,16 +10,16 @@ from mlxq.listener import Listener, Quiet
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.windows import Windows, calibration_windows
 
-_CHECK_SHARE = 8  # one window in this many
+_VALIDATION_SHARE = 8  # one window in this many
 _RUN = 16  # tokens: ordinary text seldom has so long a run twice
 _MOST_REPEATED = 0.5
 
 
 def validation_windows(count: int) -> NDArray[np.bool_]:
-    """Which of `count` windows are checks. There is always one."""
-    every = min(_CHECK_SHARE, count)
-    checks: NDArray[np.bool_] = np.arange(count) % every == every - 1
-    return checks
+    """Return which of `count` windows are to validate on. There is always one."""
+    every = min(_VALIDATION_SHARE, count)
+    validates: NDArray[np.bool_] = np.arange(count) % every == every - 1
+    return validates
 
 
 def with_unseen_validation(

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
 
-from mlxq.converters.containers.side_files import CARD
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CARD
 from mlxq.files.textfiles import read_text
 from mlxq.hub import card_stamp, client
 from mlxq.hub.checksums import is_same_file
 from mlxq.listener import Listener
 from mlxq.upload.destination import Destination, check_repo_id, find_destination, look_up
-from mlxq.upload.model_folder import ModelFolder, is_model_file, read_model_folder
+from mlxq.upload.payload import Payload, is_model_file, read_payload
 from mlxq.version import __version__
+from mlxq.wording import listed
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def upload_folder(
     """Make `repo` hold the model in `folder`. The folder is only read."""
     check_repo_id(repo)
     with client.explained(partial(_advice, repo)):
-        model = read_model_folder(folder, listener)
+        model = read_payload(folder, listener)
         destination = _checked(model, folder, repo, private, dry_run, listener)
         if dry_run:
             changes = client.retrying(lambda: _changes(model, destination, listener), listener)
@@ -71,7 +71,7 @@ def upload_folder(
 
 
 def _checked(
-    model: ModelFolder, folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener
+    model: Payload, folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener
 ) -> Destination:
     """The destination, once the Hub has accepted the token and the card."""
     unchecked = "So this dry run has checked the folder, but not the repo."
@@ -110,7 +110,7 @@ def _validate_card(card: str, path: Path) -> None:
 
 
 def _publish(
-    model: ModelFolder, destination: Destination, private: bool, listener: Listener
+    model: Payload, destination: Destination, private: bool, listener: Listener
 ) -> tuple[Destination, _Changes]:
     api, repo = HfApi(), destination.repo
     if destination.commit is None:
@@ -137,7 +137,7 @@ def _publish(
     return destination, changes
 
 
-def _changes(model: ModelFolder, destination: Destination, listener: Listener) -> _Changes:
+def _changes(model: Payload, destination: Destination, listener: Listener) -> _Changes:
     held = client.files_in(destination.repo, destination.commit) if destination.commit else {}
     files = model.files | {CARD: card_stamp.for_repo(model.card, destination.repo).encode()}
     same = {name for name in files if name in held and is_same_file(files[name], held[name])}

@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from mlxq.cpu import backend, twins
+from mlxq.cpu import backend, fallback_kernels
 from mlxq.cpu.threads import thread_count
 
 _kernels = pytest.importorskip("mlxq.cpu._kernels", reason="the C kernels are not built")
@@ -20,7 +20,7 @@ def on_the_cpu():
 
 def use(name, monkeypatch):
     if name == "NumPy":
-        monkeypatch.setattr(backend, "kernels", twins)
+        monkeypatch.setattr(backend, "kernels", fallback_kernels)
     else:
         _kernels.configure(_kernels.instruction_sets().index(name), 3)
 

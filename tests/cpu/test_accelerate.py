@@ -10,9 +10,9 @@ import pytest
 from mlx.utils import tree_map_with_path
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from mlxq.cpu import _kernels, backend, twins
+from mlxq.cpu import _kernels, backend, fallback_kernels
 from mlxq.cpu.accelerate import accelerate
-from mlxq.cpu.decoder_cache import DecoderCache
+from mlxq.cpu.whole_step_cache import WholeStepCache
 from mlxq.models.mlx_lm_bridge import build_model
 
 VOCABULARY = 101
@@ -134,7 +134,7 @@ def assert_agree(ours, theirs, tolerance=2e-3):
 @pytest.mark.parametrize("name", [*WHOLE_STEP, *SWAPPED])
 def test_a_model_computes_what_stock_mlx_lm_does(kernels, name):
     stock, fast = stock_and_fast((WHOLE_STEP | SWAPPED)[name])
-    is_whole_step = isinstance(make_prompt_cache(fast)[0], DecoderCache)
+    is_whole_step = isinstance(make_prompt_cache(fast)[0], WholeStepCache)
     assert is_whole_step == (name in WHOLE_STEP and backend.is_native())
     tokens, steps = text(45), [35, 1, 1, 8]
     tolerance = 2e-3 if backend.is_native() else 3e-2  # there, MLX looks up rows in bfloat16
@@ -228,5 +228,5 @@ def test_a_token_outside_the_vocabulary_is_refused(token):
 def test_the_back_end_names_itself(monkeypatch):
     _kernels.configure(0, 2)
     assert backend.describe() == f"CPU, native {_kernels.instruction_sets()[0]} kernels, 2 threads"
-    monkeypatch.setattr(backend, "kernels", twins)
+    monkeypatch.setattr(backend, "kernels", fallback_kernels)
     assert "the C kernels are not built" in backend.describe()

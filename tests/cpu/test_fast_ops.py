@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import llama, switch_layers
 
-from mlxq.cpu import matmul, ops, twins
+from mlxq.cpu import fallback_kernels, matmul, ops
 from mlxq.cpu.fast_ops import fast_ops
 
 
@@ -71,7 +71,11 @@ def test_attention(kernels, count, length, mask, kv_heads, width, value_width):
 
 @pytest.mark.parametrize(
     ("kind", "function"),
-    [(twins.SILU, nn.silu), (twins.GELU, nn.gelu), (twins.GELU_TANH, nn.gelu_approx)],
+    [
+        (fallback_kernels.SILU, nn.silu),
+        (fallback_kernels.GELU, nn.gelu),
+        (fallback_kernels.GELU_TANH, nn.gelu_approx),
+    ],
 )
 def test_activations(kernels, kind, function):
     x = mx.concatenate([normal(50_001) * 4, mx.array([0, -1e4, 1e4, -90, 90, np.nan])])

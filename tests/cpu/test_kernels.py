@@ -8,7 +8,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from mlxq.cpu import _kernels, matmul
 from mlxq.cpu.arrays import view
-from mlxq.cpu.layers import TiledLayer, swap_layers
+from mlxq.cpu.tiled_layers import TiledLayer, swap_layers
 from mlxq.cpu.tiles import Arena, tile
 
 every_packing = pytest.mark.parametrize(

@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlxq.quantize.allocation import Choice, allocate
-from mlxq.quantize.packing import BITS, Precision
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.packing import BITS
 
 
 def layers(sizes, costs):
     return {
-        str(index): [Choice(Precision(b, 64), size * b, cost * 4.0**-b) for b in BITS]
+        str(index): [Choice(WeightFormat(b, 64), size * b, cost * 4.0**-b) for b in BITS]
         for index, (size, cost) in enumerate(zip(sizes, costs, strict=True))
     }
 

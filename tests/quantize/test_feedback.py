@@ -3,15 +3,16 @@ import pytest
 
 from mlxq.conversion.statistics import Activations, Statistics
 from mlxq.files.scratch import Scratch
-from mlxq.quantize import native, twin
+from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, fit_matrices, sample_rows
 from mlxq.quantize.hessian import Hessian, panels
-from mlxq.quantize.packing import BITS, Precision
+from mlxq.quantize.packing import BITS
 from mlxq.quantize.search import search
 
 COLUMNS = 192
-FOUR_BITS = Precision(4, 64)
+FOUR_BITS = WeightFormat(4, 64)
 
 
 def normal(seed, *shape):
@@ -37,7 +38,7 @@ def solve(clean, actual=None, target=None, precision=FOUR_BITS):
             Activations(clean, None, stream, target), Activations(actual, None, stream), 7 / 8
         )
         candidate = Candidate(len(WEIGHT), WEIGHT[sample_rows(len(WEIGHT))], precision)
-        ((_, fit),) = fit_matrices([candidate], statistics.evidence(0, False), "float16")
+        ((_, fit),) = fit_matrices([candidate], statistics.fit_inputs(0, False), "float16")
     plain = search(WEIGHT, statistics.importance(0), precision, "float16").dense()
     if fit is None:
         return plain, plain
@@ -50,7 +51,7 @@ def loss(dense, x, wanted=None):
 
 @pytest.mark.parametrize("bits", BITS)
 def test_feedback_beats_imatrix_on_unseen_inputs(bits):
-    ours, plain = solve(tokens(2000, 2), precision=Precision(bits, 64))
+    ours, plain = solve(tokens(2000, 2), precision=WeightFormat(bits, 64))
     assert loss(ours, tokens(500, 3)) < 0.3 * loss(plain, tokens(500, 3))
 
 
@@ -91,7 +92,7 @@ def test_sweeps_lower_the_loss():
 def test_c_loses_as_little_as_its_twin(monkeypatch):
     x = tokens(2000, 2)
     in_c, _ = solve(x)
-    monkeypatch.setattr(native, "loops", twin)
+    monkeypatch.setattr(native, "loops", fallback_loops)
     in_numpy, _ = solve(x)
     assert loss(in_c, x) == pytest.approx(loss(in_numpy, x), rel=0.03)
     assert (in_c == in_numpy).mean() > 0.8

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxq.quantize import native, twin
-from mlxq.quantize.packing import BITS, GROUP_SIZES, Precision
+from mlxq.quantize import fallback_loops, native
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import STORAGES, stored
 
@@ -37,7 +38,7 @@ def group_losses(weight, dense, importance, group):
 )
 def test_no_group_loses_to_plain_rounding(seed, bits, group, storage):
     weight, importance = layer(seed)
-    weight, precision = stored(weight, storage), Precision(bits, group)
+    weight, precision = stored(weight, storage), WeightFormat(bits, group)
     found = search(weight, importance, precision, storage)
     ours = group_losses(weight, found.dense(), importance, group)
     plain = group_losses(weight, rounded_by_mlx(weight, precision, storage), importance, group)
@@ -50,7 +51,9 @@ def test_no_group_loses_to_plain_rounding(seed, bits, group, storage):
 def test_importance_moves_the_error_to_columns_that_matter_less():
     weight, importance = layer(0)
     weighted, even = (
-        group_losses(weight, search(weight, w, Precision(4, 64), "float16").dense(), importance, 64)
+        group_losses(
+            weight, search(weight, w, WeightFormat(4, 64), "float16").dense(), importance, 64
+        )
         for w in (importance, None)
     )
     assert weighted.sum() < 0.8 * even.sum()
@@ -59,14 +62,14 @@ def test_importance_moves_the_error_to_columns_that_matter_less():
 @pytest.mark.parametrize("value", [0.0, 0.5, -3.0, 2.0**-20, 60000.0])
 def test_a_constant_group_is_exact(value):
     weight = np.full((3, 64), value, np.float32)
-    assert np.array_equal(search(weight, None, Precision(4, 64), "float16").dense(), weight)
+    assert np.array_equal(search(weight, None, WeightFormat(4, 64), "float16").dense(), weight)
 
 
 @pytest.mark.parametrize("fault", [0.0, np.inf, np.nan])
 def test_useless_importance_still_gives_a_close_weight(fault):
     weight, importance = layer(1)
     importance[: 256 if fault == 0 else 70] = fault
-    dense = search(weight, importance, Precision(8, 64), "float32").dense()
+    dense = search(weight, importance, WeightFormat(8, 64), "float32").dense()
     assert np.linalg.norm(dense - weight) < 0.2 * np.linalg.norm(weight)
 
 
@@ -74,12 +77,12 @@ def test_useless_importance_still_gives_a_close_weight(fault):
 @pytest.mark.parametrize("bits", BITS)
 def test_c_loses_as_little_as_its_twin(bits, monkeypatch):
     weight, importance = layer(2)
-    in_c = search(weight, importance, Precision(bits, 64), "bfloat16").dense()
-    monkeypatch.setattr(native, "loops", twin)
-    in_numpy = search(weight, importance, Precision(bits, 64), "bfloat16").dense()
-    ours, twins = (group_losses(weight, dense, importance, 64) for dense in (in_c, in_numpy))
-    assert ours.sum() == pytest.approx(twins.sum(), rel=0.02)
-    assert np.isclose(ours, twins, rtol=1e-3).mean() > 0.9
+    in_c = search(weight, importance, WeightFormat(bits, 64), "bfloat16").dense()
+    monkeypatch.setattr(native, "loops", fallback_loops)
+    in_numpy = search(weight, importance, WeightFormat(bits, 64), "bfloat16").dense()
+    ours, theirs = (group_losses(weight, dense, importance, 64) for dense in (in_c, in_numpy))
+    assert ours.sum() == pytest.approx(theirs.sum(), rel=0.02)
+    assert np.isclose(ours, theirs, rtol=1e-3).mean() > 0.9
 
 
 @needs_c

@@ -1,11 +1,11 @@
 """The page, in Chromium."""
 
+import os
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-CHROMIUM = shutil.which("chromium")
 HOSTILE = [
     "<script>window.ran=1</script>",
     '</script>"><img src=x onerror="window.ran=1">',
@@ -13,13 +13,17 @@ HOSTILE = [
     "<!--<script>%{x}",
 ]
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not installed")
-
 
 @pytest.fixture(scope="module")
 def browser():
+    """The system's Chromium, else Playwright's own, else Chrome, as a Mac may have."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        chrome = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+        places = ("chromium", playwright.chromium.executable_path, chrome)
+        if (found := next(filter(None, map(shutil.which, places)), None)) is None:
+            assert "CI" not in os.environ, "no Chromium is installed"
+            pytest.skip("`playwright install chromium` gets a browser")
+        yield playwright.chromium.launch(executable_path=found)
 
 
 @pytest.fixture

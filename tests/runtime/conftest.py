@@ -26,7 +26,10 @@ def cpu():
 @pytest.fixture
 def gpu(monkeypatch):
     """The GPU's code path. Where there is no GPU, it runs on MLX's own CPU ops."""
-    for name in ("team", "generation"):  # and so every module that asks which device it is on
+    for name in (
+        "distributed.leader",
+        "generation",
+    ):  # and so every module that asks which device it is on
         importlib.import_module(f"mlxq.runtime.{name}")
     for name, module in list(sys.modules.items()):
         if name.startswith("mlxq.") and "on_cpu" in vars(module):

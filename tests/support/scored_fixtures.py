@@ -5,7 +5,7 @@ import pytest
 from tiny_checkpoints import llama, save
 
 from mlxq.cli.app import run
-from mlxq.report.record import REPORT_FILE
+from mlxq.files.mlx_folder import REPORT_FILE
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 
 from mlxq.converters.checkpoint import Origin
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.record import Calibration, Quality, Report, Source
+from mlxq.report.record import Calibration, Quality, Report, SourceRecord
 
 COMMIT = "ab" * 20
 REPORT = Report(
-    source=Source(name="them/tiny"),
+    source=SourceRecord(name="them/tiny"),
     command="mlxq convert them/tiny --method gptq",
     method="gptq",
     bits=4,

@@ -5,20 +5,20 @@
 #define EACH_ROW for (int l = 0; l < ROWS; l++)
 
 VECTORIZED
-void round_with_feedback(const float *values, const float *aims, const float *scales,
+void round_with_feedback(const float *values, const float *targets, const float *scales,
                          const float *biases, const float *spread, size_t count, size_t rows,
                          float top, float *codes) {
-    float misses[MAX_GROUP][ROWS];
+    float errors[MAX_GROUP][ROWS];
     for (size_t row = 0; row < rows; row += ROWS) {
         for (size_t i = 0; i < count; i++) {
             size_t at = i * rows + row;
             float value[ROWS], code[ROWS];
-            EACH_ROW value[l] = aims[at + l];
-            for (size_t j = 0; j < i; j++) EACH_ROW value[l] += spread[i * count + j] * misses[j][l];
+            EACH_ROW value[l] = targets[at + l];
+            for (size_t j = 0; j < i; j++) EACH_ROW value[l] += spread[i * count + j] * errors[j][l];
             EACH_ROW {
                 float scale = scales[at + l], bias = biases[at + l];
                 code[l] = nearest_code((value[l] - bias) * reciprocal(scale), top);
-                misses[i][l] = values[at + l] - (code[l] * scale + bias);
+                errors[i][l] = values[at + l] - (code[l] * scale + bias);
             }
             EACH_ROW codes[at + l] = code[l];
         }

@@ -51,7 +51,7 @@ void search_groups(const float *weight, const float *importance, size_t rows, si
                    size_t group, float top, Storage storage, const float *trims, size_t trim_count,
                    int refits, uint8_t *codes, float *scales, float *biases);
 
-void round_with_feedback(const float *values, const float *aims, const float *scales,
+void round_with_feedback(const float *values, const float *targets, const float *scales,
                          const float *biases, const float *spread, size_t count, size_t rows,
                          float top, float *codes);
 

@@ -47,7 +47,7 @@ static PyObject *py_search_groups(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_round_with_feedback(PyObject *self, PyObject *args) {
-    enum { VALUES, AIMS, SCALES, BIASES, SPREAD, CODES, COUNT };
+    enum { VALUES, TARGETS, SCALES, BIASES, SPREAD, CODES, COUNT };
     Py_buffer b[COUNT];
     Py_ssize_t count, rows;
     int bits;
@@ -57,9 +57,9 @@ static PyObject *py_round_with_feedback(PyObject *self, PyObject *args) {
     int valid = valid_bits(bits) && count <= MAX_GROUP && rows % ROWS == 0 &&
                 holds(&b[VALUES], count, rows, 4) && holds(&b[SCALES], count, rows, 4) &&
                 holds(&b[BIASES], count, rows, 4) && holds(&b[SPREAD], count, count, 4) &&
-                holds(&b[AIMS], count, rows, 4) && holds(&b[CODES], count, rows, 4);
+                holds(&b[TARGETS], count, rows, 4) && holds(&b[CODES], count, rows, 4);
     if (valid)
-        round_with_feedback(b[VALUES].buf, b[AIMS].buf, b[SCALES].buf, b[BIASES].buf,
+        round_with_feedback(b[VALUES].buf, b[TARGETS].buf, b[SCALES].buf, b[BIASES].buf,
                             b[SPREAD].buf, count, rows, top_code(bits), b[CODES].buf);
     return finish(valid, b, COUNT);
 }

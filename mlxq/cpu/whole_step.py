@@ -10,10 +10,10 @@ from mlx_lm.models import llama, qwen2, qwen3, rope_utils
 
 from mlxq.cpu import backend
 from mlxq.cpu.arrays import Floats, floats, output
-from mlxq.cpu.decoder_cache import DecoderCache
 from mlxq.cpu.fast_ops import fast_ops
-from mlxq.cpu.layers import TiledLayer
+from mlxq.cpu.tiled_layers import TiledLayer
 from mlxq.cpu.tiles import look_up
+from mlxq.cpu.whole_step_cache import WholeStepCache
 
 _FAMILIES = (llama, qwen2, qwen3)
 # Those whose rotation depends on the position alone. Dynamic NTK's depends on the text's length.
@@ -45,7 +45,7 @@ def can_decode(model: nn.Module) -> bool:
     )
 
 
-class Decoder:
+class WholeStep:
     def __init__(self, model: nn.Module) -> None:
         blocks = model.model.layers
         self._embedding, self._head = model.model.embed_tokens.matrix, _head(model).matrix
@@ -56,10 +56,10 @@ class Decoder:
         self._blocks = [self._bind(block, _window(model, block) or 0) for block in blocks]
         self._turns_from = lru_cache(maxsize=4)(self._measure_turns)
 
-    def make_cache(self) -> DecoderCache:
-        return DecoderCache(len(self._blocks), self._key_heads, self._head_width)
+    def make_cache(self) -> WholeStepCache:
+        return WholeStepCache(len(self._blocks), self._key_heads, self._head_width)
 
-    def logits(self, tokens: mx.array, cache: DecoderCache) -> mx.array:
+    def logits(self, tokens: mx.array, cache: WholeStepCache) -> mx.array:
         """For tokens [1, n], float32 [1, n, vocabulary]."""
         x = self._run(tokens, cache, cache_only=False)
         backend.kernels.norm(x, self._gain, None, self._eps, False, x)
@@ -67,10 +67,10 @@ class Decoder:
         backend.kernels.multiply(self._head, x, out)
         return result
 
-    def prefill(self, tokens: mx.array, cache: DecoderCache) -> None:
+    def prefill(self, tokens: mx.array, cache: WholeStepCache) -> None:
         self._run(tokens, cache, cache_only=True)
 
-    def _run(self, tokens: mx.array, cache: DecoderCache, cache_only: bool) -> Floats:
+    def _run(self, tokens: mx.array, cache: WholeStepCache, cache_only: bool) -> Floats:
         x = np.empty((tokens.size, self._embedding.columns), np.float32)
         look_up(self._embedding, tokens, x)
         cache.reserve(len(x))

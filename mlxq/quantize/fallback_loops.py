@@ -76,14 +76,14 @@ def search_groups(
 
 
 def round_with_feedback(
-    values: Floats, aims: Floats, scales: Floats, biases: Floats, spread: Floats, codes: Floats,
+    values: Floats, targets: Floats, scales: Floats, biases: Floats, spread: Floats, codes: Floats,
     count: int, rows: int, bits: int,
 ) -> None:  # fmt: skip
-    misses = np.empty((count, rows), np.float32)
+    errors = np.empty((count, rows), np.float32)
     for i in range(count):
-        value = aims[i] + spread[i, :i] @ misses[:i]
+        value = targets[i] + spread[i, :i] @ errors[:i]
         codes[i] = _nearest_code((value - biases[i]) * _reciprocal(scales[i]), 2**bits - 1)
-        misses[i] = values[i] - (codes[i] * scales[i] + biases[i])
+        errors[i] = values[i] - (codes[i] * scales[i] + biases[i])
 
 
 def descend_codes(

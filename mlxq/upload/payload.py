@@ -9,24 +9,34 @@ from huggingface_hub import RepoCard
 
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.safetensors_file import read_safetensors
-from mlxq.converters.containers.side_files import CARD
-from mlxq.converters.containers.weight_files import file_inside, read_index
-from mlxq.converters.wording import listed
 from mlxq.errors import MlxqError
-from mlxq.files.shards import INDEX
+from mlxq.files.mlx_folder import (
+    CARD,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    REPORT_FILE,
+    file_inside,
+    is_tokenizer_file,
+    is_vocabulary_file,
+    is_weight_file,
+    read_index,
+    weight_files,
+)
 from mlxq.files.textfiles import read_json_object, read_text
 from mlxq.hub.card_stamp import stamped
 from mlxq.hub.client import shortened
 from mlxq.listener import Listener
-from mlxq.report.record import REPORT_FILE, read_report, why_stale
+from mlxq.report.record import read_report, why_stale
+from mlxq.wording import listed
 
-_CONFIG = "config.json"
-_WEIGHTS = re.compile(r"(model|weights)[^/]*\.safetensors")
+_OLD_WEIGHTS = re.compile(r"weights[^/]*\.safetensors")  # as early mlx-lm named them
+_DESCRIPTIONS = (CONFIG, INDEX, REPORT_FILE, GENERATION_CONFIG)
 _BARE_CARD = "---\nlibrary_name: mlx\npipeline_tag: text-generation\ntags:\n- mlx\n---"
 
 
 @dataclass(frozen=True)
-class ModelFolder:
+class Payload:
     files: dict[str, Path | bytes]  # by name in the repo; small files as stock mlx-lm reads them
     card: str
     source_id: str | None  # the repo that the model was converted from
@@ -35,21 +45,22 @@ class ModelFolder:
 def is_model_file(name: str) -> bool:
     """Whether loaders or mlxq read a file of this name, so that a stale one would do harm."""
     return (
-        name in (_CONFIG, INDEX, REPORT_FILE, side_files.GENERATION_CONFIG)
-        or side_files.is_tokenizer_file(name)
-        or _WEIGHTS.fullmatch(name) is not None
+        name in _DESCRIPTIONS
+        or is_tokenizer_file(name)
+        or is_weight_file(name)
+        or _OLD_WEIGHTS.fullmatch(name) is not None
     )
 
 
-def read_model_folder(folder: Path, listener: Listener) -> ModelFolder:
+def read_payload(folder: Path, listener: Listener) -> Payload:
     if not folder.is_dir():
         problem = "is a file, not a model folder" if folder.exists() else "does not exist"
         raise MlxqError(f"{folder} {problem}. `mlxq convert` makes the folder to upload.")
-    if not (folder / _CONFIG).exists():
-        raise MlxqError(f"{folder} is not a model folder: it has no {_CONFIG}.")
+    if not (folder / CONFIG).exists():
+        raise MlxqError(f"{folder} is not a model folder: it has no {CONFIG}.")
     weights = _weights(folder)
     files: dict[str, Path | bytes] = {**weights, **_small_files(folder)}
-    if not any(map(side_files.is_vocabulary_file, files)):
+    if not any(map(is_vocabulary_file, files)):
         raise MlxqError(f"{folder} has no tokenizer, so nobody could run it. Convert it again.")
     report = read_report(folder) if REPORT_FILE in files else None
     if report and (reason := why_stale(report, weights.values())):
@@ -58,41 +69,34 @@ def read_model_folder(folder: Path, listener: Listener) -> ModelFolder:
     strays = sorted(path.name for path in folder.iterdir() if path.name not in sent)
     if strays := [name for name in strays if not name.startswith(".")]:
         listener.note(f"Left out, as no part of the model: {listed(strays)}.")
-    return ModelFolder(files, _card(folder, listener), report.source.hub_id if report else None)
+    return Payload(files, _card(folder, listener), report.source.hub_id if report else None)
 
 
 def _weights(folder: Path) -> dict[str, Path]:
-    index = folder / INDEX
-    if not index.exists():
-        shards = {path.name: path for path in sorted(folder.glob("model*.safetensors"))}
-        if not shards:
-            raise MlxqError(f"{folder} has no model.safetensors. `mlxq convert` makes one.")
+    shards = {path.relative_to(folder).as_posix(): path for path in weight_files(folder)}
+    if not shards:
+        raise MlxqError(f"{folder} has no model.safetensors. `mlxq convert` makes one.")
+    held = {name: read_safetensors(path) for name, path in shards.items()}
+    if not (index := folder / INDEX).exists():
         if list(shards) != ["model.safetensors"]:
             raise MlxqError(f"{folder} has no {INDEX} to say which shards make the model.")
-        read_safetensors(shards["model.safetensors"])
-        return shards
-    places = read_index(index)
-    shards = {name: file_inside(folder, name, index) for name in sorted(set(places.values()))}
-    held = {name: read_safetensors(path) for name, path in shards.items()}
-    if missing := [tensor for tensor, name in places.items() if tensor not in held[name]]:
+    elif missing := [t for t, name in read_index(index).items() if t not in held.get(name, ())]:
         raise MlxqError(f"{index} lists tensors that its shards lack: {listed(missing)}.")
     return shards
 
 
 def _small_files(folder: Path) -> dict[str, bytes]:
-    names = (_CONFIG, INDEX, REPORT_FILE, side_files.GENERATION_CONFIG)
-    paths = [folder / name for name in names if (folder / name).exists()]
-    paths += _code(folder)
+    paths = [folder / name for name in _DESCRIPTIONS if (folder / name).exists()] + _code(folder)
     files = {path.name: side_files.readable(path) for path in paths}
     return files | side_files.tokenizer_files(folder) | side_files.licence_files(folder)
 
 
 def _code(folder: Path) -> list[Path]:
     """The Python files that the configs name, and those beside them that these import."""
-    config = read_json_object(folder / _CONFIG)
+    config = read_json_object(folder / CONFIG)
     paths = []
     if isinstance(name := config.get("model_file"), str):
-        paths.append(file_inside(folder, name, folder / _CONFIG))
+        paths.append(file_inside(folder, name, folder / CONFIG))
     modules = {path.stem: path for path in sorted(folder.glob("*.py"))}
     named = [config.get("auto_map")]
     if (tokenizer_config := folder / "tokenizer_config.json").exists():

@@ -10,7 +10,7 @@ from mlxq.cpu.tiles import TILE, Arena
 _LEAST_GROWTH = 256  # positions
 
 
-class DecoderCache:
+class WholeStepCache:
     """The cache of every block, with the part of mlx-lm's cache interface that generation uses."""
 
     state = ()  # there is nothing for MLX to evaluate

@@ -1,17 +1,18 @@
 """What `mlxq convert --dry-run` prints."""
 
-import re
 from collections import Counter
 
 from mlxq.cli.console import printable
 from mlxq.cli.summary import print_facts
 from mlxq.conversion.job import Job
+from mlxq.layer_names import in_any_block
 from mlxq.sizes import format_size
+from mlxq.tables import aligned
 
 
 def print_plan(job: Job) -> None:
     plan, recipe = job.plan, job.request.recipe
-    method = recipe.method if recipe.quantize else "not quantized"
+    method = recipe.method.name if recipe.quantize else "not quantized"
     if job.windows is not None:
         method += f" on {job.windows.size:,} tokens"
     size = f"{format_size(plan.size)} ({plan.size:,} bytes)"
@@ -24,12 +25,15 @@ def print_plan(job: Job) -> None:
     print_facts(f"Would write {job.output}", facts)
     kinds: dict[str, Counter[tuple[int, int]]] = {}
     for name, precision in plan.precisions.items():
-        counts = kinds.setdefault(re.sub(r"\.\d+\.", ".*.", name), Counter())
+        counts = kinds.setdefault(in_any_block(name), Counter())
         counts[(precision.bits, precision.group_size) if precision else (0, 0)] += 1
     print("Layers, as bits/group")
-    for kind, counts in kinds.items():
-        shares = ", ".join(
-            f"{count} at {bits}/{group}" if bits else f"{count} float"
-            for (bits, group), count in sorted(counts.items())
-        )
-        print(printable(f"  {kind:<{max(map(len, kinds))}}  {shares}"))
+    for line in aligned([[kind, _shares(counts)] for kind, counts in kinds.items()], labels=2):
+        print(printable(f"  {line}"))
+
+
+def _shares(counts: Counter[tuple[int, int]]) -> str:
+    return ", ".join(
+        f"{count} at {bits}/{group}" if bits else f"{count} float"
+        for (bits, group), count in sorted(counts.items())
+    )

@@ -1,0 +1,16 @@
+"""What a tensor's name says of its block."""
+
+import re
+
+BLOCK_NUMBER = re.compile(r"(?:(?<=\.)|(?<=^layer))[0-9]{1,6}(?=\.)")
+
+
+def block_number(name: str) -> int | None:
+    """Return 3 for 'layers.3.wq', and None for a tensor outside the blocks."""
+    match = BLOCK_NUMBER.search(name)
+    return int(match[0]) if match else None
+
+
+def in_any_block(name: str, mark: str = "*") -> str:
+    """Return 'layers.*.wq' for 'layers.3.wq', which is a pattern that `--layer` takes."""
+    return BLOCK_NUMBER.sub(mark, name, count=1)
