@@ -36,8 +36,11 @@ class LazyTensor:
         """Return a tensor that can only be computed all at once."""
 
         def read(rows: slice) -> mx.array:
-            # A copy, as a view would keep the whole alive.
-            return load() if rows == ALL else mx.contiguous(load()[rows])
+            if rows == ALL:
+                return load()
+            # A copy, made now: a view or a lazy copy would keep the whole alive.
+            mx.eval(part := mx.contiguous(load()[rows]))
+            return part
 
         return cls(shape, dtype, read, file, stored_as, read_ahead, divisible=False)
 

@@ -63,7 +63,7 @@ def refuse_config(source: Source) -> None:
 
 
 def refuse_other_settings(source: Source, known: Collection[str]) -> None:
-    """A --set that nothing reads would leave the user believing that it took effect."""
+    """Refuse a --set that nothing reads, as the user would believe that it took effect."""
     for key in source.options.settings:
         if key.partition(".")[0] not in known:
             choices = ", ".join(sorted(known)) or "none"

@@ -82,7 +82,7 @@ def _parse_pasted(text: str, path: Path) -> Any:
 
 
 def _family(names: Mapping[str, str]) -> tuple[str, tuple[str, ...]]:
-    """And the tensors that it lacks."""
+    """Return the format that these names belong to, and the tensors that it lacks."""
     if olmo.has_its_names(names):
         return f"{olmo.FAMILY} in AI2's layout", olmo.missing_from(names)
     if plain_gpt.has_its_names(names):

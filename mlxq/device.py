@@ -99,5 +99,5 @@ def _halves(array: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def _in_mlx(matrix: Floats) -> mx.array:
-    """MLX shares the memory where it can, and else copies, which is quick only along rows."""
+    """Return the matrix in MLX, which shares its memory or else copies it, quickly only by rows."""
     return mx.asarray(matrix.T).T if matrix.strides[0] < matrix.strides[1] else mx.asarray(matrix)

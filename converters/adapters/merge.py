@@ -19,7 +19,7 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetens
 
 
 def with_adapter(checkpoint: Checkpoint, options: SourceOptions, listener: Listener) -> Checkpoint:
-    """--adapter names a folder, or one of its weight files, such as an earlier step's."""
+    """Merge --adapter in. It names a folder or a weight file, such as an earlier step's."""
     if (path := options.adapter) is None:
         return checkpoint
     if not path.exists():
@@ -39,7 +39,7 @@ def with_adapter(checkpoint: Checkpoint, options: SourceOptions, listener: Liste
 
 
 def _with_tokenizer_of(folder: Path, checkpoint: Checkpoint, listener: Listener) -> Checkpoint:
-    """Trainers save the tokenizer beside the adapter, with the tokens and template it learnt."""
+    """Use the tokenizer beside the adapter, which has the tokens and template that it learnt."""
     own = side_files.tokenizer_files(folder)
     if not any(map(is_vocabulary_file, own)):
         return checkpoint

@@ -64,7 +64,10 @@ def merge_peft(
 
 
 def _stays_tied(embedding: str, updates: Container[str], settings: Fields) -> bool:
-    """A head follows neither a LoRA on the embedding nor its copy under `modules_to_save`."""
+    """Return whether the head is still the embedding after the merge.
+
+    A head follows neither a LoRA on the embedding nor its copy under `modules_to_save`.
+    """
     saved = settings.values.get("modules_to_save")
     copied = isinstance(saved, list) and embedding.split(".")[-2] in saved
     return not (copied or embedding in updates) or settings.flag("ensure_weight_tying", False)
@@ -86,7 +89,7 @@ def _refuse_other_methods(settings: Fields) -> None:
 def _sorted_out(
     adapter: Tensors, tensors: Tensors
 ) -> tuple[Tensors, dict[str, tuple[str, Tensors]]]:
-    """Whole tensors to replace, and each update's module and parts; by the checkpoint's names."""
+    """Return the tensors to replace whole, and each update's parts, by the checkpoint's names."""
     names = defaultdict(list)
     for name in tensors:
         names[_bare(name)].append(name)

@@ -128,7 +128,7 @@ def keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]:
 
 
 def _resolved(config: Values, section: Values, where: Path | str) -> Resolved | None:
-    """None for a model that transformers runs only with code that came with it."""
+    """Return the config as transformers reads it, or None if that takes the model's own code."""
     if (config_class := language_config_class(config)) is None:
         return None
     try:

@@ -107,7 +107,7 @@ def check_scaling(
 
 
 def _has_plain_local_layers(rope: Mapping[str, Any], read: set[str]) -> bool:
-    """Older keys can say of sliding layers only that they are unscaled, and perhaps their theta."""
+    """Return whether the sliding layers are unscaled, with a theta that older keys can give."""
     local, full = rope.get("sliding_attention"), rope.get("full_attention")
     if not (local and full):
         return True

@@ -118,6 +118,6 @@ def _run(
 
 
 def _stand_in(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """NaN where the type has it, so that a stand-in that reached a weight would be refused."""
+    """Return an array that is never computed. It is NaN, so no weight could pass with it."""
     value = float("nan") if mx.issubdtype(dtype, mx.floating) else 0
     return mx.broadcast_to(mx.array(value, dtype), shape)

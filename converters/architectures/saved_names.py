@@ -39,7 +39,7 @@ _SAVED_FUSED = ("llama4", "llama4_text", "qwen3_vl_moe", "mistral4")
 
 
 def as_saved(model_type: str, tensors: Tensors) -> Tensors:
-    """With each expert on its own, where transformers 5 holds all of a layer's in two tensors."""
+    """Return the tensors with each expert on its own. transformers 5 fuses a layer's in two."""
     if model_type == "qwen3_5_moe":
         return _stacked(tensors)
     numbered = model_type in _NUMBERED_EXPERTS
@@ -63,7 +63,7 @@ def as_saved(model_type: str, tensors: Tensors) -> Tensors:
 
 
 def _with_three_convolutions(tensors: Tensors) -> Tensors:
-    """transformers holds those of q, k and v as one, and saves it in equal thirds."""
+    """Regroup the convolutions of q, k and v, which transformers saves in equal thirds of one."""
     split = dict(tensors)
     for layer in (n.removesuffix("A_log") for n in tensors if n.endswith(".linear_attn.A_log")):
         names = [f"{layer}{kind}conv1d.weight" for kind in ("", "q_", "k_", "v_")]

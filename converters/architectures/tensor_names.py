@@ -55,7 +55,7 @@ class Fitting:
 
 
 def is_stored_transposed(config: Mapping[str, Any], name: str) -> bool:
-    """GPT-2's Conv1D layers are [inputs, outputs] until `sanitize` puts `model.` before them."""
+    """Return whether this is one of GPT-2's Conv1D weights, still [inputs, outputs]."""
     return config.get("model_type") == "gpt2" and bool(_CONV1D.fullmatch(name))
 
 
@@ -75,7 +75,7 @@ def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
 
 
 def _prefix_choices(tensors: Tensors) -> list[Tensors]:
-    """As they are, without each prefix that a wrapper may have added, and with a body's prefix."""
+    """Give the names as they are, without each wrapper's prefix, and with a body's prefix."""
     choices = [tensors]
     for _ in range(_DEEPEST_WRAPPER):
         deepest = max(choices[-1], key=lambda name: name.count("."))
@@ -88,7 +88,7 @@ def _prefix_choices(tensors: Tensors) -> list[Tensors]:
 
 
 def _without_draft_layers(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
-    """Layers after the last that only guess further tokens; transformers leaves them out too."""
+    """Drop the layers that only guess further tokens, as transformers does."""
     first, count = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
     if type(first) is not int or type(count) is not int:
         return tensors

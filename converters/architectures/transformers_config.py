@@ -56,7 +56,7 @@ def language_config_class(config: Mapping[str, Any]) -> Any:
 
 
 def resolve(config_class: Any, section: Mapping[str, Any]) -> Resolved:
-    """Raises whatever transformers does for a config that it rejects."""
+    """Return the config as transformers reads it, or raise whatever transformers does."""
     shown = {key: copy.deepcopy(value) for key, value in section.items() if key not in _NOT_SHOWN}
     with _without_logs:
         config = config_class(**shown)

@@ -44,7 +44,10 @@ def _narrowed(patterns: NDArray[Any]) -> mx.array:
 
 
 def _float8(name: str) -> ForeignType:
-    """Every value of an 8-bit float fits bfloat16 exactly."""
+    """Return the 8-bit float type of this name.
+
+    Every value of an 8-bit float fits bfloat16 exactly.
+    """
     values = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name))
     with np.errstate(invalid="ignore"):
         table = values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)

@@ -158,7 +158,7 @@ def _subclass(rebuild: Any, _: Any, arguments: Any, __: Any) -> Any:
 
 
 def _ordered_dict(pairs: Any = ()) -> dict[str, Any]:
-    """Empty, for the items to follow; only Python 2 put them in the call."""
+    """Return a dict for the items that follow. Only Python 2 put them in the call."""
     if pairs and len(pairs) > 0 and not isinstance(pairs, list):
         raise TypeError(type(pairs))
     made = {key: value for key, value in pairs if isinstance(key, str)}

@@ -115,7 +115,7 @@ def _config(manifest: Fields) -> dict[str, Any]:
 
 
 def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Matrices are [in, out]."""
+    """Return each tensor's shape. Matrices are [in, out]."""
     d, heads = config["n_embd"], config["n_head"]
     block: dict[str, tuple[int, ...]] = {"wo": (d, d), "w-up": (d, 4 * d), "w-down": (4 * d, d)}
     block |= {f"head{head}.w{role}": (d, d // heads) for head in range(heads) for role in "qkv"}
@@ -149,7 +149,7 @@ def _tensors(manifest: Fields) -> dict[str, LazyTensor]:
 
 
 def _as_gpt2(tensors: dict[str, LazyTensor], config: dict[str, Any]) -> dict[str, LazyTensor]:
-    """Under GPT-2's names. Its matrices are [in, out] too; its biases are zero here."""
+    """Return the tensors under GPT-2's names, with zeros for its biases. Both are [in, out]."""
     gpt2 = {"wte.weight": tensors["tok-emb"], "wpe.weight": tensors["pos-emb"]}
     norms = {"ln_f": "ln-f"}
     for n in range(config["n_layer"]):

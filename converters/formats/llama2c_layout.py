@@ -107,7 +107,10 @@ def read_layout(path: Path) -> Layout:
 
 
 def _has_negative_scale(layout: Layout, path: Path) -> bool:
-    """As a float file has, if it was cut at the very size of an 8-bit one."""
+    """Return whether any scale is negative, which shows that the file is not 8-bit.
+
+    A float file has one, if it was cut at the very size of an 8-bit one.
+    """
     ranged = layout.sections() if layout.version is Version.U8 else []
     starts = (section.offset for section in ranged if section.name != ROTARY_TABLES)
     return any(byte_ranges.read_numbers(path, start, 2, "<f4")[1] < 0 for start in starts)

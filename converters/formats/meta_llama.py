@@ -162,7 +162,7 @@ def _join(
 
 
 def _copies_differ(name: str, first: LazyTensor, other: LazyTensor) -> bool:
-    """Training lets the copies of a norm drift a little apart. More than that is refused."""
+    """Return whether the shards' copies of a norm differ. More than a drift is refused."""
     one, two = (floats(tensor.load()) for tensor in (first, other))
     with np.errstate(all="ignore"):
         distance, length = np.linalg.norm(one - two), np.linalg.norm(one)
@@ -202,7 +202,7 @@ def _sizes(params: Fields, tensors: dict[str, LazyTensor], folder: Path) -> Llam
 
 
 def _context(params: Fields, vocabulary: int) -> int:
-    """No file stores the context length, so it goes by what marks each generation."""
+    """Return the context length of this Llama's generation, as no file stores it."""
     theta, width = params.number("rope_theta", 10000), params.count("dim")
     if params.flag("use_scaled_rope", False):
         return 131072

@@ -52,7 +52,7 @@ def has_its_names(names: Collection[str]) -> bool:
 
 
 def missing_from(names: Collection[str]) -> tuple[str, ...]:
-    """Of the matrices that every OLMo in AI2's layout has."""
+    """Return the matrices that every OLMo in AI2's layout has, and this one lacks."""
     blocks = range(min(layer_count(names), limits.LAYER_COUNT))
     needed = [EMBEDDING, *(f"{ROOT}blocks.{n}.{kind}.weight" for n in blocks for kind in FUSED)]
     return tuple(name for name in needed if name not in names)

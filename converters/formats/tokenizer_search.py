@@ -56,7 +56,7 @@ def _candidates(folder: Path) -> list[Path]:
 
 
 def _read_all(paths: list[Path]) -> dict[Path, dict[str, bytes]]:
-    """Those that can be read; an error only if none can."""
+    """Return the tokenizers that can be read. Raise an error only if none can."""
     found, errors = {}, []
     for path in paths:
         try:

@@ -164,7 +164,10 @@ def _completed_config(source: Source, index: Fields, folder: _Folder) -> dict[st
 
 
 def _check_unlisted(source: Source, folder: _Folder) -> None:
-    """A manifest with no head means a tied model, unless the head is there and left off it."""
+    """Refuse a head that lies in the folder and is not in the manifest.
+
+    A manifest with no head means a tied model, unless the head is there and left off it.
+    """
     spare = unlisted_bytes(part.place for part in folder.stored.values())
     if _HEAD not in folder.stored and "tie_word_embeddings" not in source.options.settings:
         head_bytes = 2 * math.prod(folder.stored[EMBEDDING].shape)

@@ -73,7 +73,7 @@ def stated_config(index: Fields, shapes: Shapes) -> dict[str, Any]:
 
 
 def guessed_config(shapes: Shapes) -> dict[str, Any]:
-    """As much as a manifest without its index shows, which is enough to tell what it lacks."""
+    """Return what a manifest shows without its index, which is enough to tell what it lacks."""
     layers = min(layer_count(shapes), limits.LAYER_COUNT)
     kinds = {key.split(".", 2)[-1] for key in shapes}
     kind = max(

@@ -93,7 +93,7 @@ def verify_checksums(index: Fields, files: list[Path], listener: Listener) -> No
 
 
 def _float_type(place: Range, shape: tuple[int, ...], named_by: Path) -> str:
-    """Two bytes an element are float16, never bfloat16."""
+    """Return the float type for a size. Two bytes are float16, never bfloat16."""
     for name, dtype in FLOAT_TYPES.items():
         if math.prod(shape) * dtype.size == place.length:
             return name

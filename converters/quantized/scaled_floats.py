@@ -48,7 +48,7 @@ def expand_fp8(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
 
 
 def expand_mxfp4(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
-    """gpt-oss's experts: `_blocks` of 32 values in 16 bytes, and a power of two for each."""
+    """Expand gpt-oss's experts: `_blocks` of 32 values in 16 bytes, each with a power of two."""
     expanded = dict(tensors)
     for layer in (name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")):
         blocks, scales = expanded.pop(f"{layer}_blocks"), expanded.pop(f"{layer}_scales", None)

@@ -21,7 +21,7 @@ _USUAL_ROLES = {
 
 
 def convert_tokenizer(path: Path) -> dict[str, bytes]:
-    """From SentencePiece, tiktoken, llama2.c's tokenizer.bin or tokenizer.json, by its content."""
+    """Return transformers' files for a SentencePiece, tiktoken, llama2.c or JSON tokenizer."""
     data = read_bytes(path)
     if scored_vocabulary.is_tokenizer_bin(data):
         return _files(*scored_vocabulary.from_tokenizer_bin(data, path))

@@ -29,7 +29,7 @@ class _Piece:
 
 
 def is_tokenizer_bin(data: bytes) -> bool:
-    """A small longest length, then the first piece's score and a length that fits it."""
+    """Return whether it starts with a small longest length, a score and a length that fits."""
     if len(data) < 12:
         return False
     longest, _, first = struct.unpack_from("<IfI", data)
@@ -37,7 +37,7 @@ def is_tokenizer_bin(data: bytes) -> bool:
 
 
 def is_sentencepiece(data: bytes) -> bool:
-    """A protobuf whose first field is a piece whose first field is its text."""
+    """Return whether it is a protobuf whose first field is a piece that starts with its text."""
     return len(data) > 4 and data[0] == data[2] == 0x0A and data[3] + 2 < data[1]
 
 

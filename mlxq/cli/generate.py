@@ -76,7 +76,7 @@ def command(
 
 
 def _read_stdin() -> str:
-    """Without the one newline with which `echo` and editors end a text."""
+    """Return stdin, without the one newline with which `echo` and editors end a text."""
     from mlxq import limits
     from mlxq.files.textfiles import decode_text
     from mlxq.sizes import format_size

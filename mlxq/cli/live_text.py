@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def stream_text(generation: "Generation") -> None:
-    """A pipe gets the text exactly; a terminal gets its control characters spelled out."""
+    """Print text as it comes: exactly to a pipe, and with controls spelled out to a terminal."""
     to_terminal, encoding = sys.stdout.isatty(), sys.stdout.encoding or "utf-8"
     pieces = generation.pieces()
     try:

@@ -81,7 +81,7 @@ def command(
 
 
 def _check_page(path: Path) -> None:
-    """Before minutes of measuring, and so that a slip cannot replace a model's file."""
+    """Refuse a page's path before minutes of measuring, so that no slip replaces a model's file."""
     if path.is_dir() or not path.parent.is_dir():
         cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise MlxqError(f"{path} cannot be written: {cause}.")

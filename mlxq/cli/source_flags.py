@@ -42,7 +42,7 @@ def parse_pairs(flag: str, example: str, arguments: list[str] | None) -> list[tu
 
 
 def _value(text: str) -> Any:
-    """JSON where it is JSON, as `12`, `1e6` and `true` are; else the text itself."""
+    """Return a setting as JSON if it is JSON, as `12`, `1e6` and `true` are, and else as text."""
     words = {"true": True, "false": False, "null": None, "none": None}
     try:
         return words[text.lower()] if text.lower() in words else json.loads(text)

@@ -94,7 +94,7 @@ def _meet(ranks: Ranks | None) -> None:
 
 
 def _journal_key(job: Job, sources: list[Path]) -> str:
-    """Changes with the job, and with any change to a file that it reads."""
+    """Return a name for the job, which also changes with any file that the job reads."""
     origin, options = job.checkpoint.origin, job.request.options
     files = [*sources, *(options.adapter.glob("*") if options.adapter else ())]
     stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
@@ -133,7 +133,7 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
 
 @full_precision()
 def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Report:
-    """Scored from the files as written, so a fault in writing them would show too."""
+    """Return the report with its quality, scored from the files so that a writing fault shows."""
     options = SourceOptions(trust_remote_code=job.request.options.trust_remote_code)
     quiet = Quiet(listener)
     written = build_network(open_checkpoint(str(folder), options, quiet), quiet)

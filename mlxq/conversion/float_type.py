@@ -27,7 +27,7 @@ def choose_storage(
     sample: Callable[[], NDArray[np.int32]],
     listener: Listener,
 ) -> Storage:
-    """A 16-bit source keeps its type. For any other, float16 is finer but may overflow."""
+    """Return a 16-bit source's own type; for another, float16 unless that may overflow."""
     sizes: Counter[str] = Counter()
     for tensor in streamed.network.weights.values():
         sizes[dtype_name(tensor.dtype)] += tensor.size
@@ -51,7 +51,7 @@ def choose_storage(
 
 
 def _check_wider_tensors(streamed: StreamedNetwork) -> None:
-    """The few that a float16 source keeps in another type."""
+    """Check the few tensors that a float16 source keeps in another type."""
     for name, tensor in streamed.network.weights.items():
         is_wider = tensor.dtype in (mx.float32, mx.bfloat16) and tensor.size
         if is_wider and (peak := _largest_weight(tensor)) > FLOAT16_MAX:
@@ -69,7 +69,7 @@ def _largest_weight(tensor: LazyTensor) -> float:
 def _largest_value(
     streamed: StreamedNetwork, windows: NDArray[np.int32], listener: Listener
 ) -> float:
-    """Over the weights, and what goes into and comes out of each layer."""
+    """Return the largest magnitude among the weights and each layer's inputs and outputs."""
     peaks: list[float] = []
     reached: set[str] = set()
 

@@ -116,5 +116,5 @@ def _warn_of_chat_faults(
 
 
 def _some(windows: Windows, tokens: int) -> Windows:
-    """Evenly spaced ones, just enough for `tokens` tokens if there are so many."""
+    """Return evenly spaced windows, just enough for `tokens` tokens if there are so many."""
     return windows[:: max(1, windows.size // tokens)][: -(-tokens // windows.shape[1])]

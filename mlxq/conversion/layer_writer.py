@@ -135,7 +135,10 @@ class LayerWriter:
         return (view(tensor.read(span)) for span in spans(tensor))
 
     def _is_intact(self, line: bytes) -> bool:
-        """A stop can cut the last line short, and a power cut can lose what a line describes."""
+        """Return whether a line of the journal is whole, and matches the shards.
+
+        A stop can cut the last line short, and a power cut can lose what a line describes.
+        """
         try:
             checksums, record = msgspec.json.decode(line, type=_Entry)
         except msgspec.DecodeError:

@@ -46,7 +46,10 @@ class Observer:
                 repeated[name].append(seen)
 
         def on_queries(queries: mx.array) -> None:
-            """Latent attention makes its keys with a matrix that decoding applies to queries."""
+            """Take the queries as the inputs of the layers that wait for them.
+
+            Latent attention makes its keys with a matrix that decoding applies to queries.
+            """
             while awaiting_queries:
                 layer = awaiting_queries.pop().layer
                 heads, _, width = layer.shape
@@ -99,6 +102,6 @@ class Observer:
 
 
 def _by_head(x: mx.array) -> Activations:
-    """x is [..., heads, length, width]."""
+    """Return x, [..., heads, length, width], as rows that are routed to their heads."""
     inputs = rows(x.swapaxes(-3, -2))
     return Activations(inputs, np.arange(len(inputs)) % x.shape[-3])

@@ -148,7 +148,7 @@ def _class_rules(
 
 
 def _user_rules(layers: Mapping[str, Layer], recipe: Recipe) -> dict[str, WeightFormat | None]:
-    """A pattern matches a layer's whole name, or its end from any dot. The last match wins."""
+    """Return what --layer sets. A glob matches a name, or its end from any dot; the last wins."""
     rules: dict[str, WeightFormat | None] = {}
     for pattern, bits in recipe.layers.items():
         glob = pattern.removesuffix(".weight")

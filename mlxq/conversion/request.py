@@ -19,7 +19,7 @@ class Request:
     force: bool = False
 
     def output_for(self, origin: Origin) -> Path:
-        """By default a folder in the working directory, such as `gpt2-4bit`."""
+        """Return the output folder. The default is like `gpt2-4bit`, in this directory."""
         recipe = self.recipe
         name = re.sub(r"\.(safetensors|pth|pt|bin|json)$", "", origin.name.rpartition("/")[2])
         size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
@@ -63,7 +63,7 @@ class Request:
 
 
 def _without_folders(name: Path | str | None) -> str | None:
-    """A Hub id stays whole."""
+    """Return a local path's last part, or a Hub id whole."""
     if name is None:
         return None
     return Path(name).absolute().name if Path(name).exists() else str(name)

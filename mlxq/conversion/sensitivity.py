@@ -66,7 +66,7 @@ class Sensitivity:
 def measure_sensitivities(
     streamed: StreamedNetwork, windows: Windows, listener: Listener, corrected: bool = False
 ) -> dict[str, Sensitivity]:
-    """Of each layer that a gradient reaches. The cost is quadratic in a window's length.
+    """Return each reached layer's sensitivity. The time is quadratic in a window's length.
 
     If errors are `corrected`, as by gptq, what is the same for every token does not count.
     """
@@ -155,7 +155,7 @@ def _add_lookups(use: Use, call: Call, gradient: mx.array) -> None:
 
 
 def _add_evenly(use: Use, call: Call, gradient: mx.array) -> None:
-    """For a layer whose arithmetic is unknown: the cost of unit noise, spread over its weights."""
+    """Add the cost of unit noise, spread evenly over a layer whose arithmetic is unknown."""
     noise = mx.random.normal(call.layer.shape, key=mx.random.key(0))
     total = 2 * loss_of(call, call.product(call.weight.holding(noise)), gradient)
     use.rows[:] += total / use.rows.size

@@ -48,7 +48,7 @@ def _groups(streamed: StreamedNetwork) -> list[Group]:
 
 
 def _one_by_one(streamed: StreamedNetwork, groups: tuple[Group, ...]) -> list[tuple[Group, ...]]:
-    """Layers that take turns in a loop over the tokens cannot be parted."""
+    """Return a stage for each group, but one for all that take turns in a loop over tokens."""
     runs: list[tuple[Group, ...]] = []
     for once, some in groupby(groups, lambda group: group[0] in streamed.wiring.called_once):
         alike = tuple(some)

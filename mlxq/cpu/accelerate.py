@@ -82,7 +82,7 @@ def _decoder_cache(tokens: mx.array, cache: list[Any] | None) -> WholeStepCache 
 
 
 def _widen_vectors(model: nn.Module) -> None:
-    """Activations are float32 here, so norms' gains and the like would be widened at every step."""
+    """Widen norms' gains and the like to float32 once, and not at every step."""
     for module in model.modules():
         for name, value in module.items():
             is_vector = isinstance(value, mx.array) and value.ndim == 1

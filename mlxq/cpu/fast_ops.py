@@ -18,7 +18,7 @@ from mlxq.patches import ProcessWide, StandIn, patched, unpatched
 
 @ProcessWide
 def no_compiler() -> Iterator[None]:
-    """On a CPU, mx.compile runs a C++ compiler, which is slow and may be absent."""
+    """Turn mx.compile off. On a CPU it runs a C++ compiler, which is slow and may be absent."""
     mx.disable_compile()  # MLX has no switch for one thread; the results of others do not change
     yield
     if "MLX_DISABLE_COMPILE" not in os.environ:
@@ -61,7 +61,7 @@ def _stand_ins(modules_loaded: int) -> list[tuple[object, str, StandIn]]:
 
 
 def _importers_of_swiglu() -> list[object]:
-    """Models import it by name. A few define another function of that name, which stays."""
+    """Return the modules that import mlx-lm's swiglu by name, and not those with their own."""
     home = sys.modules.get("mlx_lm.models.activations")
     if home is None:
         return []

@@ -8,7 +8,7 @@ _MOST_BY_DEFAULT = 32  # memory, not arithmetic, is the limit well before this
 
 
 def thread_count() -> int:
-    """OMP_NUM_THREADS, which NumPy's BLAS obeys too, else the cores that this process may use."""
+    """Return OMP_NUM_THREADS, which NumPy's BLAS obeys too, or else the cores that we may use."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and 0 < int(asked) < 2**16:
         return int(asked)

@@ -67,7 +67,7 @@ def is_affine(
 def tile(
     stored: Sequence[NDArray[Any]], bits: int, group_size: int, bias: Floats | None, arena: Arena
 ) -> Matrix:
-    """From the views of a float weight, or of a packed one with its scales and biases."""
+    """Lay out a float weight, or a packed one with its scales and biases, in tiles."""
     rows, width = stored[0].shape
     size = -(-rows // TILE) * TILE * sum(array[0].nbytes for array in stored)
     columns = width * 32 // bits if bits else width

@@ -30,7 +30,7 @@ def compare_models(
     length: int,
     listener: Listener,
 ) -> list[Score]:
-    """On `count` windows of `length` tokens, from `text` or the shipped held-out text."""
+    """Score each model on `count` windows of `length` tokens, of `text` or the held-out text."""
     trusted = SourceOptions(trust_remote_code=options.trust_remote_code)
     models = [open_model(name, trusted, listener) for name in names]
     source = open_source(source_name, options, listener)

@@ -105,7 +105,7 @@ def _compare(source: Any, model: Any, targets: Any, xp: Any = np) -> Any:
 
 
 def _standard_error(kl: NDArray[np.float64], windows: int) -> float:
-    """From the means of whole windows, or of long runs if they are few: neighbours are alike."""
+    """Return the mean's error, from the means of windows or long runs, as neighbours are alike."""
     runs = min(kl.size, max(windows, _FEWEST_RUNS))
     means = [run.mean() for run in np.array_split(kl, runs)]
     return float(np.std(means, ddof=1) / math.sqrt(runs)) if runs > 1 else 0.0

@@ -27,7 +27,7 @@ _QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
 def measured_report(
     name: str, source_name: str, options: SourceOptions, listener: Listener
 ) -> Report:
-    """With each layer's KL. What only the conversion knew is taken from its stored report."""
+    """Return a report with each layer's KL, and what only the stored report can tell."""
     model = open_model(name, SourceOptions(trust_remote_code=options.trust_remote_code), listener)
     source = open_source(source_name, options, listener)
     if reason := why_unrelated(source, model):

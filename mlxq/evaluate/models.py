@@ -71,7 +71,7 @@ def why_unrelated(source: Model, model: Model) -> str | None:
 
 
 def check_same_tokens(source: Model, model: Model, windows: Windows) -> None:
-    """Both models are given the same ids, so the ids must mean the same to both."""
+    """Refuse two models to which the ids of `windows` mean different things."""
     ours, theirs = (each.checkpoint.files.get("tokenizer.json") for each in (model, source))
     if ours is not None and ours == theirs:
         return

@@ -73,7 +73,7 @@ def _check_file(output: Path, force: bool, sources: list[Path]) -> None:
 
 
 def _move_out(model: Path, output: Path) -> list[Path]:
-    """Other models may use the tokenizer.bin beside `output`, so one that differs stays."""
+    """Move the files to `output`. A different tokenizer.bin there stays, as others may use it."""
     written, tokenizer = [output], model.with_name(llama2c.TOKENIZER)
     if tokenizer.exists():
         place = output.with_name(llama2c.TOKENIZER)

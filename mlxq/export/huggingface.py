@@ -45,7 +45,7 @@ class HuggingFaceWriter:
 
 
 def _in_one_float_type(network: Network) -> Network:
-    """Packed layers come as float32. They take the type that the model computes in."""
+    """Cast the unpacked layers from float32 to the type that the model computes in."""
     stated = network.config.get("dtype") or network.config.get("torch_dtype")
     if stated not in ("float16", "bfloat16"):
         return network

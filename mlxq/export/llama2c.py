@@ -89,7 +89,7 @@ class Llama2cWriter:
 
 
 def _sizes(network: Network, name: str, listener: Listener) -> LlamaSizes:
-    """Refuses a model that llama2.c would compute wrongly."""
+    """Return the model's sizes, or refuse one that llama2.c would compute wrongly."""
     if type(network.model).__module__ != "mlx_lm.models.llama":
         raise MlxqError(
             f"{name} is a {network.config['model_type']} model, and llama2.c runs only Llamas. "

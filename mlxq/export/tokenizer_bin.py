@@ -15,7 +15,7 @@ _NEVER_MERGED = -1e9
 
 
 def tokenizer_bin(files: Mapping[str, bytes], vocabulary: int) -> bytes:
-    """With a piece for each of `vocabulary` ids, as llama2.c reads that many."""
+    """Return llama2.c's tokenizer file, with a piece for each of `vocabulary` ids."""
     if "tokenizer.json" not in files:
         raise MlxqError("it has no tokenizer.json.")
     tokenizer = load_tokenizer_json(files)
@@ -33,7 +33,7 @@ def tokenizer_bin(files: Mapping[str, bytes], vocabulary: int) -> bytes:
 
 
 def _scores(model: Mapping[str, Any], pieces: list[str]) -> list[float]:
-    """tokenizer.json keeps only the order of the merges, which is all that scores decide."""
+    """Return scores that give tokenizer.json's order of merges, which is all that they decide."""
     ranked = dict.fromkeys(left + right for left, right in model["merges"])
     ranked |= dict.fromkeys(piece for piece in pieces if len(piece) == 1)
     scores = {piece: -float(rank) for rank, piece in enumerate(ranked)}

@@ -30,5 +30,5 @@ def for_repo(card: str, repo: str) -> str:
 
 
 def _checksum(card: str) -> str:
-    """Of the words alone: editors and Git change line ends and spaces unasked."""
+    """Return a checksum of the words alone, as editors and Git change line ends and spaces."""
     return hashlib.sha256(" ".join(card.split()).encode(errors="replace")).hexdigest()[:16]

@@ -58,7 +58,7 @@ def explained(advice: Callable[[Exception], str]) -> Iterator[None]:
 
 
 def progress_bars(wanted: bool) -> AbstractContextManager[object]:
-    """The client draws its own, which belong only on a terminal."""
+    """Hide the client's own progress bars, unless they are `wanted` and on a terminal."""
     return nullcontext() if wanted and sys.stderr.isatty() else _without_bars
 
 

@@ -120,7 +120,7 @@ def _cached(repo: str, revision: str | None, listener: Listener, choose: Choose,
 
 
 def _listed_sizes(repo: str, folder: Path) -> dict[str, int]:
-    """Empty if the files were downloaded one by one, as transformers does it."""
+    """Return the files' sizes from the cached listing, which transformers' downloads lack."""
     try:
         return {file.path: file.size for file in get_cached_repo_tree(repo, revision=folder.name)}
     except errors.CachedRepoTreeNotFoundError:

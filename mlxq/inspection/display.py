@@ -19,7 +19,7 @@ _WORDS = {"mlp_width": "MLP width", "kv_heads": "KV heads"}
 
 
 def as_fields(inspection: Inspection) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so a statistic that is one becomes null."""
+    """Return the inspection for JSON, with null for a statistic that is NaN or infinite."""
     fields: dict[str, Any] = msgspec.to_builtins(inspection)
     for row in fields["stats"] or ():
         row |= {k: None for k in ("min", "max", "scale") if not abs(row[k]) < float("inf")}

@@ -43,7 +43,7 @@ def examine(source: Source) -> Findings:
 
 
 def _survey_unread(source: Source, refusal: MlxqError) -> Survey:
-    """Of a source that cannot be converted. Raises `refusal` if nothing at all can be told."""
+    """Return what can be told of a refused source, or raise `refusal` if nothing can."""
     with suppress(MlxqError):
         if survey := own_survey(source):
             return survey

@@ -114,7 +114,7 @@ def _dimensions(config: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _quantized(entries: Mapping[str, Entry]) -> dict[str, str]:
-    """A weight is also quantized if it has scales."""
+    """Return how each quantized tensor is stored. A weight with scales counts as one."""
     return {
         name: entry.quantized or "in MLX's format"
         for name, entry in entries.items()
@@ -128,7 +128,7 @@ def _missing_grids(entries: Mapping[str, Entry]) -> list[str]:
 
 
 def _shapes(entries: Mapping[str, Entry]) -> dict[str, tuple[int, ...]] | None:
-    """None unless they are all known, and are those of the values."""
+    """Return the tensors' shapes, if all are known and are those of the values."""
     shapes = {name: entry.shape for name, entry in entries.items() if entry.shape is not None}
     known = len(shapes) == len(entries) and not any(name.endswith(_GRID) for name in shapes)
     return shapes if known else None
@@ -173,7 +173,7 @@ def _tensor_bytes(shape: tuple[int, ...], bits: int) -> int:
 
 
 def _stats(entries: Mapping[str, Entry], listener: Listener) -> tuple[TensorStats, ...]:
-    """By kind of tensor, then by layer."""
+    """Return the tensors' statistics, sorted by kind and then by block."""
     packed = {name[:-7] for name in entries if name.endswith(".scales")}
     tensors = {
         name: entry.tensor

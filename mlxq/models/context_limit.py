@@ -32,7 +32,7 @@ class ContextLimit:
 
 
 def context_limit(network: Any, config: Mapping[str, Any]) -> ContextLimit | None:
-    """None for a model that states no limit, such as a recurrent one."""
+    """Return the model's context limit, or None if it states none, as a recurrent one may."""
     rows = [
         module.weight.shape[0]
         for name, module in network.named_modules()

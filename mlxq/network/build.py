@@ -107,7 +107,7 @@ def _check_fit(name: str, tensor: LazyTensor, parameter: mx.array) -> None:
 
 
 def _is_zero_bias(name: str, tensor: LazyTensor) -> bool:
-    """Some tools give every layer a bias, whether the model has one or not."""
+    """Return whether this is a bias of zeros, which some tools give every layer."""
     return name.endswith(".bias") and len(tensor.shape) == 1 and not tensor.load().any().item()
 
 
@@ -121,7 +121,7 @@ def _lies_inside_a_layer(name: str, parameters: Mapping[str, mx.array]) -> bool:
 
 
 def _zeros_warning(listener: Listener) -> Callable[[Path, str], None]:
-    """Warns once for each file."""
+    """Return a function that warns of an all-zero tensor, once for each file."""
     told: set[Path] = set()
 
     def warn(file: Path, name: str) -> None:
@@ -161,7 +161,7 @@ def _is_zeros(array: mx.array) -> bool:
 
 
 def _is_finite(array: mx.array) -> bool:
-    """Compares bit patterns: two passes of integer maximum, and no copy."""
+    """Return whether all values are finite, by two integer maxima of their bits, with no copy."""
     size, infinity = array.dtype.size, _INFINITY[array.dtype]
     patterns = view(array).view(f"u{size}")
     sign = 1 << (8 * size - 1)

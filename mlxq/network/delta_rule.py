@@ -45,7 +45,7 @@ def chunked_delta_rule(
 
 
 def _chunk(times: Product, state: mx.array, *inputs: mx.array) -> tuple[mx.array, mx.array]:
-    """The inputs are [batch, heads, tokens, width]."""
+    """Return one chunk's outputs and last state. The inputs are [batch, heads, tokens, width]."""
     q, k, v, log_decay, beta = inputs
     place = mx.arange(q.shape[2])
     decay = mx.cumsum(log_decay, axis=2)  # from the chunk's start, as a logarithm

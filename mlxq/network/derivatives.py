@@ -72,7 +72,7 @@ def _attention_on_blas() -> Iterator[None]:
 
 
 def _attention(q: mx.array, k: mx.array, v: mx.array, mask: mx.array | str | None) -> mx.array:
-    """q is [batch, heads, length, width]; k and v may have fewer heads."""
+    """Return attention for q [batch, heads, length, width]. k and v may have fewer heads."""
     batch, heads, length, _ = q.shape
     shared, keys = k.shape[1:3]
     times = _custom(_times, _times_backward)

@@ -114,7 +114,7 @@ def _rerun(call: PartCall) -> Stream:
 
 
 def _stream_in(result: Any) -> mx.array:
-    """A few blocks return more than the residual stream, after it."""
+    """Return the residual stream in a block's result. A few blocks return more after it."""
     stream: mx.array = result if isinstance(result, mx.array) else result[0]
     return stream
 

@@ -108,7 +108,7 @@ def _check_width(layer: Layer, x: mx.array) -> None:
 
 
 def _check_rows(table: Layer, indices: mx.array) -> None:
-    """MLX does not check an index: past the end of a table it would read other memory."""
+    """Refuse ids past the end of a table, where MLX would read other memory."""
     if indices.size and (last := int(view(indices).max())) >= table.shape[0]:
         raise MlxqError(
             f"{table.name} has {table.shape[0]:,} rows, and the text needs row {last:,}: "
@@ -193,7 +193,7 @@ def tapped(
             return send(layer_of[id(module)], "linear", x, None, lambda x: x)
 
         def weight(module: nn.Module) -> mx.array:
-            """Some models reach for the weight itself; the skeleton's is random."""
+            """Return the real weight to a model that reaches for it. The skeleton's is random."""
             layer = layer_of[id(module)]
             if layer.kind in ("heads", "other"):
                 own: mx.array = module["weight"]

@@ -8,7 +8,7 @@ from mlxq.network.build import Network
 
 
 def unpadded(network: Network) -> Network:
-    """Its weights and config as the source had them. `model` stays as it is."""
+    """Return the network with the source's own weights and config. `model` stays as it is."""
     config = dict(network.config)
     width, padded = config.pop(UNPADDED_WIDTH, None), config.get("intermediate_size")
     if width is None:
@@ -20,5 +20,5 @@ def unpadded(network: Network) -> Network:
 
 
 def parameter_count(network: Network) -> int:
-    """Padding takes bytes and holds nothing, so counting it would flatter the bits per weight."""
+    """Return the count without padding, which would flatter the bits per weight."""
     return sum(tensor.size for tensor in unpadded(network).weights.values())

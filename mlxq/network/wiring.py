@@ -103,7 +103,7 @@ def trace(
 
 
 def _float_only(model: nn.Module, layers: Mapping[str, Layer], weights: Weights) -> frozenset[str]:
-    """Some classes multiply by a layer's weight themselves. Hand them a packed one, and see."""
+    """Return the layers that must stay float, as their class multiplies by the weight itself."""
     tokens = mx.array(TRACE_TOKENS)
     taken: set[str] = set()
 

@@ -92,7 +92,10 @@ def fit_matrices(
 def _fits(
     heights: Mapping[int, int], inputs: FitInputs, damping: float, refits: bool
 ) -> Iterator[tuple[list[int], Fit | None]]:
-    """A matrix's arithmetic must not depend on the others, which a resumed run may not have."""
+    """Yield each fit, with the places of the matrices that it serves.
+
+    A matrix's arithmetic must not depend on the others, which a resumed run may not have.
+    """
     moments = inputs.moments
     if (hessian := _hessian(inputs, damping)) is None:
         yield list(heights), None

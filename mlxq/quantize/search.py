@@ -25,7 +25,7 @@ def _trims(bits: int) -> Floats:
 
 
 def _usable(importance: Floats) -> Floats:
-    """Positive and at most 1, whatever the calibration gave."""
+    """Return the importance scaled to be positive and at most 1, whatever calibration gave."""
     importance = np.nan_to_num(importance, posinf=1e30)
     if not (importance > 0).any():
         return np.ones(len(importance), np.float32)

@@ -50,7 +50,7 @@ def edited_card(folder: Path) -> bytes | None:
 
 
 def _is_stub(card: str) -> bool:
-    """Empty, or the front matter with no text that mlx-lm's convert leaves."""
+    """Return whether a card is empty, or only the front matter that mlx-lm's convert leaves."""
     matter, _, text = card.strip().rpartition("---")
     return not text and (not matter or (matter.count("---") == 1 and "library_name: mlx" in matter))
 

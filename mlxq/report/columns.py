@@ -43,7 +43,7 @@ _COLUMNS = (
 
 
 def columns_of(report: Report) -> list[Column]:
-    """All but those that were not measured."""
+    """Return the columns whose figures the report has."""
     return [
         column
         for column in _COLUMNS

@@ -8,7 +8,7 @@ from mlxq.report.record import Report, read_report, why_stale
 
 
 def stored_report(model: str, listener: Listener) -> Report:
-    """Of a folder or a Hub id. No weights are fetched."""
+    """Return the report of a folder or a Hub id. No weights are fetched."""
 
     def only_the_report(files: list[str]) -> list[str]:
         return [name for name in files if name in (REPORT_FILE, CONFIG)]

@@ -49,7 +49,7 @@ def grade(kl: float) -> Grade:
 
 
 def measures(report: Report) -> list[Measure]:
-    """Those that the report has, the one that says most about the model's loss first."""
+    """Return the measures that the report has, the most telling first."""
     return [
         measure
         for measure in (KL, OUTPUT_ERROR)
@@ -119,6 +119,6 @@ def _culprits(report: Report) -> list[LayerRecord]:
 
 
 def _quoted(argument: str) -> str:
-    """Always in quotes, so that the user can put a wildcard in."""
+    """Quote an argument even where no quotes are needed, so that a wildcard can be put in."""
     quoted = shlex.quote(argument)
     return quoted if quoted.startswith("'") else f"'{quoted}'"

@@ -71,7 +71,7 @@ def _sanitized(
 def _check_dropped_head(
     stored: Mapping[str, mx.array], kept: Mapping[str, mx.array], folder: ModelFolder
 ) -> None:
-    """A tied class drops a stored head without looking at it."""
+    """Refuse a stored head that a tied class would drop, if it is not the embedding."""
     head, embedding = head_in(stored), embedding_in(stored)
     if head is None or embedding is None or any(array is stored[head] for array in kept.values()):
         return

@@ -129,7 +129,7 @@ class Context:
 
 
 def _as_batch(tokens: Sequence[int]) -> mx.array:
-    """Built in its final shape: on a CPU, evaluating even a reshape costs a thread's wake-up."""
+    """Return the ids as [1, n], made in that shape: on a CPU even a reshape wakes a thread."""
     return mx.array([list(tokens)], mx.uint32)
 
 
@@ -149,7 +149,7 @@ def _trims(cache: Any, length: int) -> bool:
 
 
 def _quantized(cache: list[Any], bits: int) -> list[Any]:
-    """Full-attention layers in `bits`. The other kinds do not grow with the context."""
+    """Return the cache with its full-attention layers in `bits`. The others do not grow."""
 
     def group_size(layer: Any) -> int | None:
         if type(layer) is not KVCache or layer.keys is None or layer.values is None:

@@ -53,7 +53,7 @@ class Decoder:
                     mx.clear_cache()
 
     def _advance(self, history: list[int], end: int) -> Iterable[int]:
-        """One token or more. The caller appends each to `history` before it asks for the next."""
+        """Give one token or more. The caller appends each to `history` before it asks again."""
         fresh = history[len(self._context.tokens) :]
         most = min(MOST_GUESSES, end - len(history) - 1)
         # A cache that had to go back to its mark catches up first, or its backlog could only grow.

@@ -83,7 +83,7 @@ class Generation:
 
     @property
     def decode_tps(self) -> float:
-        """0 until there are two tokens to time."""
+        """Return the tokens a second, or 0 until there are two tokens to time."""
         return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
     def _pieces(self) -> Iterator[str]:
@@ -117,7 +117,7 @@ class Generation:
             self.finish_reason = "context"
 
     def warn_past_context(self) -> None:
-        """Call it once the text has been shown, so that a warning does not land inside it."""
+        """Warn if the text passed the context. Call it after the text is shown, not inside it."""
         limit, seen = self._model.limit, self.prompt_tokens + len(self.tokens) - 1
         if limit is None:
             return

@@ -57,7 +57,7 @@ def _raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
 
 
 def _check_text(text: str) -> None:
-    """Python hands over the bytes of an argument that is not UTF-8 as lone surrogates."""
+    """Refuse lone surrogates, as which Python hands over an argument that is not UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -20,7 +20,7 @@ class Speculator(Protocol):
         """Up to `most` tokens that may follow `history`, which only ever grows between calls."""
 
     def learn(self, guessed: int, accepted: int) -> None:
-        """Hear how the last guess fared."""
+        """Take in how many tokens of the last guess were right."""
 
 
 class PromptLookup:

@@ -13,7 +13,7 @@ from mlxq.sizes import format_size
 
 @contextlib.contextmanager
 def wired_memory(listener: Listener) -> Iterator[None]:
-    """Without this, macOS pages a large model's buffers between steps. Elsewhere: nothing."""
+    """Keep the model's buffers resident on a Mac, which would else page them between steps."""
     recommended: Any = mx.device_info().get("max_recommended_working_set_size")
     if recommended is None:
         yield

@@ -57,7 +57,7 @@ def render(record: Record, tokenizer: Tokenizer) -> str:
 
 
 def _given_fields(value: Any) -> dict[str, Any]:
-    """Tables exported as JSONL have nulls in the columns that a row does not use."""
+    """Drop the nulls that a table exported as JSONL has in the columns that a row does not use."""
     items = value.items() if isinstance(value, dict) else ()
     return {key.lower(): item for key, item in items if item is not None}
 
@@ -83,7 +83,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _text_of(content: Any) -> str:
-    """Content may be absent beside a tool call, or a list of parts of which some are text."""
+    """Return a message's text. It may be absent beside a tool call, or among other parts."""
     if isinstance(content, list):
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)
         return "\n".join(part for part in parts if isinstance(part, str))

@@ -59,7 +59,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _decode(self) -> Callable[[list[int]], str]:
-        """Streaming decodes twice a token, and transformers' wrapper costs more than the work."""
+        """Return the quickest decoder. transformers' wrapper costs more than the work."""
         inner = getattr(self.backend, "backend_tokenizer", None)
         if inner is not None and type(self.backend).__module__.startswith("transformers."):
             return functools.partial(inner.decode, skip_special_tokens=False)
@@ -121,7 +121,7 @@ class Tokenizer:
 
     @property
     def _template_module(self) -> str | None:
-        """A few models have no Jinja template and name one that mlx-lm keeps as Python."""
+        """Return the name of the template that mlx-lm keeps as Python, if it names one."""
         return self.backend.init_kwargs.get("chat_template_type") or None
 
 
@@ -165,7 +165,7 @@ def load_tokenizer(
 
 
 def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
-    """transformers reads only UTF-8 with no BOM, and does not say which file is at fault."""
+    """Return a text file as UTF-8 with no BOM, which is all that transformers reads."""
     if not file.endswith((".json", ".txt", ".jinja")):
         return data
     where = f"{file} of {name}"
@@ -176,7 +176,7 @@ def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
 
 
 def _without_needless_code(settings: bytes) -> bytes:
-    """AI2's OLMo names a class of its own, which adds nothing to its tokenizer.json."""
+    """Drop the tokenizer class that AI2's OLMo names, which adds nothing to its tokenizer.json."""
     stated = json.loads(settings)
     if stated.get("tokenizer_class") not in ("OLMoTokenizer", "OLMoTokenizerFast"):
         return settings

@@ -25,7 +25,7 @@ def validation_windows(count: int) -> NDArray[np.bool_]:
 def with_unseen_validation(
     windows: Windows, tokenizer: Tokenizer, file: Path, listener: Listener
 ) -> Windows:
-    """A check that repeats the fitted text would pass any fit, so shipped text takes its place."""
+    """Put shipped text in the place of validation windows that repeat the fitted text."""
     if (repeated := _repeated_share(windows)) <= _MOST_REPEATED:
         return windows
     listener.warn(

@@ -127,7 +127,7 @@ def _evenly_spaced(ids: list[int], count: int, length: int, name: Path | str) ->
 
 
 def _joined(records: list[Record], tokenizer: Tokenizer, opening: list[int]) -> str:
-    """A template's own BOS is dropped: the model expects one only where a window starts."""
+    """Join the records without their templates' BOS, which belongs only at a window's start."""
     bos = tokenizer.decode(opening)
     texts = (render(record, tokenizer).removeprefix(bos).strip("\n") for record in records)
     return _SEPARATOR.join(text for text in texts if text)

@@ -95,7 +95,7 @@ def _checked(
 
 
 def _validate_card(card: str, path: Path) -> None:
-    """The client would ask this only once the repo exists."""
+    """Have the Hub check the card now. The client would ask only once the repo exists."""
     try:
         RepoCard(card).validate()
     except ValueError as error:

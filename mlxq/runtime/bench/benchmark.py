@@ -23,7 +23,7 @@ class Workload:
 def workload_for(
     model: LoadedModel, prompt_tokens: int, max_tokens: int, listener: Listener
 ) -> Workload:
-    """As asked, or scaled down to fit a table of positions."""
+    """Return the work that is asked for, scaled down to fit a table of positions."""
     limit, total = model.limit, prompt_tokens + max_tokens
     if limit and limit.overflow is not Overflow.DEGRADES and total > limit.length:
         if limit.length < 3:

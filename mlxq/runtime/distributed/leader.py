@@ -121,7 +121,7 @@ def _agree(ranks: Ranks, folder: ModelFolder, kv_bits: int | None) -> list[int]:
 
 
 def _fingerprint(folder: ModelFolder) -> str:
-    """Of the config and of samples of each file, which is too large to read on every rank."""
+    """Return a hash of the config and of samples of each file, which is too large to read whole."""
     digest = hashlib.sha256(json.dumps(folder.config, sort_keys=True).encode())
     for path in folder.weight_files:
         size = path.stat().st_size

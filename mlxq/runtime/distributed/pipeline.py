@@ -79,7 +79,7 @@ class _StandIn(_Disguise):
 
 
 def _advance(cache: Any, count: int) -> None:
-    """Models take masks and positions from one block's cache, which may be a stand-in's."""
+    """Advance a stand-in's cache, as models take masks and positions from one block's cache."""
     for part in getattr(cache, "caches", [cache]):
         if type(part) is KVCache:
             part.offset += count
@@ -100,7 +100,7 @@ class _Witness(_Disguise):
 
 
 def _stack_of_blocks(network: nn.Module) -> list[Any] | None:
-    """The list itself: `network.layers` may be a copy of it."""
+    """Return the list that holds the blocks. `network.layers` may be only a copy of it."""
     blocks = [id(block) for block in network.layers]
     lists = (v for module in network.modules() for v in module.values() if isinstance(v, list))
     return next((found for found in lists if [id(item) for item in found] == blocks), None)
