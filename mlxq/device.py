@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
-import numpy as np
 
 from mlxq.cpu import matmul as blas
-from mlxq.cpu.arrays import Floats, floats, output, view, widen
-from mlxq.cpu.backend import kernels, on_cpu
+from mlxq.cpu.arrays import Floats, floats
+from mlxq.cpu.backend import on_cpu
 from mlxq.errors import system_faults
 from mlxq.patches import ProcessWide
 
@@ -40,20 +39,6 @@ def product(a: Floats, b: Floats) -> Floats:
     if on_cpu() or 2 * a.size * b.shape[1] < WORTH_A_GPU:
         return a @ b
     return floats(matmul(_in_mlx(a), _in_mlx(b)))
-
-
-def dequantized(
-    words: mx.array, scales: mx.array, biases: mx.array, bits: int, group_size: int
-) -> mx.array:
-    """Return the float32 values of an affine layer's packed tensors."""
-    if not on_cpu():
-        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        return mx.dequantize(words, scales, biases, group_size, bits)
-    result, out = output((*words.shape[:-1], scales.shape[-1] * group_size))
-    steps, starts = (np.ascontiguousarray(widen(view(part))) for part in (scales, biases))
-    with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
-        kernels.dequantize(np.ascontiguousarray(view(words)), steps, starts, bits, group_size, out)
-    return result
 
 
 def working_set() -> int:

@@ -11,7 +11,7 @@ import yaml
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, files_in, is_licence_file, is_tokenizer_file
-from mlxq.files.textfiles import decode_text, parse_json, read_bytes, read_text
+from mlxq.files.textfiles import plain_utf8, read_bytes, read_text
 from mlxq.listener import Listener
 
 _CARD_BYTES = 2**20
@@ -46,16 +46,9 @@ def code_files(folder: Path, config: Mapping[str, Any], named_by: Path) -> dict[
 def readable(path: Path) -> bytes:
     """A file byte for byte, unless it has an encoding that stock mlx-lm cannot read."""
     data = read_bytes(path)
-    if path.suffix not in (".json", ".txt", ".jinja"):
-        return data
     if path.suffix == ".jinja" or (path.suffix == ".txt" and data):
         refuse_placeholder(path)  # almost any text would pass for a template or a vocabulary
-    text = decode_text(data, path)
-    if path.suffix == ".json" and not isinstance(parse_json(text, path), dict):
-        raise MlxqError(f"{path} must hold a JSON object.")
-    clean = text.encode(errors="replace")
-    is_plain_utf8 = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") == clean
-    return data if is_plain_utf8 else clean
+    return plain_utf8(data, path)
 
 
 def card_data(folder: Path, listener: Listener) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mlxq.cli import generation_flags as flags
+from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.errors import MlxqError
 from mlxq.sizes import format_size
@@ -28,8 +29,8 @@ def command(
         bool, typer.Option("--compare", help="Time stock mlx-lm on the same work too.")
     ] = False,
     kv_bits: flags.KvBits = None,
-    revision: flags.Revision = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
+    revision: source_flags.Revision = None,
+    trust_remote_code: source_flags.TrustRemoteCode = False,
     as_json: flags.AsJson = False,
     model_alias: flags.ModelAlias = None,
 ) -> None:

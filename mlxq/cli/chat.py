@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mlxq.cli import generation_flags as flags
+from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, say
 from mlxq.cli.live_text import stream_text
 
@@ -29,8 +30,8 @@ def command(
     lookup: flags.Lookup = None,
     draft: flags.Draft = None,
     kv_bits: flags.KvBits = None,
-    revision: flags.Revision = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
+    revision: source_flags.Revision = None,
+    trust_remote_code: source_flags.TrustRemoteCode = False,
     model_alias: flags.ModelAlias = None,
 ) -> None:
     """Talk with a model, one line at a time."""

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from mlxq.cli import generation_flags as flags
+from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.cli.live_text import speed_line, stream_text
 from mlxq.errors import MlxqError
@@ -34,8 +35,8 @@ def command(
     lookup: flags.Lookup = None,
     draft: flags.Draft = None,
     kv_bits: flags.KvBits = None,
-    revision: flags.Revision = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
+    revision: source_flags.Revision = None,
+    trust_remote_code: source_flags.TrustRemoteCode = False,
     as_json: flags.AsJson = False,
     model_alias: flags.ModelAlias = None,
 ) -> None:

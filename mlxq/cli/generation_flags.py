@@ -10,10 +10,6 @@ Model = Annotated[
     str | None, Argument(metavar="MODEL", help="An MLX folder or Hub id.", show_default=False)
 ]
 ModelAlias = Annotated[str | None, Option("--model", hidden=True)]
-Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the Hub.")]
-TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
-]
 KvBits = Annotated[
     int | None, Option(metavar="4|8", help="Quantize the attention cache, for long contexts.")
 ]

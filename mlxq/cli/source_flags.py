@@ -8,7 +8,7 @@ from typer import Option
 
 from mlxq.errors import MlxqError
 
-Revision = Annotated[str | None, Option(help="The source's branch, tag or commit on the Hub.")]
+Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit on the Hub.")]
 Config = Annotated[
     Path | None, Option(metavar="FILE", help="A config, for a source that lacks one.")
 ]
@@ -23,7 +23,7 @@ Base = Annotated[
     str | None, Option(metavar="SOURCE", help="Where to find tensors that a manifest lacks.")
 ]
 TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Let the source's own Python files run.")
+    bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
 ]
 
 

@@ -18,12 +18,13 @@ from mlxq.converters.containers.byte_ranges import tensor_at
 from mlxq.converters.lazy_ops import cast
 from mlxq.converters.pieces import spans
 from mlxq.converters.quantized.mlx_packed import unpacked
-from mlxq.cpu.arrays import view, widen
+from mlxq.cpu.arrays import Floats, view
+from mlxq.cpu.backend import dequantize
 from mlxq.files.shards import ShardWriter
 from mlxq.files.staging import journal_of, write_atomically
 from mlxq.quantize.formats import PARTS, WeightFormat
 from mlxq.quantize.methods import IMATRIX
-from mlxq.quantize.packing import Floats, Words, dequantize
+from mlxq.quantize.packing import Words
 from mlxq.ranks import Ranks
 from mlxq.report.layer_stats import LayerMeter, measure_layer
 from mlxq.report.record import POOLED, LayerRecord
@@ -164,13 +165,11 @@ class OpenLayer:
         self._writer, self._meter = writer, LayerMeter(name, source)
         self._checksums, self._bytes = [0] * len(PARTS), 0
 
-    def dense(self, words: Words, scales: NDArray[Any], biases: NDArray[Any]) -> Floats:
-        return dequantize(words, widen(scales), widen(biases), self.precision.bits)
-
     def add(self, piece: Piece) -> None:
         def store() -> None:
             parts = [np.ascontiguousarray(a) for a in (piece.words, piece.scales, piece.biases)]
-            self._meter.add(piece.weight, self.dense(*parts))
+            dense = dequantize(piece.words, piece.scales, piece.biases, self.precision.bits)
+            self._meter.add(piece.weight, dense)
             for place, (name, part) in enumerate(zip(_part_names(self.name), parts, strict=True)):
                 self._writer.shards.write(name, part)
                 self._checksums[place] = zlib.crc32(part.data, self._checksums[place])

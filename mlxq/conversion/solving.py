@@ -11,14 +11,15 @@ from mlxq.conversion.layer_writer import LayerWriter, OpenLayer, Piece
 from mlxq.conversion.statistics import Statistics
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.pieces import float_pieces, spans, take_rows
-from mlxq.cpu.arrays import floats, view
+from mlxq.cpu.arrays import Floats, floats, view
+from mlxq.cpu.backend import dequantize
 from mlxq.device import product
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
 from mlxq.quantize.methods import GPTQ, IMATRIX, RTN
-from mlxq.quantize.packing import Floats, Quantized, Words, pack
+from mlxq.quantize.packing import Quantized, Words, pack
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.ranks import Ranks
@@ -121,7 +122,7 @@ class Solver:
                 step = max(1, len(weight) // _ERROR_ROWS)
                 rows = slice(start, start + len(weight), step)
                 target = fit.target(weight[::step], rows) if fit else weight[::step]
-                dense = layer.dense(words[::step], scales[::step], biases[::step])
+                dense = dequantize(words[::step], scales[::step], biases[::step], precision.bits)
                 outputs = (product(examples, each.T) for each in (dense - target, target))
                 layer.output_squares += [
                     step * np.square(y, dtype=np.float64).sum() for y in outputs

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.cpu.arrays import Floats
 from mlxq.device import product
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.quantize.gptq import FitInputs
 from mlxq.quantize.moments import Moments, Tokens
-from mlxq.quantize.packing import Floats
 
 _CHUNK_VALUES = 2**22  # at a time, to keep temporaries small
 _JOINED_ROWS = 2048  # adding fewer to the moments would take nearly as long

@@ -6,19 +6,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
+from mlxq.cpu.arrays import FLOAT_TYPES, floats, output, rows, view
 from mlxq.cpu.tiles import is_affine
 
 # Below this many multiplications, staying inside MLX's lazy graph is quicker.
 _SMALL_PRODUCT = 2**15
 _UNPACKED_AT_ONCE = 2**20  # weights
 _WORTH_UNPACKING_IN_NUMPY = 4  # rows of input
-
-
-def linear(x: mx.array, weight: mx.array) -> mx.array:
-    """x [..., in] @ weight [out, in].T, on whichever device is in use."""
-    result = matmul(x, weight.T) if backend.on_cpu() else None
-    return x @ weight.T if result is None else result
 
 
 def matmul(a: mx.array, b: mx.array, **unknown: Any) -> mx.array | None:
@@ -93,25 +87,19 @@ def quantized_matmul(
     if not backend.is_native() and x.shape[-2] < _WORTH_UNPACKING_IN_NUMPY:
         return None
     mx.eval(x, w, scales, biases)
-    inputs, stored = floats(x), (view(w), floats(scales), floats(biases))
+    inputs, words, steps, starts = floats(x), view(w), floats(scales), floats(biases)
     result, out = output((*mx.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], width))
     step = max(1, _UNPACKED_AT_ONCE * sides[0] // (scales.size * group_size))
     out[:] = 0
     with np.errstate(all="ignore"):
         for part in (slice(start, start + step) for start in range(0, sides[0], step)):
-            dense = _unpacked([array[..., part, :] for array in stored], bits, group_size)
+            at = np.s_[..., part, :]
+            dense = backend.dequantize(words[at], steps[at], starts[at], bits)
             if transpose:
                 out[..., part] = inputs @ dense.swapaxes(-1, -2)
             else:
                 out += inputs[..., part] @ dense
     return result.astype(mx.result_type(x, scales))
-
-
-def _unpacked(stored: list[Any], bits: int, group_size: int) -> Floats:
-    words, scales, biases = map(np.ascontiguousarray, stored)
-    dense = np.empty((*words.shape[:-1], scales.shape[-1] * group_size), np.float32)
-    backend.kernels.dequantize(words, scales, biases, bits, group_size, dense)
-    return dense
 
 
 def route(x: mx.array, indices: mx.array) -> tuple[tuple[int, ...], Any, Any]:

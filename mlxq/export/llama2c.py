@@ -21,12 +21,12 @@ from mlxq.converters.formats.llama2c_layout import (
 from mlxq.converters.formats.meta_layout import LlamaSizes
 from mlxq.converters.pieces import float_pieces, value_range
 from mlxq.converters.survey import folded
+from mlxq.cpu.arrays import Floats
 from mlxq.errors import MlxqError
 from mlxq.export.tokenizer_bin import tokenizer_bin
 from mlxq.files.mlx_folder import is_licence_file
 from mlxq.listener import Listener
 from mlxq.network.build import Network
-from mlxq.quantize.packing import Floats
 from mlxq.wording import listed
 
 TOKENIZER = "tokenizer.bin"

@@ -41,6 +41,17 @@ def decode_text(data: bytes, name: Path | str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def plain_utf8(data: bytes, path: Path) -> bytes:
+    """Return a file as it is, or as UTF-8 with no BOM if it is text that loaders could not read."""
+    if path.suffix not in (".json", ".txt", ".jinja"):
+        return data
+    text = decode_text(data, path)
+    if path.suffix == ".json" and not isinstance(parse_json(text, path), dict):
+        raise MlxqError(f"{path} must hold a JSON object.")
+    clean = text.encode(errors="replace")
+    return data if data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") == clean else clean
+
+
 def read_text(path: Path) -> str:
     return decode_text(read_bytes(path), path)
 

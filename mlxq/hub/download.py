@@ -47,7 +47,5 @@ def _existing(name: str) -> Path | None:
         if path.is_symlink() and not path.exists():
             raise MlxqError(f"{name} is a link to {path.readlink()}, which does not exist.")
         return path if path.exists() else None
-    except RuntimeError:  # ~nobody
-        return None
     except OSError as error:
         raise MlxqError(f"{name} cannot be read: {error.strerror}.") from error

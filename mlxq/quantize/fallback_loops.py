@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mlxq.quantize.packing import Codes, Floats
+from mlxq.cpu.arrays import Floats
+from mlxq.quantize.packing import Codes
 from mlxq.quantize.storage import STORAGES, Storage, stored
 
 Grid = Floats  # [3, rows, groups, 1]: scale, bias and error

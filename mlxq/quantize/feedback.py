@@ -6,11 +6,12 @@ where H is the inputs' second moment. Rows do not interact.
 
 import numpy as np
 
+from mlxq.cpu.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.hessian import Hessian, panels
-from mlxq.quantize.packing import Floats, Quantized
+from mlxq.quantize.packing import Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage, stored
 

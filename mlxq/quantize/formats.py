@@ -6,7 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.device import dequantized
+from mlxq.cpu.arrays import output, view
+from mlxq.cpu.backend import dequantize, on_cpu
 from mlxq.files.shards import TensorSpec
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 
@@ -51,9 +52,13 @@ class WeightFormat:
         global_scale: mx.array | None = None,
     ) -> mx.array:
         """Return the float32 values of the stored tensors."""
+        if biases is not None and on_cpu():
+            result, out = output((*weight.shape[:-1], scales.shape[-1] * self.group_size))
+            dequantize(view(weight), view(scales), view(biases), self.bits, out)
+            return result
         if biases is not None:
-            return dequantized(weight, scales, biases, self.bits, self.group_size)
-        values = mx.dequantize(weight, scales, mode=self.mode, dtype=mx.float32)
+            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+        values = mx.dequantize(weight, scales, biases, dtype=mx.float32, **self.settings)
         if global_scale is None:
             return values
         return values * (global_scale / _NVFP4_LARGEST)[..., None, None]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlxq.cpu.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize import native
 from mlxq.quantize.feedback import quantize_with_feedback
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.hessian import Hessian
 from mlxq.quantize.moments import Moments, Tokens
-from mlxq.quantize.packing import Floats, Quantized
+from mlxq.quantize.packing import Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 

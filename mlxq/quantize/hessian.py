@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.cpu.arrays import Floats
 from mlxq.device import product
-from mlxq.quantize.packing import Floats
 
 PANEL = 512  # columns whose work is done in one product
 

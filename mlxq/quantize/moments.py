@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlxq.cpu.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize.hessian import panels
-from mlxq.quantize.packing import Floats
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.cpu.arrays import Floats
+
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 
-Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
-_PIECE = 2**17  # weights at a time, so that the temporaries stay in cache
 
 # Eight one-byte codes close up in three steps: in pairs, in fours, then all together.
 _STEPS = ((8, 0x0001000100010001), (16, 0x0000000100000001), (32, 1))
@@ -60,16 +60,3 @@ def unpack(words: Words, bits: int) -> Codes:
         low = np.uint64((2**width - 1) * repeat)
         eights = (eights & low) | ((eights >> np.uint64(width)) & low) << np.uint64(stride)
     return eights.view(np.uint8).reshape(*words.shape[:-1], -1)
-
-
-def dequantize(words: Words, scales: Floats, biases: Floats, bits: int) -> Floats:
-    """The float32 values of a packed tensor of any rank."""
-    lead, columns = words.shape[:-1], words.shape[-1] * 32 // bits
-    words = words.reshape(-1, words.shape[-1])
-    scales, biases = scales.reshape(len(words), -1), biases.reshape(len(words), -1)
-    values = np.empty((len(words), columns), np.float32)
-    step = max(1, _PIECE // columns)
-    for start in range(0, len(words), step):
-        rows = slice(start, start + step)
-        values[rows] = Quantized(unpack(words[rows], bits), scales[rows], biases[rows]).dense()
-    return values.reshape(*lead, columns)

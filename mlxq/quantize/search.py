@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from mlxq.cpu.arrays import Floats
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
-from mlxq.quantize.packing import Floats, Quantized
+from mlxq.quantize.packing import Quantized
 from mlxq.quantize.storage import STORAGES, Storage
 
 _REFITS = 2

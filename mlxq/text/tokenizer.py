@@ -19,7 +19,7 @@ from mlxq.files.mlx_folder import (
     is_vocabulary_file,
 )
 from mlxq.files.scratch import scratch_folder
-from mlxq.files.textfiles import decode_text, parse_json, read_bytes
+from mlxq.files.textfiles import plain_utf8, read_bytes
 
 Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
 
@@ -153,7 +153,7 @@ def load_tokenizer(
             f"There is no tokenizer in {name}: no tokenizer.json, tokenizer.model or vocab.json."
         )
     clean = {
-        file: _as_plain_utf8(file, data, name)
+        file: plain_utf8(data, Path(name, file))
         for file, data in files.items()
         if is_read_by_tokenizer(file, trust_remote_code)
     }
@@ -162,17 +162,6 @@ def load_tokenizer(
     backend = _load_backend(clean, config, trust_remote_code, name)
     stop_ids = {backend.eos_token_id, *stated_stop_ids(config, clean, Path(name, CONFIG))}
     return Tokenizer(backend, frozenset(stop_ids - {None}), name)
-
-
-def _as_plain_utf8(file: str, data: bytes, name: str) -> bytes:
-    """Return a text file as UTF-8 with no BOM, which is all that transformers reads."""
-    if not file.endswith((".json", ".txt", ".jinja")):
-        return data
-    where = f"{file} of {name}"
-    text = decode_text(data, where)
-    if file.endswith(".json") and not isinstance(parse_json(text, where), dict):
-        raise MlxqError(f"{where} must hold a JSON object.")
-    return text.encode(errors="replace")
 
 
 def _without_needless_code(settings: bytes) -> bytes:

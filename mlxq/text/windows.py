@@ -136,7 +136,7 @@ def _joined(records: list[Record], tokenizer: Tokenizer, opening: list[int]) -> 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     try:
         return tokenizer.encode(text, special_tokens=False)
-    except Exception:  # a character-level tokenizer raises a bare one on what it never saw
+    except MlxqError:  # a character-level tokenizer refuses what it never saw
         return tokenizer.encode(_known_characters(tokenizer, text), special_tokens=False)
 
 
@@ -145,6 +145,6 @@ def _known_characters(tokenizer: Tokenizer, text: str) -> str:
     for character in set(text):
         try:
             tokenizer.encode(character, special_tokens=False)
-        except Exception:
+        except MlxqError:
             unknown[ord(character)] = None
     return text.translate(unknown)

@@ -1,5 +1,6 @@
 """The files of a folder that make up its model, checked to be whole before any is sent."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +17,13 @@ from mlxq.files.mlx_folder import (
     GENERATION_CONFIG,
     INDEX,
     REPORT_FILE,
-    file_inside,
     is_tokenizer_file,
     is_vocabulary_file,
     is_weight_file,
     read_index,
     weight_files,
 )
-from mlxq.files.textfiles import read_json_object, read_text
+from mlxq.files.textfiles import read_text
 from mlxq.hub.card_stamp import stamped
 from mlxq.hub.client import shortened
 from mlxq.listener import Listener
@@ -86,26 +86,11 @@ def _weights(folder: Path) -> dict[str, Path]:
 
 
 def _small_files(folder: Path) -> dict[str, bytes]:
-    paths = [folder / name for name in _DESCRIPTIONS if (folder / name).exists()] + _code(folder)
-    files = {path.name: side_files.readable(path) for path in paths}
-    return files | side_files.tokenizer_files(folder) | side_files.licence_files(folder)
-
-
-def _code(folder: Path) -> list[Path]:
-    """The Python files that the configs name, and those beside them that these import."""
-    config = read_json_object(folder / CONFIG)
-    paths = []
-    if isinstance(name := config.get("model_file"), str):
-        paths.append(file_inside(folder, name, folder / CONFIG))
-    modules = {path.stem: path for path in sorted(folder.glob("*.py"))}
-    named = [config.get("auto_map")]
-    if (tokenizer_config := folder / "tokenizer_config.json").exists():
-        named.append(read_json_object(tokenizer_config).get("auto_map"))
-    paths += [path for stem, path in modules.items() if f"'{stem}." in str(named)]
-    for path in paths:  # grows as it goes
-        imported = re.findall(r"^\s*from \.(\w+) import", read_text(path), re.MULTILINE)
-        paths += sorted({modules[stem] for stem in imported if stem in modules} - set(paths))
-    return paths
+    files = {n: side_files.readable(folder / n) for n in _DESCRIPTIONS if (folder / n).exists()}
+    files |= side_files.tokenizer_files(folder) | side_files.licence_files(folder)
+    for name in {CONFIG, "tokenizer_config.json"} & files.keys():
+        files |= side_files.code_files(folder, json.loads(files[name]), folder / name)
+    return files
 
 
 def _card(folder: Path, listener: Listener) -> str:

@@ -103,10 +103,10 @@ def test_memory_is_judged_by_the_gpus_own_limits(source, out, listener, monkeypa
 
 
 def test_an_array_that_fails_to_evaluate_stops_the_conversion(cli, source, out, monkeypatch):
-    def failing(weight, *arguments, quantize=mx.quantize):
+    def failing(weight, quantize=mx.quantize, **settings):
         # MLX finds only on evaluation that this cannot be computed, as it does a lack of memory.
         bad = mx.linalg.inv(mx.zeros((2, 2)), stream=mx.cpu).sum().astype(weight.dtype)
-        return quantize(weight + bad, *arguments)
+        return quantize(weight + bad, **settings)
 
     monkeypatch.setattr(mx, "quantize", failing)
     result = cli("convert", source, "-o", out, "--method", "rtn")

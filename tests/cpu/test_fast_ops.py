@@ -95,8 +95,6 @@ def test_a_16_bit_input_keeps_its_type(kernels, dtype):
 
 def test_products():
     x, weight, stack = normal(3, 50, 40), normal(30, 40), normal(2, 1, 40, 30)
-    assert_close(matmul.linear(x, weight), x @ weight.T)
-    assert_close(matmul.linear(x[0, 0], weight), x[0, 0] @ weight.T)
     assert_close(matmul.matmul(x, stack), x @ stack)
     assert_close(matmul.addmm(weight[:, 0], x, weight.T), mx.addmm(weight[:, 0], x, weight.T))
 

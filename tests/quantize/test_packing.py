@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxq.quantize.packing import BITS, GROUP_SIZES, dequantize, group_size_for, pack, unpack
+from mlxq.cpu.backend import dequantize
+from mlxq.quantize.packing import BITS, GROUP_SIZES, group_size_for, pack, unpack
 from mlxq.quantize.storage import stored
 
 

@@ -57,6 +57,13 @@ def test_a_continuation_keeps_its_first_space(tokenizer):
     assert "".join(streamed(tokenizer, rest, prompt.lead_in)) == " sat on 你"
 
 
+def test_a_stray_byte_after_a_character_does_not_stop_the_text(tokenizer):
+    """tokenizers' own DecodeStream raises an error here."""
+    whole, after = (tokenizer.encode(text, special_tokens=False) for text in ("你", "cat"))
+    text = "".join(streamed(tokenizer, [*whole, whole[-1], *after]))
+    assert text.startswith("你") and text.endswith("cat")
+
+
 def test_a_character_that_is_cut_off_is_left_out(tokenizer):
     ids = tokenizer.encode("the 你好", special_tokens=False)
     assert "".join(streamed(tokenizer, ids[:-1])) == "the 你"
@@ -97,7 +104,7 @@ def test_stop_tokens_come_from_every_file_that_lists_some(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}', "utf-16")
     config = {"eos_token_id": 3, "text_config": {"eos_token_id": [4]}}
     assert load_folder_tokenizer(tmp_path, config).stop_ids == {EOS, 1, 2, 3, 4}
-    with pytest.raises(MlxqError, match=r"eos_token_id in config\.json"):
+    with pytest.raises(MlxqError, match=r"config\.json: eos_token_id"):
         load_folder_tokenizer(tmp_path, {"eos_token_id": "</s>"})
 
 
