@@ -52,7 +52,7 @@ class Fields:
             raise MlxqError(f"{self.file} lacks {key}.")
         try:
             return msgspec.convert(value, kind)
-        except (msgspec.ValidationError, OverflowError):
+        except (msgspec.ValidationError, OverflowError, UnicodeError):
             found = json.dumps(value, default=lambda _: "...", skipkeys=True)[:60]
             raise MlxqError(f"{self.file}: {key} must be {wanted}, not {found}.") from None
 

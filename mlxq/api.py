@@ -1,6 +1,7 @@
 """`mlxq.convert`: the convert command, for Python."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ def convert(
     group_size: int = Recipe.group_size,
     method: str = Recipe.method.name,
     bpw: float | None = None,
-    max_size: int | str | None = None,
+    max_size: float | str | None = None,
     layers: Mapping[str, int | None] | None = None,
     quantize: bool = True,
     dtype: str | None = None,
@@ -55,7 +56,7 @@ def convert(
         group_size=group_size,
         method=method_named(method),
         bpw=bpw,
-        max_size=parse_size(max_size) if isinstance(max_size, str) else max_size,
+        max_size=parse_size(max_size) if isinstance(max_size, str) else _whole(max_size),
         layers=layers or {},
         dtype=dtype,
         calibration=_path(calibration),
@@ -76,6 +77,12 @@ def convert(
 
 def _path(name: PathName | None) -> Path | None:
     return None if name is None else user_path(name)
+
+
+def _whole(size: float | None) -> int | None:
+    if size is not None and not math.isfinite(size):
+        raise MlxqError(f"max_size must be a number of bytes, not {size}.")
+    return None if size is None else int(size)
 
 
 def _as_json(settings: Mapping[str, Any]) -> Any:

@@ -1,13 +1,27 @@
 """The edge of the library: a caller's arguments are checked against their annotations."""
 
+import atexit
 import functools
 import inspect
-import numbers
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, ParamSpec, SupportsInt, TypeVar, Union, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import (
+    Any,
+    ParamSpec,
+    SupportsFloat,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from mlxq.errors import MlxqError, system_faults
 from mlxq.listener import Listener
@@ -15,12 +29,8 @@ from mlxq.listener import Listener
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# NumPy's numbers do as well as Python's, and None, 0 or 1 as a flag.
-_ALIKE: dict[type, Any] = {
-    int: numbers.Integral,
-    float: numbers.Real,
-    bool: (SupportsInt, NoneType),
-}
+# After a thread is joined, MLX still frees its state, and aborts if Python has ended by then.
+_TEARDOWN_SECONDS = 0.25
 
 
 def public(function: Callable[P, R]) -> Callable[P, R]:
@@ -40,11 +50,13 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
         for name, value in given.items():
             if name not in hints:
                 raise MlxqError(f"{where}: got an unexpected keyword argument {name!r}.")
-            if int in (hints[name], *get_args(hints[name])) and _is_whole(value):
-                given[name] = int(value)  # such as 4e9
-            elif not _fits(value, hints[name]):
+            try:
+                given[name] = _as_hinted(value, hints[name])
+            except (TypeError, ValueError):
                 kind = inspect.formatannotation(hints[name]).replace("collections.abc.", "")
-                raise MlxqError(f"{where}: {name} must be {kind}, not {value!r:.60}.")
+                raise MlxqError(f"{where}: {name} must be {kind}, not {value!r:.60}.") from None
+        if threading.current_thread() is not threading.main_thread():
+            _wait_at_exit()
         with system_faults():
             return function(**given)  # type: ignore[call-arg]
 
@@ -59,19 +71,38 @@ def user_path(name: str | os.PathLike[str]) -> Path:
         raise MlxqError(f"{name} starts with the name of no user's home.") from None
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Real) and value % 1 == 0
+@functools.cache
+def _wait_at_exit() -> None:
+    atexit.register(time.sleep, _TEARDOWN_SECONDS)
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _as_hinted(value: Any, hint: Any) -> Any:
+    """Return `value` in Python's own types: NumPy's numbers do too, and 4e9 for a whole number."""
     kind, inner = get_origin(hint) or hint, get_args(hint)
+    is_number = isinstance(value, SupportsFloat)
     if kind in (Union, UnionType):
-        is_path = os.PathLike[str] in inner and isinstance(value, str | os.PathLike)
-        return "\0" not in str(value) if is_path else any(_fits(value, one) for one in inner)
-    if kind is Mapping and isinstance(value, Mapping):
-        return all(_fits(key, inner[0]) and _fits(item, inner[1]) for key, item in value.items())
-    if kind is Sequence and isinstance(value, Sequence | set | frozenset):
-        return all(_fits(item, inner[0]) for item in value)
-    if kind is Listener:
-        return hasattr(value, "warn")
-    return kind is Any or isinstance(value, _ALIKE.get(kind, kind))
+        if os.PathLike[str] in inner and isinstance(value, str | os.PathLike):
+            if b"\0" not in (name := os.fsencode(value)):
+                return os.fsdecode(name)
+            inner = ()
+        for one in inner:
+            with suppress(TypeError, ValueError):
+                return _as_hinted(value, one)
+    elif kind is Mapping and (isinstance(value, Mapping) or value in ([], ())):
+        return {_as_hinted(k, inner[0]): _as_hinted(v, inner[1]) for k, v in dict(value).items()}
+    elif kind is Sequence and isinstance(value, Collection):
+        return value if isinstance(value, str) else [_as_hinted(item, inner[0]) for item in value]
+    elif kind is int and is_number and float(value) == math.inf:
+        return sys.maxsize
+    elif kind in (int, float) and is_number and (kind is float or float(value) % 1 == 0):
+        return kind(value)
+    elif kind is bool and (is_number or value is None):
+        return bool(value)
+    elif kind is Any or isinstance(value, kind) or (kind is Listener and _listens(value)):
+        return value
+    raise TypeError
+
+
+def _listens(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("warn", "note", "progress"))
+    return not isinstance(value, type) and all(map(callable, methods))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from mlxq.cpu import matmul as blas
-from mlxq.cpu.arrays import Floats, floats
+from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.cpu.backend import on_cpu
 from mlxq.errors import system_faults
 from mlxq.patches import ProcessWide
@@ -62,6 +62,16 @@ def _bounded_cache() -> Iterator[None]:
     before = mx.set_cache_limit(CACHE_BYTES)
     yield
     mx.set_cache_limit(before)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Put back MLX's random state, from which a model's class draws its unused weights."""
+    high, low = view(mx.random.state[0]).tolist()  # type: ignore[index]
+    try:
+        yield
+    finally:
+        mx.random.seed(high << 32 | low)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """mlxq inside another program: on several threads, beside the host's own MLX, and misused."""
 
 import resource
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from converted import weight_bytes
 from hybrid_folders import hybrid_folder
+from interrupting import Interrupter
 from mlx_lm.models import gated_delta, switch_layers
 from tiny_runners import random_folder
 
@@ -28,16 +30,39 @@ def eager_switching():
     sys.setswitchinterval(before)
 
 
-def test_threads_that_share_a_model_get_their_own_answers(tmp_path, eager_switching):
-    # Gemma's layers run one by one, and its head is skipped while a prompt is read.
-    model = mlxq.load(random_folder(tmp_path / "model", "gemma3_text"))
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+# Gemma's layers run one by one, and its head is skipped while a prompt is read.
+@pytest.mark.parametrize(
+    ("kind", "config"), [("gemma3_text", {}), ("qwen2", {"rope_scaling": YARN})]
+)
+def test_threads_that_share_a_model_get_their_own_answers(tmp_path, eager_switching, kind, config):
+    model = mlxq.load(random_folder(tmp_path / "model", kind, **config))
 
     def answer(number):
         return mlxq.generate(model, f"{number} some text " * 40, max_tokens=6, lookup=False)
 
-    alone = [answer(number) for number in range(8)]
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(answer, range(8))) == alone
+        together = list(threads.map(answer, range(8)))
+    assert together == [answer(number) for number in range(8)]
+
+
+def test_a_program_that_used_a_thread_ends_cleanly():
+    program = (
+        "import concurrent.futures, sys; sys.modules['torch'] = None; import mlxq; mlxq.load\n"
+        "with concurrent.futures.ThreadPoolExecutor() as pool:\n"
+        "    pool.submit(lambda: mlxq.generate(mlxq.load(sys.argv[1]), 'a', max_tokens=2)).result()"
+    )
+    assert subprocess.run([sys.executable, "-c", program, FORMAT_V1]).returncode == 0
+
+
+def test_the_hosts_random_numbers_stay_the_same(tmp_path):
+    mx.random.seed(0)
+    mlxq.load(mlxq.convert(FORMAT_V1, tmp_path / "out", method="rtn", listener=Interrupter(None)))
+    after = mx.random.uniform().item()
+    mx.random.seed(0)
+    assert mx.random.uniform().item() == after
 
 
 def test_the_hosts_gradients_are_right_while_mlxq_runs():
@@ -94,6 +119,8 @@ def test_two_conversions_at_once_give_the_same_weights_and_leave_no_patch(tmp_pa
         (lambda model: mlxq.convert(FORMAT_V1, settings={"a": object()}), "settings must"),
         (lambda model: mlxq.convert(FORMAT_V1, calibration_tokens=2.5), "calibration_tokens must"),
         (lambda model: mlxq.convert(FORMAT_V1, "a\0b"), "output must be"),
+        (lambda model: mlxq.convert(FORMAT_V1, "\ud800"), "output must be"),
+        (lambda model: mlxq.convert(FORMAT_V1, listener=mlxq.Listener), "listener must be"),
         (lambda model: mlxq.convert(FORMAT_V1, "~nobody-here/a"), "~nobody-here"),
         (lambda model: mlxq.convert(FORMAT_V1, q_bits=4), "unexpected keyword argument 'q_bits'"),
         (lambda model: mlxq.load(), "missing a required argument: 'model'"),
@@ -113,6 +140,13 @@ def test_a_wrong_argument_is_an_mlxq_error(call, words):
 def test_numbers_and_flags_may_come_in_any_usual_type():
     options = {"max_tokens": 3.0, "temp": np.float32(0), "top_k": np.int64(0), "raw": 1}
     assert mlxq.generate(mlxq.load(str(FORMAT_V1)), "a", stop={"x"}, **options) == "bcd"
+    options = {"max_tokens": float("inf"), "top_p": mx.array(0.5), "stop": {"e": 0}.keys()}
+    assert mlxq.generate(mlxq.load(FORMAT_V1), "a", **options) == "bcd"
+
+
+def test_a_size_may_be_a_fraction_and_bits_numpys(tmp_path, listener):
+    options = {"max_size": 0.9 * 2**20, "layers": {"lm_head": np.int64(8)}, "listener": listener}
+    assert mlxq.convert(FORMAT_V1, tmp_path / "out", calibration_tokens=64, **options).is_dir()
 
 
 def test_a_full_temporary_folder_is_an_mlxq_error():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import quantize_model
-from tiny_checkpoints import INDEX, llama, save, write_json
+from tiny_checkpoints import INDEX, llama, quantized, save, update_json, write_json
 from tiny_runners import random_folder
 
 import mlxq
@@ -69,3 +69,11 @@ def test_an_index_that_was_copied_from_the_source_is_passed_over(cli, tmp_path, 
     write_json(model / INDEX, {"weight_map": {"a": "model-00001-of-00007.safetensors"}})
     result = cli(*(model if word == "MODEL" else word for word in command.split()))
     assert result.status == 0, result.err
+
+
+def test_a_folders_own_head_is_kept_though_its_config_says_tied(tmp_path, listener):
+    save(source := tmp_path / "source", quantized())
+    update_json(source / "config.json", tie_word_embeddings=True)
+    out = mlxq.convert(source, tmp_path / "out", bits=8, method="rtn", listener=listener)
+    assert "The stored head is used" in listener.warnings[0]
+    assert mlxq.generate(mlxq.load(out), "a", max_tokens=3) == "bcd"

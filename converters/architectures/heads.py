@@ -41,7 +41,7 @@ def head_beside(embedding: str) -> str:
 
 def settle_head(
     fitting: Fitting, tensors: Tensors, listener: Listener | None
-) -> tuple[Mapping[str, Any], Tensors]:
+) -> tuple[dict[str, Any], Tensors]:
     """The config and tensors with a head exactly where the class has one.
 
     As in transformers, a stored head that differs from the embedding wins over the config.

@@ -24,10 +24,10 @@ _CONV1D = re.compile(r".*\b(c_attn|c_proj|c_fc)\.weight")
 class Fitting:
     """Tries tensors against the class of a config, without reading them."""
 
-    config: Mapping[str, Any]
+    config: dict[str, Any]
     code: bytes | None = None
 
-    def with_config(self, config: Mapping[str, Any]) -> "Fitting":
+    def with_config(self, config: dict[str, Any]) -> "Fitting":
         return replace(self, config=config)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -6,7 +6,7 @@ from typing import Any
 from mlxq import models
 from mlxq.converters.architectures.class_quirks import refuse_known_differences
 from mlxq.converters.architectures.config_translation import mlx_folder_config, translated
-from mlxq.converters.architectures.heads import says_tied, settle_head
+from mlxq.converters.architectures.heads import head_in, says_tied, settle_head
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
 from mlxq.converters.architectures.tensor_names import Fitting, fitted_names
 from mlxq.converters.checkpoint import Checkpoint
@@ -32,6 +32,7 @@ def read(source: Source) -> Checkpoint:
     files |= source.tokenizer_files()
     config = with_stop_tokens(config, files, source.config_file)
     code, origin = files.get(str(config.get("model_file"))), source.origin(source.weights.files)
+    listener = source.listener if says_tied(source.config) else None
     if source.config.get("quantization") is not None:
         config = mlx_folder_config(
             config, source.config_file, source.listener, source.options.settings
@@ -40,12 +41,13 @@ def read(source: Source) -> Checkpoint:
             name: shape[-1] for name, shape in Fitting(config, code).shapes().items() if shape
         }
         tensors, quantized = expand_mlx(source.tensors, source.config["quantization"], widths)
+        if head_in(tensors):
+            config, tensors = settle_head(Fitting(config, code), tensors, listener)
         return Checkpoint("MLX", config, tensors, files, origin, quantized)
     tensors = expand_quantized(source)
     config = translated(config, source.config_file, source.listener, source.options.settings)
     refuse_known_differences(config, tensors, source.config_file, source.options.settings)
     fitting = Fitting(config, code)
-    listener = source.listener if says_tied(source.config) else None
     settled, tensors = settle_head(fitting, fitted_names(fitting, tensors), listener)
     return Checkpoint("Hugging Face", settled, tensors, files, origin)
 

@@ -17,11 +17,11 @@ from mlxq.conversion.request import Request
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
-from mlxq.device import full_precision
+from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
-from mlxq.files.mlx_folder import CARD, CONFIG
+from mlxq.files.mlx_folder import CARD, CONFIG, is_weight_file, sampled_digest
 from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener, Quiet
@@ -35,6 +35,7 @@ from mlxq.text.windows import held_out_windows
 
 @full_precision()
 @kept_awake()
+@random_state_kept()
 def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Report | None]:
     """The new folder and its report. A rank that only helped has no report."""
     ranks = join_ranks()
@@ -58,8 +59,9 @@ def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Repor
         if job.windows is not None:
             try:
                 report = _measured(report, job, folder, listener)
-            except MlxqError as error:
-                listener.warn(f"The model is written, but not scored. {error}")
+            except Exception as error:  # even a bug in scoring must not hold back the model
+                cause = error if isinstance(error, MlxqError) else f"mlxq failed with {error!r}."
+                listener.warn(f"The model is written, but not scored. {cause}")
         write_report(report, folder)
         _write_card(report, job, folder, listener)
         _meet(ranks)
@@ -95,15 +97,22 @@ def _meet(ranks: Ranks | None) -> None:
 
 def _journal_key(job: Job, sources: list[Path]) -> str:
     """Return a name for the job, which also changes with any file that the job reads."""
-    origin, options = job.checkpoint.origin, job.request.options
-    files = [*sources, *(options.adapter.glob("*") if options.adapter else ())]
-    stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
-    facts = (job.fingerprint, job.request.command(origin), stamps)
+    origin, adapter = job.checkpoint.origin, job.request.options.adapter
+    # Configs and manifests say how the weights are decoded.
+    folders = {file.parent for file in origin.weight_files} | set(filter(Path.is_dir, sources))
+    beside = [file for folder in sorted(folders) for file in sorted(folder.glob("*.json"))]
+    files = [f for f in (*sources, *(adapter.glob("*") if adapter else ())) if f.is_file()]
+    stamps = [(file.name, file.stat().st_mtime_ns) for file in files]
+    content = sampled_digest([*files, *filter(Path.is_file, beside)])
+    facts = (job.fingerprint, job.request.command(origin), stamps, content)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _write_side_files(job: Job, folder: Path) -> None:
     """Write the config and the source's small files, before the work that takes long."""
+    for path in folder.iterdir():  # a run that stopped may have had others
+        if not is_weight_file(path.name):
+            (shutil.rmtree if path.is_dir() else os.remove)(path)
     write_files(folder, job.checkpoint.files)
     config = json.dumps(dict(sorted(job.plan.config().items())), indent=2)
     (folder / CONFIG).write_text(config + "\n", encoding="utf-8")

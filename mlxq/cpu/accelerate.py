@@ -88,4 +88,4 @@ def _widen_vectors(model: nn.Module) -> None:
             is_vector = isinstance(value, mx.array) and value.ndim == 1
             if is_vector and value.dtype in (mx.float16, mx.bfloat16):
                 module[name] = value.astype(mx.float32)
-    mx.eval(model.parameters())
+    mx.eval(model.state)  # its private arrays too: a lazy one belongs to this thread

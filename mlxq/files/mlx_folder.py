@@ -1,6 +1,8 @@
 """The files of an MLX model's folder: their names, and which of them hold the weights."""
 
+import hashlib
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -27,6 +29,7 @@ _BESIDE_A_VOCABULARY = re.compile(
 _LICENCE = re.compile(
     r"([\w-]*LICEN[CS]E[\w-]*|NOTICE|COPYING|USE_POLICY)(\.(txt|md|rst|pdf))?", re.IGNORECASE
 )
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
 _LONGEST_NAME = 255  # of a file, on common file systems
 
 
@@ -104,3 +107,15 @@ def file_inside(folder: Path, name: str, named_by: Path) -> Path:
     if any(folder.joinpath(*parts[:n]).is_symlink() for n in range(1, len(parts))):
         raise MlxqError(f"{named_by} names {name!r}, which lies behind a link to another folder.")
     return folder / name
+
+
+def sampled_digest(files: Iterable[Path]) -> str:
+    """Return a hash of files that may be too large to read: of all of one up to 1 MiB."""
+    digest = hashlib.sha256()
+    for path in files:
+        digest.update(str(size := path.stat().st_size).encode())
+        with path.open("rb") as file:
+            for part in range(_SAMPLES):
+                file.seek(size * part // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -31,8 +31,9 @@ _STATUS_IN_TEXT = re.compile(r"HTTP status \w+ error \((\d{3})")  # hf_xet gives
 @ProcessWide
 def _silenced() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
+        # catch_warnings would also undo the filters that other threads add meanwhile.
         warnings.filterwarnings("ignore", module="huggingface_hub")
+        stack.callback(warnings.filters.remove, warnings.filters[0])  # type: ignore[attr-defined]
         for handler in logging.getLogger("huggingface_hub").handlers:
             handler.addFilter(_never)
             stack.callback(handler.removeFilter, _never)

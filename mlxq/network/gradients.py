@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -17,7 +19,7 @@ from mlxq.network.layers import Call, Tap, tapped
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows
 
-Stream = Callable[[mx.array], mx.array]
+Arrays = list[mx.array]
 
 
 class NoGradients(MlxqError):
@@ -56,49 +58,75 @@ class BackwardPass:
 
     def backward(self, gradient: mx.array, visit: Visit) -> None:
         """Carry back `gradient`, which is at what `forward` returned."""
+        anchor = [mx.zeros(1)]
         if not self._steps:
-            self._vjp(lambda _: self._model(self._tokens), mx.zeros(1), gradient, visit)
+            self._vjp(lambda _: [self._model(self._tokens)], anchor, [gradient], visit)
             return
-        gradient = self._vjp(self._after_blocks, _stream_in(self._last_result), gradient, visit)
+        last = [_stream_in(self._last_result)]
+        (gradient,), beside = self._vjp(self._after_blocks, last, [gradient], visit), Arrays()
         for call, stream in reversed(self._steps):
-            gradient = self._vjp(_rerun(call), mx.array(self._scratch.get(stream)), gradient, visit)
-        self._vjp(self._before_blocks, mx.zeros(1), gradient, visit)
+            inputs = [mx.array(self._scratch.get(stream)), *self._beside_stream(call)]
+            gradient, *others = self._vjp(partial(self._rerun, call), inputs, [gradient], visit)
+            beside = others + beside
+        self._vjp(self._before_blocks, anchor, [gradient, *beside], visit)
 
-    def _before_blocks(self, _: mx.array) -> mx.array:
-        def stop(call: PartCall) -> Any:
-            raise _Reached(call.arguments[0])
+    def _is_per_token(self, value: Any) -> bool:
+        is_states = isinstance(value, mx.array) and value.dtype == mx.float32
+        return is_states and value.shape[:-1] == self._tokens.shape
 
-        with intercepted(self._blocks, stop):
-            logits: mx.array = self._model(self._tokens)
-        return logits
+    def _beside_stream(self, call: PartCall) -> Arrays:
+        """Return what else a block is given for each token, as by Gemma's per-layer table."""
+        return list(filter(self._is_per_token, (*call.arguments, *call.keywords.values())))
 
-    def _after_blocks(self, stream: mx.array) -> mx.array:
+    def _rerun(self, call: PartCall, inputs: Arrays) -> Arrays:
+        stream, traced = inputs[0], iter(inputs[1:])
+        arguments = [next(traced) if self._is_per_token(a) else a for a in call.arguments]
+        keywords = {
+            k: next(traced) if self._is_per_token(a) else a for k, a in call.keywords.items()
+        }
+        return [_stream_in(call.own(stream, *arguments, **keywords))]
+
+    def _before_blocks(self, _: Arrays) -> Arrays:
+        """Return the first block's stream, and what each block is given beside its own."""
+        given: Arrays = []
+
+        def note(call: PartCall) -> Any:
+            given.extend([] if given else call.arguments[:1])
+            given.extend(self._beside_stream(replace(call, arguments=call.arguments[1:])))
+            return self._last_result
+
+        with suppress(_Reached), intercepted(self._blocks, note):
+            self._model(self._tokens)
+        return given
+
+    def _after_blocks(self, inputs: Arrays) -> Arrays:
         last = self._last_result
-        result = stream if isinstance(last, mx.array) else (stream, *last[1:])
+        result = inputs[0] if isinstance(last, mx.array) else (inputs[0], *last[1:])
         with intercepted(self._blocks, lambda call: result):
-            logits: mx.array = self._model(self._tokens)
-        return logits
+            return [self._model(self._tokens)]
 
-    def _vjp(self, part: Stream, x: mx.array, gradient: mx.array, visit: Visit) -> mx.array:
-        """Return the gradient at `x`, from the one at `part(x)`."""
+    def _vjp(
+        self, part: Callable[[Arrays], Arrays], inputs: Arrays, gradients: Arrays, visit: Visit
+    ) -> Arrays:
+        """Return the gradients at `inputs`, from those at `part(inputs)`."""
         streamed = self._streamed
 
-        def traced(x: mx.array) -> mx.array:
+        def traced(*inputs: mx.array) -> Arrays:
             def tap(call: Call) -> mx.array:
                 if streamed.is_head(call):
                     raise _Reached(call.inputs)
-                return with_derivative(call, x, visit)
+                return with_derivative(call, inputs[0], visit)
 
             try:
                 with tapped(streamed.layers, self._tokens, streamed.weight, tap):
-                    return part(x)
+                    return part(list(inputs))
             except _Reached as reached:
-                return reached.value
+                return [reached.value]
 
         self._model.train()  # which takes the paths that have derivatives
         try:
             with differentiable_ops(), experts_in_token_order():
-                _, (found,) = mx.vjp(traced, [x], [gradient])
+                _, found = mx.vjp(traced, inputs, gradients)
                 mx.eval(found)
         except ValueError as error:
             if not str(error).startswith("["):  # as MLX's messages do: [Primitive::vjp] ...
@@ -107,10 +135,6 @@ class BackwardPass:
         finally:
             self._model.eval()
         return found
-
-
-def _rerun(call: PartCall) -> Stream:
-    return lambda x: _stream_in(call.own(x, *call.arguments, **call.keywords))
 
 
 def _stream_in(result: Any) -> mx.array:

@@ -11,7 +11,7 @@ from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.lazy_ops import shared_spans
 from mlxq.converters.pieces import float_pieces
 from mlxq.cpu.arrays import Floats, floats
-from mlxq.errors import DamagedModel
+from mlxq.errors import DamagedModel, MlxqError
 from mlxq.report.record import Histogram, LayerRecord
 
 OUTLIER_DEVIATIONS = 6  # standard deviations from the mean; a normal layer has no weight so far
@@ -66,7 +66,7 @@ class LayerMeter:
 
     def record(self, *, bits: int | None, group_size: int | None, stored_bytes: int) -> LayerRecord:
         if not math.isfinite(self._error):
-            raise DamagedModel(f"{self._name} holds NaN or infinite weights once quantized.")
+            raise MlxqError(f"{self._name} holds NaN or infinite weights once quantized.")
         norm = math.sqrt(self._norm) * self._unit or 1.0
         return LayerRecord(
             name=self._name,

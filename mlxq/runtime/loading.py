@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlxq.arguments import public
 from mlxq.cpu import backend
 from mlxq.cpu.accelerate import accelerate
+from mlxq.device import random_state_kept
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit, vocabulary_rows
@@ -22,6 +23,7 @@ from mlxq.text.tokenizer import load_folder_tokenizer
 
 
 @public
+@random_state_kept()
 def load(
     model: str | os.PathLike[str],
     *,
@@ -60,7 +62,7 @@ def prepare(
     limit, vocabulary = context_limit(network, folder.config), vocabulary_rows(network)
     try:
         if not backend.on_cpu():
-            mx.eval(network.parameters())  # or the first Metal command times out on the disk
+            mx.eval(network.state)  # or the first Metal command times out on the disk
         network = accelerate(network, whole_step=is_whole and kv_bits is None)
     except RuntimeError as error:
         raise MlxqError(f"{folder.name} cannot be loaded into memory: {error}") from error

@@ -1,6 +1,7 @@
 """Finished layers outlive every failure that a second try could get past."""
 
 import errno
+import os
 import shutil
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 from converted import layers, weight_bytes
 from interrupting import Interrupter, interrupt
 from loopback_ranks import run_ranks
-from tiny_checkpoints import DOWN, llama, poke, save
+from tiny_checkpoints import DOWN, llama, poke, save, update_json
 
 import mlxq
+from mlxq.conversion import solving
 from mlxq.report.record import read_report
 
 TEXT = {"calibration_tokens": 1024}
@@ -39,11 +41,17 @@ def test_two_ranks_resume_together(source, out, tmp_path):
     assert weight_bytes(out) == weight_bytes(mlxq.convert(source, tmp_path / "whole", **GPTQ))
 
 
-@pytest.mark.parametrize("change", ["source", "lost weights"])
+@pytest.mark.parametrize("change", ["source", "same size and time", "config", "lost weights"])
 def test_work_that_no_longer_holds_is_done_again(source, out, change):
     interrupt(source, out, 6, **GPTQ)
     if change == "source":
         (source / "model.safetensors").touch()
+    elif change == "same size and time":
+        before = (file := source / "model.safetensors").stat()
+        file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    elif change == "config":  # in a key that the output's config leaves out
+        update_json(source / "config.json", _name_or_path="another")
     else:
         next(out.parent.glob(".out.partial/*/new/model.safetensors")).write_bytes(b"")
     mlxq.convert(source, out, listener=(second := Interrupter(None)), **GPTQ)
@@ -53,7 +61,7 @@ def test_work_that_no_longer_holds_is_done_again(source, out, change):
 @pytest.mark.parametrize("other", [{"bits": 5, **GPTQ}, {"method": "rtn"}])
 def test_a_run_with_other_flags_leaves_the_work_alone(source, out, other):
     interrupt(source, out, 6, **GPTQ)
-    (work,) = out.with_name(".out.partial").iterdir()
+    (work,) = out.with_name(".out.partial").glob("job-*")
     mlxq.convert(source, out, listener=(second := Interrupter(None)), **other)
     assert second.quantized == 16
     assert f"{work} keeps the work of a run with other flags" in second.warnings[0]
@@ -96,14 +104,18 @@ def test_a_late_fault_keeps_the_work(source, out, monkeypatch, listener, error, 
     assert second.quantized == 0
 
 
-def test_a_failed_scoring_is_a_warning_on_a_whole_folder(cli, source, out, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [(RuntimeError("[metal::malloc] Over the limit"), "MLX failed"), (KeyError(), "mlxq failed")],
+)
+def test_a_failed_scoring_is_a_warning(cli, source, out, monkeypatch, error, words):
     def fail(*_):
-        raise RuntimeError("[metal::malloc] Resource limit exceeded")
+        raise error
 
     monkeypatch.setattr("mlxq.evaluate.evaluation.measure_divergence", fail)
     result = cli("convert", source, "-o", out)
     assert result.status == 0
-    assert result.err.startswith("warning: The model is written, but not scored. MLX failed")
+    assert result.err.startswith(f"warning: The model is written, but not scored. {words}")
     assert read_report(out).quality is None
     assert mlxq.generate(mlxq.load(out), "a", max_tokens=3, temp=0) == "bcd"
 
@@ -114,3 +126,23 @@ def test_a_source_that_is_refused_late_leaves_nothing(tmp_path, out):
         mlxq.convert(source, out, listener=(seen := Interrupter(None)), **GPTQ)
     assert seen.quantized > 8
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_file_that_has_left_the_source_is_not_published(source, out):
+    (source / "LICENSE").write_text("Withdrawn.")
+    interrupt(source, out, 6, **TEXT)
+    (source / "LICENSE").unlink()
+    mlxq.convert(source, out, listener=(second := Interrupter(None)), **TEXT)
+    assert (second.quantized, (out / "LICENSE").exists()) == (10, False)
+
+
+def test_a_fault_of_the_solver_keeps_the_work(source, out, monkeypatch):
+    def search(*arguments, search=solving.search):
+        found = search(*arguments)
+        found.scales[0] *= np.nan if first.quantized == 10 else 1
+        return found
+
+    monkeypatch.setattr(solving, "search", search)
+    with pytest.raises(mlxq.MlxqError, match="NaN or infinite weights once quantized"):
+        mlxq.convert(source, out, listener=(first := Interrupter(None)), **TEXT)
+    assert "(10 finished layers)" in first.warnings[0]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from hybrid_folders import hybrid_folder
 from mlx_lm.utils import load_model
 from scipy.special import log_softmax
 from tiny_checkpoints import gpt2, llama, save
@@ -25,12 +26,17 @@ LATENT = {
     "v_head_dim": 16, "num_key_value_heads": 2, "first_k_dense_replace": 1, "num_hidden_layers": 1,
 }  # fmt: skip
 CAPPED = {"query_pre_attn_scalar": 32, "final_logit_softcapping": 0.2, "tie_word_embeddings": True}
+UNSHARED = {
+    "num_hidden_layers": 2, "num_kv_shared_layers": 0,
+    "layer_types": ["sliding_attention", "full_attention"],
+}  # fmt: skip
 MODELS = {
     "llama": lambda folder: random_folder(folder, num_hidden_layers=2),
     "tied, with positions": lambda folder: save(folder, gpt2()),
     "capped logits": lambda folder: random_folder(folder, "gemma2", num_hidden_layers=1, **CAPPED),
     "experts": lambda folder: random_folder(folder, "mixtral", **EXPERTS),
     "latent attention": lambda folder: random_folder(folder, "deepseek_v3", **LATENT),
+    "a table for each block": lambda folder: hybrid_folder(folder, "gemma4_text", **UNSHARED),
     "recurrent": lambda folder: random_folder(folder, "mamba", tie_word_embeddings=True),
 }
 

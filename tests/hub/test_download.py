@@ -70,7 +70,7 @@ def test_a_local_path_wins_and_takes_no_revision(hub, repo, fetch, tmp_path, mon
         ("./gone", "does not exist"),
         ("runs/gone.PTH", "does not exist"),
         ("a/b/c", "does not exist"),
-        ("~no-such-user/model", "does not exist"),
+        ("~no-such-user/model", "no user's home"),
         ("", "empty"),
         ("x" * 300, "cannot be read"),
         ("https://huggingface.co/them/tiny/tree/main", "id: them/tiny$"),

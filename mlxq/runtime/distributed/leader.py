@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import sampled_digest
 from mlxq.listener import Listener
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.runtime.assembly import assemble
@@ -21,8 +21,6 @@ from mlxq.runtime.folder import ModelFolder, find_folder
 from mlxq.runtime.loading import check_kv_bits, load, prepare, with_draft
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.wired_memory import wired_memory
-
-_SAMPLE_BYTES = 2**16
 
 
 @contextlib.contextmanager
@@ -109,7 +107,7 @@ def _follow(ranks: Ranks, model: LoadedModel) -> None:
 def _agree(ranks: Ranks, folder: ModelFolder, kv_bits: int | None) -> list[int]:
     """Check that all ranks have the same model, and return the memory of each."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    own = [_fingerprint(folder), kv_bits]
+    own = [json.dumps(folder.config, sort_keys=True), sampled_digest(folder.weight_files), kv_bits]
     answers = [json.loads(data) for data in ranks.all_gather(json.dumps([memory, own]).encode())]
     for rank, (_, theirs) in enumerate(answers):
         if theirs != own:
@@ -118,15 +116,3 @@ def _agree(ranks: Ranks, folder: ModelFolder, kv_bits: int | None) -> list[int]:
                 f"{folder.name}. Every machine needs the same folder and flags."
             )
     return [memory for memory, _ in answers]
-
-
-def _fingerprint(folder: ModelFolder) -> str:
-    """Return a hash of the config and of samples of each file, which is too large to read whole."""
-    digest = hashlib.sha256(json.dumps(folder.config, sort_keys=True).encode())
-    for path in folder.weight_files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for part in range(16):
-                file.seek(size * part // 16)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
