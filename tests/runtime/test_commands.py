@@ -156,8 +156,14 @@ def test_a_gpu_that_runs_out_of_memory_is_an_error(cli, alphabet, gpu, monkeypat
     def fail(*_):
         raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
 
-    for queue, cause in (("async_eval", "failed to run"), ("eval", "cannot be loaded")):
-        monkeypatch.setattr(mx, queue, fail)
+    def fail_on_weights(first, *rest, evaluate=mx.eval):
+        (fail if isinstance(first, dict) else evaluate)(first, *rest)
+
+    for queue, failing, cause in (
+        ("async_eval", fail, "failed to run"),
+        ("eval", fail_on_weights, "cannot be loaded"),
+    ):
+        monkeypatch.setattr(mx, queue, failing)
         result = cli("generate", alphabet, "-p", "a")
         assert result.status == 1 and cause in result.err and "Insufficient Memory" in result.err
 
