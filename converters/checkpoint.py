@@ -105,6 +105,8 @@ class Checkpoint:
     origin: Origin
     # Layers of an MLX source that were packed on disk: their bits and group size, by layer name.
     quantized: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    draft_tensors: Mapping[str, LazyTensor] = field(default_factory=dict)  # multi-token prediction
+    had_towers: bool = False  # which `text_only` has left out
 
 
 @dataclass(frozen=True)
@@ -118,3 +120,4 @@ class SourceOptions:
     adapter: Path | None = None
     base: str | None = None
     trust_remote_code: bool = False
+    text_only: bool = False  # leave out a multimodal model's towers

@@ -1,5 +1,8 @@
 """Which files of a Hub repository a source needs. Repositories often hold a model several times."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 from mlxq.converters.containers.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights
 from mlxq.converters.quantized.expand import SETTINGS_FILES
 from mlxq.files.mlx_folder import (
@@ -7,6 +10,7 @@ from mlxq.files.mlx_folder import (
     CONFIG,
     GENERATION_CONFIG,
     is_licence_file,
+    is_processor_file,
     is_tokenizer_file,
     read_index,
 )
@@ -14,8 +18,17 @@ from mlxq.hub.download import Located, locate
 from mlxq.listener import Listener
 
 
-def locate_source(name: str, revision: str | None, with_code: bool, listener: Listener) -> Located:
-    """A path as it is, or a Hub id downloaded: its small files, then the shards of its index."""
+def locate_source(
+    name: str,
+    revision: str | None,
+    with_code: bool,
+    listener: Listener,
+    check: Callable[[Path], None],
+) -> Located:
+    """A path as it is, or a Hub id downloaded: its config, small files and then its weights.
+
+    `check` is shown the path before any weights are fetched.
+    """
     index: list[str] = []
 
     def first(names: list[str]) -> list[str]:
@@ -25,6 +38,13 @@ def locate_source(name: str, revision: str | None, with_code: bool, listener: Li
             return [*small, usual]
         return small + [n for n in names if n not in small and _is_of_another_format(n)]
 
+    located = locate(
+        name, revision, listener, lambda names: [CONFIG] if CONFIG in names else first(names)
+    )
+    check(located.path)
+    if located.hub_id is None:
+        return located
+    index.clear()
     located = locate(name, revision, listener, first)
     if not index:
         return located
@@ -45,6 +65,7 @@ def _is_small_file(name: str) -> bool:
     return (
         name in (CONFIG, GENERATION_CONFIG, CARD, *SETTINGS_FILES)
         or is_tokenizer_file(name)
+        or is_processor_file(name)
         or is_licence_file(name)
     )
 

@@ -1,11 +1,15 @@
 """Opens any source: tells its format by its content, and reads it into a Checkpoint."""
 
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 from mlxq.converters import hub_files
 from mlxq.converters.adapters.merge import ADAPTER_CONFIG, with_adapter
+from mlxq.converters.architectures.other_models import refuse_other_models
 from mlxq.converters.architectures.stop_tokens import warn_of_unreachable_stops
+from mlxq.converters.architectures.tower_config import without_towers
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
@@ -25,6 +29,7 @@ from mlxq.files.mlx_folder import (
     is_vocabulary_file,
 )
 from mlxq.listener import Listener
+from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.wording import listed
 
 
@@ -51,8 +56,11 @@ FORMATS: list[Format] = [
 
 def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> Checkpoint:
     """Read a folder, a file or a Hub id of any format. No tensor is loaded yet."""
-    found = find_source(source, options, listener)
+    found = find_source(source, options, listener, any_model=False)
     checkpoint = with_adapter(read_source(found), options, listener)
+    if options.text_only:
+        config = without_towers(checkpoint.config)
+        checkpoint = replace(checkpoint, config=config, had_towers=claims_vision(found.config))
     require_tokenizer(found, checkpoint)
     warn_of_unreachable_stops(checkpoint, listener)
     if not options.adapter and (found.folder / ADAPTER_CONFIG).exists():
@@ -71,17 +79,29 @@ def require_tokenizer(source: Source, checkpoint: Checkpoint) -> None:
         )
 
 
-def find_source(source: str, options: SourceOptions, listener: Listener) -> Source:
-    """A folder, a file or a Hub id, on disk but not yet read."""
+def find_source(
+    source: str, options: SourceOptions, listener: Listener, any_model: bool = True
+) -> Source:
+    """A folder, a file or a Hub id, on disk but not yet read.
+
+    Unless `any_model` will do, one that does not write text is refused before it is downloaded.
+    """
     code = options.trust_remote_code
-    located = hub_files.locate_source(source, options.revision, code, listener)
-    tokenizer = None
-    if options.tokenizer:
-        tokenizer = hub_files.locate_tokenizer(options.tokenizer, code, listener).path
 
     def open_other(other: str) -> Checkpoint:
         return read_source(find_source(other, SourceOptions(trust_remote_code=code), listener))
 
+    def check(path: Path) -> None:
+        config = {}
+        with suppress(MlxqError):  # the format's reader explains a broken config
+            config = Source(path, options, listener, None, open_other).config
+        if not any_model:
+            refuse_other_models(config, source)
+
+    located = hub_files.locate_source(source, options.revision, code, listener, check)
+    tokenizer = None
+    if options.tokenizer:
+        tokenizer = hub_files.locate_tokenizer(options.tokenizer, code, listener).path
     return Source(
         located.path, options, listener, tokenizer, open_other, located.hub_id, located.revision
     )

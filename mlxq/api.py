@@ -35,6 +35,8 @@ def convert(
     dtype: str | None = None,
     calibration: PathName | None = None,
     calibration_tokens: int | None = None,
+    calibration_pictures: int | None = None,
+    text_only: bool = False,
     adapter: PathName | None = None,
     base: PathName | None = None,
     tokenizer: PathName | None = None,
@@ -61,6 +63,7 @@ def convert(
         dtype=dtype,
         calibration=_path(calibration),
         calibration_tokens=calibration_tokens,
+        calibration_pictures=calibration_pictures,
     )
     options = SourceOptions(
         revision=revision,
@@ -70,6 +73,7 @@ def convert(
         adapter=_path(adapter),
         base=None if base is None else os.fspath(base),
         trust_remote_code=trust_remote_code,
+        text_only=text_only,
     )
     request = Request(os.fspath(source), _path(output), recipe, options, force)
     return run_conversion(request, RunProgress(listener or Listener(), recipe))[0]

@@ -30,3 +30,8 @@ def system_faults() -> Iterator[None]:
         if not str(error).startswith("["):  # MLX names the failing part: [metal::malloc] ...
             raise
         raise MlxqError(f"MLX failed, perhaps for lack of memory: {error}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Return another library's error in one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(".: ")

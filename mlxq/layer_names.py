@@ -14,3 +14,8 @@ def block_number(name: str) -> int | None:
 def in_any_block(name: str, mark: str = "*") -> str:
     """Return 'layers.*.wq' for 'layers.3.wq', which is a pattern that `--layer` takes."""
     return BLOCK_NUMBER.sub(mark, name, count=1)
+
+
+def is_bound(name: str) -> bool:
+    """Return whether this is one of Gemma 4's clipping bounds, which may be infinite."""
+    return name.endswith(("put_min", "put_max"))

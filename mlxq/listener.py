@@ -5,7 +5,7 @@ import warnings
 # The tasks of scoring, which are also steps of a conversion.
 WEIGHING = "Weighing each layer"
 RUNNING_SOURCE, RUNNING_MODEL = "Running the source", "Running the model"
-COMPARING = "Comparing predictions"
+COMPARING, LOOKING = "Comparing predictions", "Looking at pictures"
 
 
 class Listener:

@@ -24,6 +24,7 @@ from mlxq.converters.architectures.rope_config import (
     rope_for_mlx,
     with_one_rope,
 )
+from mlxq.converters.architectures.tower_config import for_mlx_vlm
 from mlxq.converters.architectures.transformers_config import (
     Resolved,
     language_config_class,
@@ -31,6 +32,7 @@ from mlxq.converters.architectures.transformers_config import (
 )
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.models import mlx_vlm_bridge
 from mlxq.models.config_values import check_values
 from mlxq.models.mlx_lm_bridge import build_model, decode_floats, encode_floats, model_classes
 
@@ -54,6 +56,8 @@ def translated(
     arguments_class = model_classes(config)[1]
     check_values(config := decode_floats(config), str(where))
     try:
+        if arguments_class is mlx_vlm_bridge.Arguments:
+            config = for_mlx_vlm(config)
         return _translated(config, arguments_class, str(where), listener, settings or {})
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise _invalid(config, where, error) from error  # a value of the wrong kind
@@ -86,7 +90,10 @@ def _translated(
 ) -> dict[str, Any]:
     nested = isinstance(config.get("text_config"), dict)
     section = with_one_rope(config["text_config"] if nested else config, settings)
-    declared, read = keys_of(arguments_class, section)
+    if arguments_class is mlx_vlm_bridge.Arguments:
+        declared = read = mlx_vlm_bridge.declared_keys(config).get("text_config", set())
+    else:
+        declared, read = keys_of(arguments_class, section)
     if resolved := _resolved(config, section, where):
         rope, section = (
             resolved.values.get("rope_parameters"),

@@ -15,7 +15,7 @@ Tensors = dict[str, LazyTensor]
 
 _HEAD = re.compile(r"((model|language_model)\.)*(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(
-    r"((model|language_model|transformer|backbone|gpt_neox)\.)*"
+    r"((model|language_model|text_model|transformer|backbone|gpt_neox)\.)*"
     r"(embed_tokens|wte|embed_in|embeddings?|word_embeddings|tok_embeddings)\.weight"
 )
 _KEY = "tie_word_embeddings"

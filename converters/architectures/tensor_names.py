@@ -61,7 +61,6 @@ def is_stored_transposed(config: Mapping[str, Any], name: str) -> bool:
 
 def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
     """`tensors` under whichever naming leaves the fewest of the model's parameters missing."""
-    tensors = _without_draft_layers(fitting.config, tensors)
     best, fewest = tensors, len(fitting.missing(tensors))
     if fewest == 0:
         return tensors
@@ -87,10 +86,11 @@ def _prefix_choices(tensors: Tensors) -> list[Tensors]:
     return choices + [{body + name: t for name, t in tensors.items()} for body in _BODIES]
 
 
-def _without_draft_layers(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
-    """Drop the layers that only guess further tokens, as transformers does."""
-    first, count = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
-    if type(first) is not int or type(count) is not int:
-        return tensors
-    drafts = tuple(f"model.layers.{first + n}." for n in range(count))
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(drafts)}
+def draft_tensors_in(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
+    """Return the tensors of the layers that only guess further tokens."""
+    section = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    first, count = section.get("num_hidden_layers"), section.get("num_nextn_predict_layers")
+    layers = range(first, first + count) if type(first) is int and type(count) is int else ()
+    bodies = ("model", "model.language_model")
+    drafts = ("mtp.", "model.mtp.", *(f"{body}.layers.{n}." for body in bodies for n in layers))
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(drafts)}

@@ -10,7 +10,13 @@ import yaml
 
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import CARD, files_in, is_licence_file, is_tokenizer_file
+from mlxq.files.mlx_folder import (
+    CARD,
+    files_in,
+    is_licence_file,
+    is_processor_file,
+    is_tokenizer_file,
+)
 from mlxq.files.textfiles import plain_utf8, read_bytes, read_text
 from mlxq.listener import Listener
 
@@ -20,6 +26,14 @@ _CARD_BYTES = 2**20
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     """A folder's tokenizer and chat template in Hugging Face's format, by file name."""
     return {n: readable(path) for n, path in files_in(folder).items() if is_tokenizer_file(n)}
+
+
+def processor_files(folder: Path, with_code: bool) -> dict[str, bytes]:
+    """The settings with which pictures, video and sound become a model's inputs."""
+    files = {n: readable(path) for n, path in files_in(folder).items() if is_processor_file(n)}
+    for name in list(files) if with_code else ():
+        files |= code_files(folder, json.loads(files[name]), folder / name)
+    return files
 
 
 def licence_files(folder: Path) -> dict[str, bytes]:

@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import io
+import os
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -11,13 +13,18 @@ from mlxq.cli import generation_flags as flags
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, say
 from mlxq.cli.live_text import stream_text
+from mlxq.errors import MlxqError
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from mlxq.runtime.conversation import Conversation
+    from mlxq.runtime.model import LoadedModel
 
 
 def command(
     model: flags.Model = None,
+    images: flags.Images = None,
     system_prompt: flags.SystemPrompt = None,
     max_tokens: flags.MaxTokens = 1024,
     temp: flags.Temp = 0.0,
@@ -38,11 +45,13 @@ def command(
     from mlxq.runtime.conversation import Conversation
     from mlxq.runtime.distributed.leader import leading
     from mlxq.runtime.options import GenerationOptions
+    from mlxq.runtime.prompts import open_pictures
 
     name = flags.model_name(model, model_alias)
     options = GenerationOptions(
         max_tokens, temp, top_p, top_k, min_p, repetition_penalty, seed, stop or (), lookup
     )
+    pictures = open_pictures(images or ())  # for the next message
     with (
         ConsoleListener() as listener,
         leading(name, revision, draft, kv_bits, trust_remote_code, listener) as loaded,
@@ -50,14 +59,23 @@ def command(
         if loaded is None:
             return
         conversation = Conversation(loaded, options, system_prompt, listener)
-        listener.note(f"Back end: {loaded.backend}. /reset starts over; /quit or Ctrl-D ends.")
+        if pictures:
+            loaded.eyes()  # a model that cannot see says so before the user has typed
+        listener.note(
+            f"Back end: {loaded.backend}. /image FILE shows a picture; /reset starts over; "
+            "/quit or Ctrl-D ends."
+        )
         for line in _lines():
             if line == "/quit":
                 break
             if line == "/reset":
                 conversation.reset()
+                pictures = []
+            elif line.startswith("/image "):
+                pictures += _pictures_in(line.removeprefix("/image ").strip(), loaded)
             elif line:
-                _answer(conversation, line)
+                _answer(conversation, line, pictures)
+                pictures = []
 
 
 def _lines() -> Iterator[str]:
@@ -74,12 +92,30 @@ def _lines() -> Iterator[str]:
         print()
 
 
-def _answer(conversation: "Conversation", question: str) -> None:
+def _pictures_in(typed: str, model: "LoadedModel") -> list["Image"]:
+    """Open a file whose name is typed plainly, or quoted as by dragging it to the terminal."""
+    from mlxq.runtime.prompts import open_pictures
+
+    names = [typed]
+    if not os.path.exists(typed):  # noqa: PTH110 (Path raises on a name that is too long)
+        with contextlib.suppress(ValueError):
+            names = shlex.split(typed)
+    try:
+        model.eyes()
+        return open_pictures(names)
+    except MlxqError as error:
+        if not sys.stdin.isatty():
+            raise
+        say(f"error: {error}")
+        return []
+
+
+def _answer(conversation: "Conversation", question: str, pictures: list["Image"]) -> None:
     from mlxq.ranks import join_ranks
     from mlxq.runtime.conversation import MessageTooLong
 
     try:
-        answer = conversation.ask(question)
+        answer = conversation.ask(question, pictures)
         stream_text(answer)
     except MessageTooLong as error:
         if not sys.stdin.isatty():

@@ -54,6 +54,12 @@ def command(
     calibration_tokens: Annotated[
         int | None, Option(help="How much text to fit on. [default: 2048; for gptq, 16384]")
     ] = None,
+    calibration_pictures: Annotated[
+        int | None, Option(help="How many pictures too, for a model that sees. [default: 2 to 32]")
+    ] = None,
+    text_only: Annotated[
+        bool, Option("--text-only", help="Leave out the towers for pictures and sound.")
+    ] = False,
     adapter: flags.Adapter = None,
     base: flags.Base = None,
     tokenizer: flags.Tokenizer = None,
@@ -99,9 +105,12 @@ def command(
         dtype=dtype and dtype.lower(),
         calibration=calibration and user_path(calibration),
         calibration_tokens=calibration_tokens,
+        calibration_pictures=calibration_pictures,
     )
     settings = flags.parse_settings(setting)
-    options = SourceOptions(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
+    options = SourceOptions(
+        revision, config, tokenizer, settings, adapter, base, trust_remote_code, text_only
+    )
     output = output and user_path(output)
     request = Request(source or hf_path or "", output, recipe, options, force)
     with ConsoleListener() as listener:

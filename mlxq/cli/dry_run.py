@@ -3,7 +3,8 @@
 from collections import Counter
 
 from mlxq.cli.console import printable
-from mlxq.cli.summary import print_facts
+from mlxq.cli.summary import print_facts, towers_fact
+from mlxq.conversion.draft_head import draft_output
 from mlxq.conversion.job import Job
 from mlxq.layer_names import in_any_block
 from mlxq.sizes import format_size
@@ -15,13 +16,19 @@ def print_plan(job: Job) -> None:
     method = recipe.method.name if recipe.quantize else "not quantized"
     if job.windows is not None:
         method += f" on {job.windows.size:,} tokens"
+    if job.seeing and job.seeing.chats:
+        method += f" and {len(job.seeing.chats)} chats about pictures"
     size = f"{format_size(plan.size)} ({plan.size:,} bytes)"
     facts = [
         ("Source", f"{job.checkpoint.family}, {plan.parameters:,} parameters"),
         ("Method", f"{method}, {plan.storage}"),
-        ("Size", f"{size}, {8 * plan.size / plan.parameters:.2f} bits per weight"),
+        ("Size", f"{size}, {plan.bits_per_weight:.2f} bits per weight"),
         ("Memory", f"about {format_size(job.memory)}"),
     ]
+    if plan.sight:
+        facts.insert(3, towers_fact(plan.sight.parameters, plan.vision_bytes))
+    if job.draft_head:
+        facts.append(("Drafter", f"{draft_output(job.output)}, {format_size(job.draft_head.size)}"))
     print_facts(f"Would write {job.output}", facts)
     kinds: dict[str, Counter[tuple[int, int]]] = {}
     for name, precision in plan.precisions.items():

@@ -48,6 +48,7 @@ def command(
 def _as_json(scores: list["Score"]) -> str:
     results = [
         {"model": score.model, "bits_per_weight": score.bits_per_weight, **asdict(score.divergence)}
+        | ({"picture_quality": asdict(score.pictures)} if score.pictures else {})
         for score in scores
     ]
     shared = {key: results[0][key] for key in ("source_perplexity", "tokens")}
@@ -56,6 +57,7 @@ def _as_json(scores: list["Score"]) -> str:
 
 
 def _as_table(scores: list["Score"], text: Path | None) -> str:
+    from mlxq.cli.summary import quality_text
     from mlxq.report.verdict import grade
     from mlxq.tables import aligned
 
@@ -84,4 +86,7 @@ def _as_table(scores: list["Score"], text: Path | None) -> str:
     ]
     for score, line in zip(scores, figures, strict=True):
         lines += [score.model, line]
+        if score.pictures:
+            answers = f"{score.pictures.tokens:,} tokens of answers about pictures"
+            lines.append(f"  On {answers}, {quality_text(score.pictures)}")
     return "\n".join(lines)

@@ -19,6 +19,7 @@ def command(
         str | None,
         typer.Option("--prompt", "-p", metavar="TEXT", help="Read from stdin if absent or '-'."),
     ] = None,
+    images: flags.Images = None,
     system_prompt: flags.SystemPrompt = None,
     raw: Annotated[
         bool,
@@ -52,8 +53,9 @@ def command(
 
     from mlxq.runtime.distributed.leader import leading
     from mlxq.runtime.generation import Generation
-    from mlxq.runtime.prompts import encode_prompt
+    from mlxq.runtime.prompts import open_pictures, prompt_about
 
+    pictures = open_pictures(images or ())
     with (
         ConsoleListener() as listener,
         leading(name, revision, draft, kv_bits, trust_remote_code, listener) as loaded,
@@ -61,7 +63,7 @@ def command(
         if loaded is None:
             return
         text = _read_stdin() if prompt is None or prompt == "-" else prompt
-        encoded = encode_prompt(loaded.tokenizer, text, system_prompt, raw)
+        encoded = prompt_about(loaded, text, pictures, system_prompt, raw)
         generation = Generation(loaded, encoded, options, listener)
         if as_json:
             fields = {

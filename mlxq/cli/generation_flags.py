@@ -30,6 +30,9 @@ Lookup = Annotated[
         show_default=False,
     ),
 ]
+Images = Annotated[
+    list[str] | None, Option("--image", metavar="FILE", help="A picture to ask about. Repeats.")
+]
 SystemPrompt = Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")]
 MaxTokens = Annotated[
     int, Option("--max-tokens", "-m", metavar="N", help="The most new tokens; -1 for no limit.")

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from mlxq.cli.console import printable
-from mlxq.report.record import UNWEIGHTED, Report, counted
+from mlxq.report.record import UNWEIGHTED, Quality, Report, counted
 from mlxq.report.verdict import grade, worst_layers
 from mlxq.sizes import format_size
 
@@ -13,7 +13,10 @@ from mlxq.sizes import format_size
 def print_summary(report: Report, folder: Path | str) -> None:
     facts = headline_facts(report) + worst_facts(report)
     model = shlex.quote(str(folder))
-    facts += [("Next", f'mlxq generate {model} --prompt "Hello"'), ("", f"mlxq report {model}")]
+    asked = (
+        '--image FILE --prompt "Describe it."' if report.vision_parameters else '--prompt "Hello"'
+    )
+    facts += [("Next", f"mlxq generate {model} {asked}"), ("", f"mlxq report {model}")]
     print_facts(f"Wrote {folder}", facts)
 
 
@@ -30,6 +33,8 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
         ("Size", f"{sizes}, {report.bits_per_weight:.2f} bits per weight"),
         ("Method", report.recipe),
     ]
+    if report.vision_parameters:
+        facts.insert(1, towers_fact(report.vision_parameters, report.vision_bytes))
     if unweighted := sum(layer.method == UNWEIGHTED for layer in report.layers):
         facts.append(("", f"unweighted search for {unweighted} of {len(report.layers)} layers"))
     methods = sum((Counter(layer.methods) for layer in report.layers), Counter[str]())
@@ -38,13 +43,21 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
             ("", f"of {methods.total():,} matrices of experts and heads: {counted(methods)}")
         )
     if quality := report.quality:
-        kl = f"KL {quality.kl:.4f} ± {quality.kl_standard_error:.4f}"
-        facts.append(
-            ("Quality", f"{grade(quality.kl).name}: {kl}, top-1 agreement {quality.top1:.1%}")
-        )
+        facts.append(("Quality", quality_text(quality)))
     elif report.bits is not None:
         facts.append(("Quality", "not measured; `mlxq eval` scores it against its source"))
+    if report.picture_quality:
+        facts.append(("Pictures", quality_text(report.picture_quality)))
     return facts
+
+
+def towers_fact(parameters: int, size: int) -> tuple[str, str]:
+    return "Vision", f"{parameters:,} parameters, {format_size(size)}, apart from those bits"
+
+
+def quality_text(quality: Quality) -> str:
+    kl = f"KL {quality.kl:.4f} ± {quality.kl_standard_error:.4f}"
+    return f"{grade(quality.kl).name}: {kl}, top-1 agreement {quality.top1:.1%}"
 
 
 def worst_facts(report: Report) -> list[tuple[str, str]]:

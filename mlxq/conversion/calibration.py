@@ -1,114 +1,212 @@
 """The pass over the calibration text: a block at a time, each on one batch after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
-from mlxq.conversion.layer_writer import LayerWriter
 from mlxq.conversion.observing import Observer
+from mlxq.conversion.seeing import Seeing
 from mlxq.conversion.solving import Solver
 from mlxq.conversion.stages import Group, Stage, stages_of
 from mlxq.conversion.statistics import Activations, Statistics
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.cpu.arrays import view
 from mlxq.errors import DamagedModel
-from mlxq.files.scratch import Scratch
-from mlxq.network.blocks import find_parts
+from mlxq.files.scratch import Scratch, Stored
+from mlxq.listener import LOOKING, Listener
+from mlxq.network.blocks import Parts, find_parts, with_arrays
 from mlxq.network.replay import Replay
+from mlxq.network.sight import window_of
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.validation import validation_windows
 from mlxq.text.windows import Windows
 
+Inputs = Callable[[int], Mapping[str, Any]]  # what a batch has beside its tokens
+
+
+@dataclass(frozen=True)
+class _Feed:
+    """Batches on their way through one network."""
+
+    streamed: StreamedNetwork
+    parts: Parts
+    shares: Sequence[float]  # of each batch that is fitted; the rest is to validate on
+    clean: Observer  # through the original layers
+    actual: Observer | None  # through those that are quantized so far
+
+    @property
+    def observers(self) -> list[Observer]:
+        return [self.clean, self.actual] if self.actual else [self.clean]
+
 
 def calibrate(
-    streamed: StreamedNetwork, windows: Windows, writer: LayerWriter, solver: Solver, feedback: bool
+    streamed: StreamedNetwork,
+    windows: Windows,
+    seeing: Seeing | None,
+    solver: Solver,
+    feedback: bool,
+    listener: Listener,
 ) -> None:
-    """Quantize every layer that the text reaches.
+    """Quantize every layer that the text or the pictures reach.
 
     With `feedback`, each batch runs through the original layers and through the quantized ones. A
     layer so sees both the inputs that it had and those that it will get.
     """
-
-    def quantized_so_far(name: str) -> LazyTensor:
-        return writer.stored(name) if name in writer.written else streamed.weight(name)
-
     is_validation = validation_windows(len(windows))
     if feedback:
         windows = windows[np.argsort(is_validation, kind="stable")]
-    batches, parts = streamed.batches(windows), find_parts(streamed)
+    batches = streamed.batches(windows)
     fitted = len(windows) - int(is_validation.sum()) if len(windows) > 1 else 7 / 8
     starts = np.cumsum([0, *map(len, batches)])[:-1]
     shares = np.clip((fitted - starts) / [*map(len, batches)], 0, 1).tolist()
     with ExitStack() as stack:
-
-        def observer(weights: Callable[[str], LazyTensor]) -> Observer:
-            return Observer(
-                streamed, stack.enter_context(Replay(streamed, parts, batches, weights))
+        feed = partial(_open_feed, stack, solver, feedback)
+        feeds = [feed(streamed, batches, shares, [lambda batch: {}] * 2)]
+        if seeing and seeing.chats and not solver.writer.is_complete:
+            # The towers' own pass looks up the chats' text, so the tables must be final by then.
+            tables = [name for name in streamed.wiring.order if _is_table(streamed, name)]
+            solver.solve_unreached(tables, searches=True)
+            feeds.append(
+                _through_towers(seeing, solver, feed, stack.enter_context(Scratch()), listener)
             )
+        _Pass(solver, feeds, streamed.layers).run()
 
-        clean, actual = observer(streamed.weight), observer(quantized_so_far) if feedback else None
-        run = _Pass(streamed, writer, solver, shares, clean, actual)
-        for stage in stages_of(streamed, parts, feedback):
-            if writer.is_complete:
-                break
-            run.stage(stage)
+
+def _open_feed(
+    stack: ExitStack,
+    solver: Solver,
+    feedback: bool,
+    streamed: StreamedNetwork,
+    batches: Sequence[Windows],
+    shares: Sequence[float],
+    inputs: Sequence[Inputs],  # for the original layers, and for the quantized ones
+) -> _Feed:
+    writer, parts = solver.writer, find_parts(streamed)
+
+    def quantized_so_far(name: str) -> LazyTensor:
+        return writer.stored(name) if name in writer.written else streamed.weight(name)
+
+    def observer(weights: Callable[[str], LazyTensor], given: Inputs) -> Observer:
+        replay = stack.enter_context(Replay(streamed, parts, batches, weights, given))
+        return Observer(streamed, replay)
+
+    actual = observer(quantized_so_far, inputs[-1]) if feedback else None
+    return _Feed(streamed, parts, shares, observer(streamed.weight, inputs[0]), actual)
+
+
+def _through_towers(
+    seeing: Seeing, solver: Solver, feed: Callable[..., _Feed], scratch: Scratch, listener: Listener
+) -> _Feed:
+    """Quantize the towers' layers, and return the chats as the language model is given them."""
+    assert seeing.streamed is not None
+    chats = seeing.chats
+    batches = [window_of(chat) for chat in chats]
+    shares = (~validation_windows(len(chats))).astype(float).tolist() if chats[1:] else [7 / 8]
+    towers = feed(seeing.streamed.towers, batches, shares, [lambda n: chats[n].inputs] * 2)
+    listener.progress(LOOKING, 0, len(chats))
+    _Pass(solver, [towers], seeing.layers).run()
+
+    def shelved(result: Any) -> Any:
+        return with_arrays(result, lambda _, array: scratch.put(view(array)))
+
+    seen = []  # for each chat, by each observer
+    for batch in range(len(chats)):
+        seen.append([shelved(observer.finish(batch)) for observer in towers.observers])
+        listener.progress(LOOKING, len(seen), len(chats))
+
+    def restored(observer: int, batch: int) -> Any:
+        def read(leaf: Any) -> Any:
+            return mx.array(scratch.get(leaf)) if isinstance(leaf, Stored) else leaf
+
+        return tree_map(read, seen[batch][observer])
+
+    return feed(seeing.streamed.reader, batches, shares, [partial(restored, n) for n in (0, -1)])
+
+
+def _is_table(streamed: StreamedNetwork, name: str) -> bool:
+    return streamed.layers[name].kind == "embedding" and name != streamed.head
 
 
 class _Pass:
-    def __init__(
-        self,
-        streamed: StreamedNetwork,
-        writer: LayerWriter,
-        solver: Solver,
-        fitted_shares: list[float],  # of each batch; the rest of it is to validate on
-        clean: Observer,
-        actual: Observer | None,
-    ) -> None:
-        self._streamed, self._writer, self._solver = streamed, writer, solver
-        self._shares, self._clean, self._actual = fitted_shares, clean, actual
+    """Quantizes the layers `own`, in the order of the first feed's network."""
 
-    def stage(self, stage: Stage) -> None:
-        due = [group for group in stage.groups if any(map(self._writer.is_due, group))]
-        watched = [group[0] for group in due if not self._is_table(group[0])]
+    def __init__(self, solver: Solver, feeds: Sequence[_Feed], own: Collection[str]) -> None:
+        self._solver, self._feeds, self._own = solver, feeds, own
+        self._streamed = feeds[0].streamed
+
+    def run(self) -> None:
+        first = self._feeds[0]
+        for stage in stages_of(self._streamed, first.parts, first.actual is not None):
+            if not any(map(self._is_due, self._own)):
+                break
+            self._stage(stage)
+
+    def _is_due(self, name: str) -> bool:
+        return name in self._own and self._solver.writer.is_due(name)
+
+    def _stage(self, stage: Stage) -> None:
+        due = [group for group in stage.groups if any(map(self._is_due, group))]
+        watched = [group[0] for group in due if not _is_table(self._streamed, group[0])]
+        opening = stage.groups[0][0]
+        advances = stage.opens_block and not _is_table(self._streamed, opening)
         found: dict[str, Statistics] = {}
         with Scratch() as scratch:
-            for batch in range(len(self._shares)):
-                if watched:
-                    self._gather(batch, watched, found, scratch)
-                elif stage.opens_block and not self._is_table(stage.groups[0][0]):
-                    # Or one batch would pass many blocks, and leave each one's result on disk.
-                    for observer in filter(None, (self._clean, self._actual)):
-                        observer.advance(batch, stage.groups[0][0])
+            for feed in self._feeds:
+                names = [name for name in watched if self._shows_alike(feed, name)]
+                for batch in range(len(feed.shares)):
+                    if names:
+                        self._gather(feed, batch, names, found, scratch)
+                    elif advances and opening in feed.streamed.wiring.order:
+                        # Or one batch would pass many blocks, and leave each one's result on disk.
+                        for observer in feed.observers:
+                            observer.advance(batch, opening)
             for group in due:
                 self._quantize(group, found.pop(group[0], None))
 
-    def _is_table(self, name: str) -> bool:
-        return self._streamed.layers[name].kind == "embedding" and name != self._streamed.head
+    def _shows_alike(self, feed: _Feed, name: str) -> bool:
+        """Return whether a feed's network calls a layer as the first does. Else it adds nothing."""
+        ours, theirs = (
+            (name in wiring.order, name in wiring.called_once, name in wiring.streams)
+            for wiring in (self._streamed.wiring, feed.streamed.wiring)
+        )
+        return ours == theirs
 
     def _gather(
-        self, batch: int, names: list[str], found: dict[str, Statistics], scratch: Scratch
+        self,
+        feed: _Feed,
+        batch: int,
+        names: list[str],
+        found: dict[str, Statistics],
+        scratch: Scratch,
     ) -> None:
-        wiring, actual = self._streamed.wiring, dict[str, Activations]()
+        wiring, actual = feed.streamed.wiring, dict[str, Activations]()
 
         def add(name: str, clean: Activations) -> None:
             if name not in found:
                 shape = self._streamed.layers[name].shape
                 matrices = 1 if clean.routes is None else shape[0]
-                found[name] = Statistics(matrices, shape[-1], len(self._shares), scratch)
-            found[name].add(clean, actual.pop(name, None), self._shares[batch])
+                batches = sum(len(each.shares) for each in self._feeds)
+                found[name] = Statistics(matrices, shape[-1], batches, scratch)
+            found[name].add(clean, actual.pop(name, None), feed.shares[batch])
 
-        if self._actual is None or names[0] not in wiring.called_once:
-            self._clean.observe(batch, names, add, runs_on=True)
+        if feed.actual is None or names[0] not in wiring.called_once:
+            feed.clean.observe(batch, names, add, runs_on=True)
             return
-        self._actual.observe(batch, names, actual.__setitem__, runs_on=False)
+        feed.actual.observe(batch, names, actual.__setitem__, runs_on=False)
         # A layer that feeds no other in its part of the block ends that part, which is then kept.
         after = wiring.order.index(names[0]) + 1
         is_alone = wiring.shares_inputs.isdisjoint(wiring.order[after : after + 1])
-        self._clean.observe(batch, names, add, runs_on=is_alone or names[0] in wiring.streams)
+        feed.clean.observe(batch, names, add, runs_on=is_alone or names[0] in wiring.streams)
 
     def _quantize(self, group: Group, statistics: Statistics | None) -> None:
         if statistics and not statistics.is_finite:
             raise DamagedModel(
                 f"The model's values overflow at {group[0]}: its weights are damaged."
             )
-        self._solver.solve([name for name in group if self._writer.is_due(name)], statistics)
+        self._solver.solve([name for name in group if self._is_due(name)], statistics)

@@ -1,15 +1,16 @@
 """A conversion from start to finish: the folder, its report and its card."""
 
 import hashlib
-import json
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
+from mlxq.conversion.draft_head import draft_output, write_draft_head
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.memory import HELD_OUT_TOKENS, blame_batch
 from mlxq.conversion.progress import RunProgress
@@ -21,11 +22,13 @@ from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
-from mlxq.files.mlx_folder import CARD, CONFIG, is_weight_file, sampled_digest
+from mlxq.evaluate.pictures import chats_to_score, evaluate_pictures
+from mlxq.files.mlx_folder import CARD, is_weight_file, sampled_digest
 from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener, Quiet
 from mlxq.network.build import build_network
+from mlxq.network.sight import build_sight
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
 from mlxq.report.record import Calibration, LayerRecord, Report, SourceRecord, write_report
@@ -49,9 +52,12 @@ def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Repor
 
     sources = request.inputs(job.checkpoint.origin)
     key = _journal_key(job, sources) if request.recipe.calibrates else None
-    with staged_folder(
-        job.output, force=request.force, sources=sources, job=key, listener=listener
-    ) as folder:
+    with (
+        _draft_head_beside(job, sources, listener),
+        staged_folder(
+            job.output, force=request.force, sources=sources, job=key, listener=listener
+        ) as folder,
+    ):
         check_free_space(folder, job.plan.size)
         _write_side_files(job, folder)
         # Without calibration, the other ranks have nothing to share in.
@@ -70,6 +76,21 @@ def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Repor
     if warning := damage_warning(report):
         listener.warn(warning)
     return job.output, report
+
+
+@contextmanager
+def _draft_head_beside(job: Job, sources: list[Path], listener: Listener) -> Iterator[None]:
+    """Write the draft head now, if there is one, and publish it once the model is."""
+    if job.draft_head is None:
+        yield
+        return
+    output = draft_output(job.output)
+    with staged_folder(output, force=job.request.force, sources=sources) as folder:
+        write_draft_head(job.draft_head, job.checkpoint.files, folder, job.windows is not None)
+        yield
+    listener.note(
+        f"Wrote the multi-token prediction head to {output}, for mlx-vlm's --draft-model."
+    )
 
 
 def _assist(job: Job, ranks: Ranks, listener: RunProgress) -> None:
@@ -114,8 +135,7 @@ def _write_side_files(job: Job, folder: Path) -> None:
         if not is_weight_file(path.name):
             (shutil.rmtree if path.is_dir() else os.remove)(path)
     write_files(folder, job.checkpoint.files)
-    config = json.dumps(dict(sorted(job.plan.config().items())), indent=2)
-    (folder / CONFIG).write_text(config + "\n", encoding="utf-8")
+    job.plan.write_config(folder)
 
 
 def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
@@ -123,7 +143,8 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
     calibration = None
     if job.windows is not None:
         file = recipe.calibration.name if recipe.calibration else None
-        calibration = Calibration(file=file, tokens=job.windows.size)
+        pictures = len(job.seeing.chats) if job.seeing else 0
+        calibration = Calibration(file=file, tokens=job.windows.size, pictures=pictures)
     usual = plan.usual
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
@@ -136,6 +157,8 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
         parameters=plan.parameters,
         bytes_before=sum(file.stat().st_size for file in origin.weight_files),
         bytes_after=plan.size,
+        vision_parameters=plan.sight.parameters if plan.sight else 0,
+        vision_bytes=plan.vision_bytes,
         layers=layers,
     )
 
@@ -149,6 +172,13 @@ def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Rep
     count = -(-HELD_OUT_TOKENS // job.window_length)
     windows = held_out_windows(job.tokenizer, count, job.window_length)
     quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
+    if (seeing := job.seeing) and seeing.streamed and seeing.processor:
+        chats, sight = (
+            chats_to_score(seeing.processor, HELD_OUT_TOKENS),
+            build_sight(written, quiet),
+        )
+        (on_pictures,) = evaluate_pictures(seeing.streamed, [sight], chats, listener)
+        report = replace(report, picture_quality=on_pictures)
     # Swapped alone into the source, a gptq layer would be blamed for the errors that it corrects.
     if quality.kl >= DAMAGED_KL and not job.request.recipe.method.feedback:
         try:
@@ -168,6 +198,5 @@ def _write_card(report: Report, job: Job, folder: Path, listener: Listener) -> N
     if (card := edited_card(job.output)) is not None:
         listener.warn(f"Kept your edited {job.output / CARD}. Any figures in it are the old ones.")
     else:
-        model_file = job.checkpoint.config.get("model_file")
-        card = model_card(report, job.checkpoint.origin, model_file).encode()
+        card = model_card(report, job.checkpoint.origin, job.checkpoint.config).encode()
     (folder / CARD).write_bytes(card)

@@ -1,7 +1,7 @@
 """The float type of a folder's scales and unquantized tensors, which is also its compute type."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +12,7 @@ from mlxq.converters.pieces import value_range
 from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 from mlxq.files.shards import dtype_name
+from mlxq.layer_names import is_bound
 from mlxq.listener import Listener
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
@@ -23,6 +24,7 @@ _LOGIT_ROWS = 64
 
 def choose_storage(
     streamed: StreamedNetwork,
+    weights: Mapping[str, LazyTensor],
     asked: str | None,
     sample: Callable[[], NDArray[np.int32]],
     listener: Listener,
@@ -34,10 +36,11 @@ def choose_storage(
     own = max(sizes, key=sizes.__getitem__)
     wanted = asked or (own if own in ("float16", "bfloat16") else "float16")
     if wanted == own == "float16":
-        _check_wider_tensors(streamed)
+        _check_wider_tensors(weights)
     if wanted != "float16" or own == "float16":
         return next(storage for storage in STORAGES if storage == wanted)
-    peak = _largest_value(streamed, sample(), listener)
+    peaks = [_largest_weight(tensor) for tensor in _floats_in(weights).values()]
+    peak = float(np.max([_largest_activation(streamed, sample(), listener), *peaks]))
     if peak * _HEADROOM < FLOAT16_MAX:
         return "float16"
     reach = f"the model's values reach {peak:.3g}, and float16 ends at {FLOAT16_MAX:.0f}"
@@ -50,11 +53,18 @@ def choose_storage(
     return "float16"
 
 
-def _check_wider_tensors(streamed: StreamedNetwork) -> None:
+def _floats_in(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    return {
+        name: tensor
+        for name, tensor in weights.items()
+        if tensor.size and mx.issubdtype(tensor.dtype, mx.floating) and not is_bound(name)
+    }
+
+
+def _check_wider_tensors(weights: Mapping[str, LazyTensor]) -> None:
     """Check the few tensors that a float16 source keeps in another type."""
-    for name, tensor in streamed.network.weights.items():
-        is_wider = tensor.dtype in (mx.float32, mx.bfloat16) and tensor.size
-        if is_wider and (peak := _largest_weight(tensor)) > FLOAT16_MAX:
+    for name, tensor in _floats_in(weights).items():
+        if tensor.dtype != mx.float16 and (peak := _largest_weight(tensor)) > FLOAT16_MAX:
             raise MlxqError(
                 f"{tensor.file}: {name} holds {peak:.3g}, which float16 cannot. "
                 "Use --dtype bfloat16."
@@ -66,10 +76,10 @@ def _largest_weight(tensor: LazyTensor) -> float:
     return float(max(high, -low))
 
 
-def _largest_value(
+def _largest_activation(
     streamed: StreamedNetwork, windows: NDArray[np.int32], listener: Listener
 ) -> float:
-    """Return the largest magnitude among the weights and each layer's inputs and outputs."""
+    """Return the largest magnitude among each layer's inputs and outputs."""
     peaks: list[float] = []
     reached: set[str] = set()
 
@@ -91,8 +101,5 @@ def _largest_value(
     if streamed.head:
         rows = hidden.reshape(-1, hidden.shape[-1])[:_LOGIT_ROWS]
         note(streamed.logits(rows))
-    for tensor in streamed.network.weights.values():
-        if tensor.size and mx.issubdtype(tensor.dtype, mx.floating):
-            peaks.append(_largest_weight(tensor))
     listener.progress("Checking float16's range", 1, 1)
     return float(np.max(peaks))

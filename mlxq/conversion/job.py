@@ -4,22 +4,25 @@ import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlxq.conversion.budget import fit_budget
+from mlxq.conversion.budget.fitting import fit_budget
+from mlxq.conversion.draft_head import draft_output, plan_draft_head
 from mlxq.conversion.float_type import choose_storage
 from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
+from mlxq.conversion.seeing import Seeing, prepare_seeing
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import CARD
+from mlxq.files.mlx_folder import CARD, is_processor_file
 from mlxq.files.staging import check_output
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.card import edited_card
+from mlxq.text.portable import portable_files
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
 from mlxq.text.validation import with_unseen_validation
 from mlxq.text.windows import Windows, calibration_windows
@@ -40,6 +43,8 @@ class Job:
     window_length: int
     plan: Plan
     memory: int  # the bytes that it is expected to need
+    seeing: Seeing | None  # if the folder is to hold towers
+    draft_head: Plan | None
 
     @property
     def output(self) -> Path:
@@ -48,10 +53,11 @@ class Job:
     @property
     def fingerprint(self) -> str:
         """The same for two runs, on any machines, that are asked for the same thing."""
-        shapes = {name: tensor.shape for name, tensor in self.plan.network.weights.items()}
+        shapes = {name: tensor.shape for name, tensor in self.plan.weights.items()}
         facts = (__version__, self.request.recipe.method, self.plan.config(), shapes)
         text = b"" if self.windows is None else self.windows.tobytes()
-        return hashlib.sha256(repr(facts).encode() + text).hexdigest()
+        pictures = [chat.digest for chat in self.seeing.chats] if self.seeing else []
+        return hashlib.sha256(b"".join([repr(facts).encode(), text, *pictures])).hexdigest()
 
 
 @full_precision()
@@ -79,7 +85,11 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
         if recipe.method.feedback and file is not None:
             windows = with_unseen_validation(windows, tokenizer, file, listener)
-    memory = peak_bytes(streamed, recipe, windows, checkpoint.files)
+    files = portable_files(checkpoint.files, checkpoint.config, tokenizer, trusted, listener)
+    seeing = prepare_seeing(request, network, files, listener)
+    files = {name: data for name, data in files.items() if seeing or not is_processor_file(name)}
+    checkpoint = replace(checkpoint, files=files)
+    memory = peak_bytes(streamed, recipe, windows, files, seeing)
     warn_if_short_of_memory(memory, streamed, recipe, listener)
 
     def sample() -> Windows:
@@ -87,13 +97,21 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
             return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
         return _some(windows, _RANGE_TOKENS)
 
-    plan = plan_layers(network, streamed.layers, recipe, listener, streamed.wiring.float_only)
-    plan = replace(plan, storage=choose_storage(streamed, recipe.dtype, sample, listener))
+    float_only = streamed.wiring.float_only
+    plan = plan_layers(network, streamed.layers, recipe, listener, float_only, seeing)
+    storage = choose_storage(streamed, plan.weights, recipe.dtype, sample, listener)
+    plan = replace(plan, storage=storage)
     if recipe.has_budget and windows is not None:
         kept = {**checkpoint.files, CARD: edited_card(output) or b""}
-        plan = fit_budget(plan, recipe, kept, streamed, _some(windows, _PROBE_TOKENS), listener)
+        probed = _some(windows, _PROBE_TOKENS)
+        plan = fit_budget(plan, recipe, kept, streamed, probed, seeing, listener)
         memory = max(memory, peak_bytes_so_far())
-    return Job(request, checkpoint, streamed, tokenizer, windows, length, plan, memory)
+    draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
+    if draft_head and writes:
+        check_output(draft_output(output), force=request.force, sources=request.inputs(origin))
+    return Job(
+        request, checkpoint, streamed, tokenizer, windows, length, plan, memory, seeing, draft_head
+    )
 
 
 def _warn_of_chat_faults(

@@ -79,7 +79,7 @@ class LayerWriter:
             self.written[record.name] = record
 
     def is_due(self, name: str) -> bool:
-        return self._plan.precisions[name] is not None and name not in self.written
+        return self._plan.precisions.get(name) is not None and name not in self.written
 
     @property
     def is_complete(self) -> bool:
@@ -88,7 +88,7 @@ class LayerWriter:
     def open(self, name: str) -> "OpenLayer":
         precision = self._plan.precisions[name]
         assert precision is not None
-        return OpenLayer(self, name, precision, self._plan.network.weights[f"{name}.weight"])
+        return OpenLayer(self, name, precision, self._plan.weights[f"{name}.weight"])
 
     def in_background(self, work: Callable[[], None]) -> None:
         self.wait()
@@ -114,7 +114,7 @@ class LayerWriter:
     def finish(self) -> dict[str, LayerRecord]:
         """Write every tensor that is not quantized, and return the record of each layer."""
         records = dict(self.written)
-        for name, source in self._plan.network.weights.items():
+        for name, source in self._plan.weights.items():
             layer, spec = name.removesuffix(".weight"), self._specs[name]
             if self._plan.precisions.get(layer):
                 continue
@@ -125,7 +125,11 @@ class LayerWriter:
                 records[layer] = measure_layer(
                     layer, source, stored, bits=None, group_size=None, stored_bytes=spec.nbytes
                 )
-        self.shards.finish(self._plan.parameters)
+        for name, original in self._plan.copies.items():
+            for values in self._pieces(original):
+                self.shards.write(name, values)
+        sight = self._plan.sight
+        self.shards.finish(self._plan.parameters + (sight.parameters if sight else 0))
         return records
 
     def _on_disk(self, name: str) -> LazyTensor:

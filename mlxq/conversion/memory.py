@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxq import device
 from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.seeing import Seeing
 from mlxq.converters.pieces import largest_piece
 from mlxq.evaluate.probe import BACKWARD_TOKENS
 from mlxq.listener import Listener
@@ -18,12 +19,17 @@ from mlxq.text.windows import Windows
 
 HELD_OUT_TOKENS = 1024  # on which a conversion is scored
 _PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
+_MLX_VLM_BYTES = 400 * 10**6  # with the libraries that it imports, and a second tokenizer
 _BACKWARD_VALUES = 2**22  # in one array; the graph of a block holds about sixty
 _TOKENIZER_GROWTH = 15  # bytes of memory for each byte of its files
 
 
 def peak_bytes(
-    streamed: StreamedNetwork, recipe: Recipe, windows: Windows | None, files: Mapping[str, bytes]
+    streamed: StreamedNetwork,
+    recipe: Recipe,
+    windows: Windows | None,
+    files: Mapping[str, bytes],
+    seeing: Seeing | None,
 ) -> int:
     """Return an estimate, with factors fitted to the runs in docs/benchmarks.md."""
     wiring = streamed.wiring
@@ -38,6 +44,15 @@ def peak_bytes(
         if recipe.method.feedback:
             work = max(work, 6 * activations + 8 * piece + _moments_bytes(streamed))
     fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
+    if seeing:
+        fixed += _MLX_VLM_BYTES + sum(chat.nbytes for chat in seeing.chats)
+    if seeing and seeing.streamed:
+        towers = seeing.streamed.towers
+        fixed += 2 * towers.resident_bytes  # the source's, and in scoring the model's
+        moments = _moments_bytes(towers) if recipe.method.feedback else 0
+        work = max(
+            work, 8 * 4 * towers.sample.tokens.size * towers.wiring.widest + 6 * piece + moments
+        )
     return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
 
 

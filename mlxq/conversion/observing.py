@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -27,6 +28,10 @@ class Observer:
     def advance(self, batch: int, name: str) -> None:
         """Finish everything before the layer `name`."""
         self.observe(batch, [name], lambda name, seen: None, runs_on=False)
+
+    def finish(self, batch: int) -> Any:
+        """Run to the end, and return the network's result."""
+        return self._replay.run(batch, Call.apply, ExitStack())
 
     def observe(self, batch: int, names: Collection[str], see: See, runs_on: bool) -> None:
         """Show `see` the activations of each of the layers `names`.

@@ -1,24 +1,33 @@
 """Each layer's precision, and from that every tensor that will be written."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.seeing import Seeing
+from mlxq.converters.architectures.tower_config import without_towers
+from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import TensorSpec, shard_bytes
 from mlxq.layer_names import in_any_block
 from mlxq.listener import Listener
 from mlxq.models.context_limit import POSITION_TABLE
+from mlxq.models.mlx_vlm_bridge import HEAD, LANGUAGE
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
+from mlxq.network.sight import Sight
 from mlxq.network.unpadding import parameter_count
-from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.formats import PARTS, WeightFormat
 from mlxq.quantize.packing import group_size_for
 from mlxq.quantize.storage import Storage
 from mlxq.wording import listed
@@ -30,10 +39,39 @@ _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
 @dataclass(frozen=True)
 class Plan:
     network: Network
-    precisions: Mapping[str, WeightFormat | None]  # by layer; None stays float
+    precisions: Mapping[str, WeightFormat | None]  # by layer; None stays float, as towers do
     fixed: frozenset[str]  # layers whose precision the user or the model's class has set
     storage: Storage = "float16"
     losses: Mapping[str, float] = field(default_factory=dict)  # as a budget foresaw them
+    sight: Sight | None = None
+
+    @cached_property
+    def weights(self) -> dict[str, LazyTensor]:
+        return {**self.network.weights, **(self.sight.tensors if self.sight else {})}
+
+    @property
+    def source_config(self) -> Mapping[str, Any]:
+        return self.sight.towers.config if self.sight else without_towers(self.network.config)
+
+    @property
+    def copies(self) -> dict[str, str]:
+        """The tensors that are another's bytes again, with the name of that one."""
+        if not (self.sight and (table := self.sight.copied_to_head)):
+            return {}
+        parts = PARTS if self.precisions[table] else ("weight",)
+        return {f"{HEAD}.{part}": f"{table}.{part}" for part in parts}
+
+    @property
+    def vision_bytes(self) -> int:
+        """The bytes of the tensors that a folder for text alone would not hold."""
+        owners = {name.rpartition(".")[0] for name in self.network.weights}
+        specs = self.specs().items()
+        return sum(spec.nbytes for name, spec in specs if name.rpartition(".")[0] not in owners)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Of the language model."""
+        return 8 * (self.size - self.vision_bytes) / self.parameters
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -55,34 +93,42 @@ class Plan:
         weights: Counter[WeightFormat] = Counter()
         for name, precision in self.precisions.items():
             if precision:
-                weights[precision] += self.network.weights[f"{name}.weight"].size
+                weights[precision] += self.weights[f"{name}.weight"].size
         return max(weights, key=weights.__getitem__, default=None)
 
     def specs(self) -> dict[str, TensorSpec]:
         casts = getattr(self.network.model, "cast_predicate", lambda name: True)
         specs = {}
-        for name, tensor in self.network.weights.items():
+        for name, tensor in self.weights.items():
             cast = mx.issubdtype(tensor.dtype, mx.floating) and casts(name)
             specs[name] = TensorSpec(tensor.shape, self.dtype if cast else tensor.dtype)
         for name, precision in self.precisions.items():
             if precision:
                 parts = precision.specs(specs[f"{name}.weight"].shape, self.dtype)
                 specs |= {f"{name}.{part}": spec for part, spec in parts.items()}
-        return specs
+        return specs | {name: specs[original] for name, original in self.copies.items()}
 
     def config(self) -> dict[str, Any]:
         """The folder's config.json."""
-        config = {**self.network.config, "dtype": self.storage}
+        config = {**self.source_config, "dtype": self.storage}
         if "torch_dtype" in config:
             config["torch_dtype"] = self.storage
         if usual := self.usual:
+            precisions = dict(self.precisions)
+            if self.sight and self.sight.copied_to_head:
+                precisions[HEAD] = precisions[self.sight.copied_to_head]
             exceptions = {
-                name: {"group_size": precision.group_size, "bits": precision.bits}
-                for name, precision in self.precisions.items()
+                spelling: {"group_size": precision.group_size, "bits": precision.bits}
+                for name, precision in precisions.items()
                 if precision and precision != usual
+                for spelling in (name, name.removeprefix(LANGUAGE))  # as mlx-swift-lm looks it up
             }
             config["quantization"] = config["quantization_config"] = usual.settings | exceptions
         return config
+
+    def write_config(self, folder: Path) -> None:
+        text = json.dumps(dict(sorted(self.config().items())), indent=2)
+        (folder / CONFIG).write_text(text + "\n", encoding="utf-8")
 
 
 def plan_layers(
@@ -91,16 +137,20 @@ def plan_layers(
     recipe: Recipe,
     listener: Listener,
     float_only: frozenset[str] = frozenset(),
+    seeing: Seeing | None = None,
 ) -> Plan:
+    sight, towers = (seeing.sight, seeing.layers) if seeing else (None, {})
     if not recipe.quantize:
-        return Plan(network, dict.fromkeys(layers), frozenset())
-    set_apart = _class_rules(network, layers, recipe) | _user_rules(layers, recipe)
+        return Plan(network, dict.fromkeys(layers), frozenset(), sight=sight)
+    set_apart = _class_rules(network, layers, recipe) | _user_rules(layers, towers, recipe)
+    usual = seeing.connectors if seeing and not recipe.has_budget else frozenset()
+    chosen = {name: towers[name] for name in towers if set_apart.get(name, name in usual)}
     if float_only:
         set_apart |= dict.fromkeys(float_only)
         names = listed(sorted(float_only), 3)
         listener.warn(f"mlx-lm cannot run this model with {names} quantized: left as float.")
     precisions: dict[str, WeightFormat | None] = dict.fromkeys(layers)
-    narrowed, unfit = [], []
+    narrowed, unfit, layers = [], [], {**layers, **chosen}
     for name, layer in layers.items():
         if wanted := set_apart.get(name, WeightFormat(recipe.bits, recipe.group_size)):
             group_size = group_size_for(layer.shape[-1], wanted.group_size)
@@ -123,7 +173,7 @@ def plan_layers(
         )
     if unfit:
         listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
-    return Plan(network, precisions, frozenset({*set_apart, *unfit}))
+    return Plan(network, precisions, frozenset({*set_apart, *unfit}), sight=sight)
 
 
 def _class_rules(
@@ -147,14 +197,24 @@ def _class_rules(
     return rules
 
 
-def _user_rules(layers: Mapping[str, Layer], recipe: Recipe) -> dict[str, WeightFormat | None]:
-    """Return what --layer sets. A glob matches a name, or its end from any dot; the last wins."""
+def _user_rules(
+    layers: Mapping[str, Layer], towers: Mapping[str, Layer], recipe: Recipe
+) -> dict[str, WeightFormat | None]:
+    """Return what --layer sets. A glob matches a name, or its end from any dot; the last wins.
+
+    It reaches the towers only if it matches nothing in the language model.
+    """
+
+    def matching(names: Mapping[str, Layer], glob: str) -> list[str]:
+        return [name for name in names if fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")]
+
     rules: dict[str, WeightFormat | None] = {}
     for pattern, bits in recipe.layers.items():
         glob = pattern.removesuffix(".weight")
-        names = [n for n in layers if fnmatchcase(n, glob) or fnmatchcase(n, f"*.{glob}")]
-        if not names:
-            kinds = sorted({in_any_block(name) for name in layers})
-            raise MlxqError(f"--layer {pattern!r} matches no layer. There are {listed(kinds, 12)}.")
+        if not (names := matching(layers, glob) or matching(towers, glob)):
+            kinds = listed(sorted({in_any_block(name) for name in layers}), 12)
+            if stems := sorted({name.partition(".")[0] + ".*" for name in towers}):
+                kinds += f"; and in the towers {listed(stems)}"
+            raise MlxqError(f"--layer {pattern!r} matches no layer. There are {kinds}.")
         rules |= dict.fromkeys(names, WeightFormat(bits, recipe.group_size) if bits else None)
     return rules

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.quantize.methods import IMATRIX, METHODS, Method
 from mlxq.quantize.packing import BITS, GROUP_SIZES
@@ -23,6 +24,7 @@ class Recipe:
     dtype: str | None = None
     calibration: Path | None = None
     calibration_tokens: int | None = None
+    calibration_pictures: int | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--bits", self.bits, BITS)
@@ -40,13 +42,16 @@ class Recipe:
         for flag, value in numbers.items():
             if value is not None and not 0 < value < math.inf:
                 raise MlxqError(f"{flag} must be above zero, not {value}.")
+        if not 0 <= (self.calibration_pictures or 0) <= limits.CALIBRATION_PICTURES:
+            raise MlxqError(f"--calibration-pictures must be 0 to {limits.CALIBRATION_PICTURES}.")
         if self.bpw is not None and self.max_size is not None:
             raise MlxqError("Give --bpw or --max-size, not both.")
         if not self.quantize and (self.has_budget or self.layers):
             raise MlxqError("--no-quantize cannot go with --bpw, --max-size or --layer.")
         if self.has_budget and not self.method.tokens:
             raise MlxqError("A budget needs calibration. Use --method imatrix or gptq.")
-        if not self.calibrates and (self.calibration or self.calibration_tokens):
+        asked = (self.calibration, self.calibration_tokens, self.calibration_pictures)
+        if not self.calibrates and any(asked):
             without = "--method rtn" if self.quantize else "--no-quantize"
             raise MlxqError(f"{without} uses no calibration text. Leave out one or the other.")
 

@@ -36,6 +36,7 @@ class Request:
     def command(self, origin: Origin) -> str:
         """The command line that does this, with each local path cut to its last part."""
         recipe, options = self.recipe, self.options
+        pictures = recipe.calibration_pictures
         flags: list[tuple[str, object]] = [
             ("--revision", options.revision),
             ("--bits", recipe.quantize and not recipe.has_budget and recipe.bits),
@@ -48,6 +49,8 @@ class Request:
             ("--dtype", recipe.dtype),
             ("--calibration", _without_folders(recipe.calibration)),
             ("--calibration-tokens", recipe.calibration_tokens),
+            ("--calibration-pictures", None if pictures is None else str(pictures)),
+            ("--text-only", options.text_only),
             ("--adapter", _without_folders(options.adapter)),
             ("--base", _without_folders(options.base)),
             ("--tokenizer", _without_folders(options.tokenizer)),

@@ -1,6 +1,6 @@
 """Layers' weights to their packed form, an expert or some rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,13 +8,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.conversion.layer_writer import LayerWriter, OpenLayer, Piece
+from mlxq.conversion.plan import Plan
 from mlxq.conversion.statistics import Statistics
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.pieces import float_pieces, spans, take_rows
 from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.cpu.backend import dequantize
 from mlxq.device import product
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.network.layers import Layer
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
@@ -33,14 +34,26 @@ _ERROR_ROWS = 256  # of each piece, on which the output error is measured
 
 @dataclass(frozen=True)
 class Solver:
-    streamed: StreamedNetwork
+    layers: Mapping[str, Layer]
+    plan: Plan
     writer: LayerWriter
-    storage: Storage
     ranks: Ranks | None = None
+
+    @property
+    def storage(self) -> Storage:
+        return self.plan.storage
+
+    def solve_unreached(self, names: Iterable[str], searches: bool) -> None:
+        """Quantize those of `names` that are still due, with no statistics."""
+        for name in filter(self.writer.is_due, names):
+            if searches:
+                self.solve([name], None)
+            else:
+                self.round_plainly(name)
 
     def round_plainly(self, name: str) -> None:
         layer, dtype = self.writer.open(name), getattr(mx, self.storage)
-        tensor, precision = self.streamed.weight(name), layer.precision
+        tensor, precision = self.plan.weights[f"{name}.weight"], layer.precision
         for span in spans(tensor):
             weight = tensor.read(span)
             packed = precision.encode(weight.astype(dtype))
@@ -51,7 +64,7 @@ class Solver:
     def solve(self, names: Sequence[str], statistics: Statistics | None) -> None:
         """Quantize layers that share their inputs: by gptq, imatrix or an unweighted search."""
         layers = [self.writer.open(name) for name in names]
-        tensors = [self.streamed.weight(name) for name in names]
+        tensors = [self.plan.weights[f"{name}.weight"] for name in names]
         if statistics is None or statistics.matrices == 1:
             self._solve_matrices(layers, tensors, statistics, 0, closes=True)
             return
@@ -89,7 +102,7 @@ class Solver:
             height = matrix.size // matrix.shape[-1]
             sample = take_rows(matrix, np.arange(height)[sample_rows(height)])
             candidates.append(Candidate(height, sample, layer.precision))
-        looked_up = self.streamed.layers[layers[0].name].kind == "embedding"
+        looked_up = self.layers[layers[0].name].kind == "embedding"
         return fit_matrices(candidates, statistics.fit_inputs(index, looked_up), self.storage)
 
     def _solve_matrix(
@@ -134,7 +147,7 @@ class Solver:
         if statistics:
             return GPTQ.name if fit else IMATRIX.name if statistics.was_reached(index) else POOLED
         # Every row of a table is read alike, so there the unweighted search is no fallback.
-        return IMATRIX.name if self.streamed.layers[name].kind == "embedding" else UNWEIGHTED
+        return IMATRIX.name if self.layers[name].kind == "embedding" else UNWEIGHTED
 
     def _in_stored_type(self, values: Floats) -> np.ndarray:
         return view(mx.array(values).astype(getattr(mx, self.storage)))

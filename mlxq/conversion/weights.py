@@ -16,8 +16,10 @@ def write_weights(
     job: Job, folder: Path, ranks: Ranks | None, listener: RunProgress
 ) -> tuple[LayerRecord, ...]:
     """Return each layer's record, in the model's order. Layers already in `folder` are kept."""
-    plan, streamed = job.plan, job.streamed
-    quantized = [name for name in streamed.order if plan.precisions[name]]
+    plan, streamed, seeing = job.plan, job.streamed, job.seeing
+    towers = {n: t for n, t in seeing.layers.items() if plan.precisions.get(n)} if seeing else {}
+    order = [*towers, *streamed.order]
+    quantized = [name for name in order if plan.precisions[name]]
 
     def advance(name: str) -> None:
         listener.progress(QUANTIZING, len(writer.written), len(quantized))
@@ -27,17 +29,14 @@ def write_weights(
         if writer.written:
             listener.note(f"Resuming: {len(writer.written)} of {len(quantized)} layers are done.")
         due = sorted(filter(writer.is_due, quantized), key=lambda name: name == streamed.head)
-        sizes = [streamed.weight(name).size for name in due]
+        sizes = [plan.weights[f"{name}.weight"].size for name in due]
         listener.begin(QUANTIZING, [0] * len(writer.written) + sizes)
-        solver = Solver(streamed, writer, plan.storage, ranks)
+        solver = Solver(streamed.layers | towers, plan, writer, ranks)
         if job.windows is not None:
             if not native.IS_NATIVE:
                 listener.warn("The C search was not built, so its slower NumPy fallback runs.")
-            calibrate(streamed, job.windows, writer, solver, job.request.recipe.method.feedback)
-        for name in filter(writer.is_due, due):
-            if job.windows is None:
-                solver.round_plainly(name)
-            else:
-                solver.solve([name], None)
+            feedback = job.request.recipe.method.feedback
+            calibrate(streamed, job.windows, seeing, solver, feedback, listener)
+        solver.solve_unreached(due, searches=job.windows is not None)
         records = writer.finish()
-    return tuple(records[name] for name in streamed.order)
+    return tuple(records[name] for name in order)

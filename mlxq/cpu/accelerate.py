@@ -56,7 +56,7 @@ class CpuModel:
             mx.eval(logits)
         return logits
 
-    def prefill(self, tokens: mx.array, cache: list[Any]) -> None:
+    def prefill(self, tokens: mx.array, cache: list[Any], **seen: Any) -> None:
         """Add `tokens` to the cache without computing their logits."""
         if self._decoder and (own := _decoder_cache(tokens, cache)):
             self._decoder.prefill(tokens, own)
@@ -64,7 +64,7 @@ class CpuModel:
         try:
             self._skip_head(True)
             with fast_ops():
-                self._model(tokens, cache=cache)
+                self._model(tokens, cache=cache, **seen)
         finally:
             self._skip_head(False)
 

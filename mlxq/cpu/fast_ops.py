@@ -51,6 +51,7 @@ def _stand_ins(modules_loaded: int) -> list[tuple[object, str, StandIn]]:
         (mx, "matmul", matmul.matmul),
         (mx.array, "__matmul__", matmul.matmul),
         (mx, "addmm", matmul.addmm),
+        (mx, "conv2d", matmul.patch_convolution),
         (mx, "gather_mm", matmul.gather_mm),
         (mx, "quantized_matmul", matmul.quantized_matmul),
         (nn.SiLU, "__call__", lambda _, x: silu(x)),

@@ -38,6 +38,21 @@ def addmm(
     return None if product is None else product + c
 
 
+def patch_convolution(
+    x: mx.array, weight: mx.array, stride: Any = 1, *others: Any, **unknown: Any
+) -> mx.array | None:
+    """`mx.conv2d` where the kernel tiles the picture, as at the start of a tower; else None."""
+    outputs, height, width, _ = weight.shape
+    padding, dilation, groups = (*others, *(0, 1, 1)[len(others) :])
+    is_plain = not np.any(padding) and np.all(np.equal(dilation, 1)) and groups == 1
+    if unknown or not is_plain or not np.all(np.equal(stride, (height, width))):
+        return None
+    count, down, across = len(x), x.shape[1] // height, x.shape[2] // width
+    patches = x[:, : down * height, : across * width].reshape(count, down, height, across, -1)
+    patches = patches.swapaxes(2, 3).reshape(count, down, across, -1)
+    return matmul(patches, weight.reshape(outputs, -1).T)
+
+
 def gather_mm(
     a: mx.array,
     b: mx.array,

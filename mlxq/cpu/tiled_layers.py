@@ -84,6 +84,10 @@ class TiledEmbedding(TiledLayer):
 
 
 class TiledExperts(TiledLayer):
+    @property
+    def num_experts(self) -> int:
+        return len(self.tiles.matrices)
+
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         mx.eval(x, indices)
         shape, sources, experts = route(x, indices)

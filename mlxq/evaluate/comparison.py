@@ -8,8 +8,15 @@ from mlxq.converters.checkpoint import SourceOptions
 from mlxq.device import full_precision
 from mlxq.evaluate.divergence import Divergence
 from mlxq.evaluate.evaluation import evaluate
-from mlxq.evaluate.models import check_same_tokens, open_model, open_source, why_unrelated
+from mlxq.evaluate.models import (
+    check_same_tokens,
+    open_model,
+    open_source,
+    picture_scores,
+    why_unrelated,
+)
 from mlxq.listener import Listener
+from mlxq.report.record import Quality
 from mlxq.text.windows import evaluation_windows
 
 
@@ -18,6 +25,7 @@ class Score:
     model: str
     bits_per_weight: float
     divergence: Divergence
+    pictures: Quality | None  # on answers about pictures, if it sees
 
 
 @full_precision()
@@ -33,7 +41,7 @@ def compare_models(
     """Score each model on `count` windows of `length` tokens, of `text` or the held-out text."""
     trusted = SourceOptions(trust_remote_code=options.trust_remote_code)
     models = [open_model(name, trusted, listener) for name in names]
-    source = open_source(source_name, options, listener)
+    source = open_source(source_name, options, models, listener)
     fitting = min(model.network.window_length(length) for model in (source, *models))
     if fitting < length:
         listener.warn(f"The model's context is {fitting:,} tokens, so the windows are cut to that.")
@@ -43,7 +51,8 @@ def compare_models(
         if reason := why_unrelated(source, model):
             listener.warn(reason)
     divergences = evaluate(source.network, [model.network for model in models], windows, listener)
+    on_pictures = picture_scores(source, models, text, count * length // 2, listener)
     return [
-        Score(model.name, 8 * model.size / model.parameters, divergence)
-        for model, divergence in zip(models, divergences, strict=True)
+        Score(model.name, model.bits_per_weight, divergence, pictures)
+        for model, divergence, pictures in zip(models, divergences, on_pictures, strict=True)
     ]

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from mlxq.converters.checkpoint import SourceOptions
@@ -9,10 +11,18 @@ from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.evaluate.evaluation import evaluate
 from mlxq.evaluate.layer_losses import with_layer_losses
-from mlxq.evaluate.models import Model, check_same_tokens, open_model, open_source, why_unrelated
+from mlxq.evaluate.models import (
+    Model,
+    check_same_tokens,
+    open_model,
+    open_source,
+    picture_scores,
+    why_unrelated,
+)
 from mlxq.files.mlx_folder import REPORT_FILE
 from mlxq.files.shards import dtype_name
 from mlxq.listener import Listener
+from mlxq.network.build import Network
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.formats import GLOBAL_SCALE, PARTS
 from mlxq.quantize.methods import GPTQ
@@ -29,7 +39,7 @@ def measured_report(
 ) -> Report:
     """Return a report with each layer's KL, and what only the stored report can tell."""
     model = open_model(name, SourceOptions(trust_remote_code=options.trust_remote_code), listener)
-    source = open_source(source_name, options, listener)
+    source = open_source(source_name, options, [model], listener)
     if reason := why_unrelated(source, model):
         raise MlxqError(reason)
     windows = held_out_windows(
@@ -37,11 +47,15 @@ def measured_report(
     )
     check_same_tokens(source, model, windows)
     streamed = StreamedNetwork(source.network)
-    report = _fresh_report(source, model, _measure_layers(streamed, model, listener))
+    layers = _measure_layers(streamed.order, source.network, model.network, model, listener)
+    report = _fresh_report(source, model, _measure_towers(source, model, listener) + layers)
     report = _stored_if_true(model, report, listener) or report
     if report.quality is None:
         quality = evaluate(streamed, [model.network], windows, listener)[0].quality()
         report = replace(report, quality=quality)
+    if report.picture_quality is None:
+        (on_pictures,) = picture_scores(source, [model], None, windows.size, listener)
+        report = replace(report, picture_quality=on_pictures)
     if report.method == GPTQ.name:
         listener.warn(
             "gptq changes each layer to correct those before it. Taken alone, that correction "
@@ -50,25 +64,33 @@ def measured_report(
     return with_layer_losses(report, streamed, model.network, source.tokenizer, listener)
 
 
+def _measure_towers(source: Model, model: Model, listener: Listener) -> tuple[LayerRecord, ...]:
+    """Measure the towers' quantized layers, if there are any and mlx-vlm can place them."""
+    if names := [name for name in model.checkpoint.quantized if f"{name}.weight" in model.towers]:
+        with suppress(MlxqError):  # scoring on pictures gives the reason
+            return _measure_layers(names, source.sight.towers, model.sight.towers, model, listener)
+    return ()
+
+
 def _measure_layers(
-    streamed: StreamedNetwork, model: Model, listener: Listener
+    names: Sequence[str], before: Network, after: Network, model: Model, listener: Listener
 ) -> tuple[LayerRecord, ...]:
     stored = _stored_bytes(model)
     records = []
-    for name in streamed.order:
-        tensor = model.network.weights[f"{name}.weight"]
+    for name in names:
+        tensor = after.weights[f"{name}.weight"]
         bits, group_size = model.checkpoint.quantized.get(name, (None, None))
         records.append(
             measure_layer(
                 name,
-                streamed.weight(name),
+                before.weights[f"{name}.weight"],
                 tensor,
                 bits=bits,
                 group_size=group_size,
                 stored_bytes=stored[name] if bits and stored[name] else tensor.nbytes,
             )
         )
-        listener.progress("Comparing weights", len(records), len(streamed.order))
+        listener.progress("Comparing weights", len(records), len(names))
     return tuple(records)
 
 
@@ -99,6 +121,8 @@ def _fresh_report(source: Model, model: Model, layers: tuple[LayerRecord, ...]) 
         parameters=model.parameters,
         bytes_before=source.size,
         bytes_after=model.size,
+        vision_parameters=sum(tensor.size for tensor in model.towers.values()),
+        vision_bytes=model.vision_bytes,
         layers=layers,
     )
 
@@ -114,7 +138,8 @@ def _stored_if_true(model: Model, fresh: Report, listener: Listener) -> Report |
         listener.warn(f"{folder / REPORT_FILE} cannot be read, so it is left out.")
         return None
     errors = {layer.name: layer.weight_error for layer in stored.layers}
-    if len(errors) == len(fresh.layers) and all(
+    # Without mlx-vlm, the towers' layers are not measured.
+    if (stored.vision_bytes or len(errors) == len(fresh.layers)) and all(
         math.isclose(layer.weight_error, errors.get(layer.name, -1), rel_tol=0.01, abs_tol=1e-6)
         for layer in fresh.layers
     ):

@@ -1,17 +1,25 @@
 """A source and the MLX folders made from it, opened so that they can be compared."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
+from mlxq.converters.architectures.heads import head_in
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, SourceOptions
 from mlxq.converters.containers.safetensors_file import read_safetensors
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
-from mlxq.listener import Listener
+from mlxq.evaluate.pictures import chats_to_score, evaluate_pictures
+from mlxq.listener import Listener, Quiet
+from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.network.build import Network, build_network
+from mlxq.network.sight import Sight, StreamedSight, build_sight, holds_towers
 from mlxq.network.unpadding import parameter_count
+from mlxq.pictures.processor import Processor
+from mlxq.report.record import Quality
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
-from mlxq.text.windows import Windows
+from mlxq.text.windows import Windows, chats_with_pictures
 from mlxq.wording import listed
 
 
@@ -44,17 +52,67 @@ class Model:
         """The bytes of its weight files."""
         return sum(file.stat().st_size for file in self.checkpoint.origin.weight_files)
 
+    @property
+    def towers(self) -> Mapping[str, LazyTensor]:
+        return self.network.unused if holds_towers(self.network) else {}
+
+    @property
+    def vision_bytes(self) -> int:
+        """The bytes of the tensors that a folder for text alone would not hold."""
+        names = [*self.towers]
+        if names and not head_in(self.network.weights):
+            names += filter(None, [head_in(self.stored)])
+        owners = {name.rpartition(".")[0] for name in names}
+        return sum(t.nbytes for name, t in self.stored.items() if name.rpartition(".")[0] in owners)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Of the language model."""
+        return 8 * (self.size - self.vision_bytes) / self.parameters
+
+    @cached_property
+    def sight(self) -> Sight:
+        return build_sight(self.network, Quiet())
+
 
 def open_model(name: str, options: SourceOptions, listener: Listener) -> Model:
     checkpoint = open_checkpoint(name, options, listener)
     return Model(name, checkpoint, build_network(checkpoint, listener), options.trust_remote_code)
 
 
-def open_source(name: str, options: SourceOptions, listener: Listener) -> Model:
-    source = open_model(name, options, listener)
+def open_source(
+    name: str, options: SourceOptions, models: Sequence[Model], listener: Listener
+) -> Model:
+    """Open the source of `models`, which is its language model alone if none of them sees."""
+    text_only = not any(claims_vision(model.network.config) for model in models)
+    source = open_model(name, replace(options, text_only=text_only), listener)
     if source.checkpoint.quantized:
         listener.warn(f"The source {name} is itself quantized, so its own loss is not counted.")
     return source
+
+
+def picture_scores(
+    source: Model, models: Sequence[Model], file: Path | None, tokens: int, listener: Listener
+) -> list[Quality | None]:
+    """Score those that see on the chats about pictures in `file`, or with none on shipped ones."""
+    seeing = [model for model in models if model.towers and source.towers]
+    own = chats_with_pictures(file) if file and seeing else []
+    if not seeing or (file and not own):
+        return [None] * len(models)
+    try:
+        files, config = source.checkpoint.files, source.sight.towers.config
+        processor = Processor(files, config, source.trust_remote_code, source.name, splits=False)
+        sights = [model.sight for model in seeing]
+        chats = chats_to_score(processor, tokens, own, file)
+        found = iter(
+            evaluate_pictures(StreamedSight(source.sight, chats[0]), sights, chats, listener)
+        )
+    except MlxqError as error:
+        if own:
+            raise
+        listener.warn(f"Answers about pictures are not scored. {error}")
+        return [None] * len(models)
+    return [next(found) if model.towers else None for model in models]
 
 
 def why_unrelated(source: Model, model: Model) -> str | None:

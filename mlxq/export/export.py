@@ -3,6 +3,7 @@
 import filecmp
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from mlxq.converters.checkpoint import Checkpoint, SourceOptions
@@ -28,7 +29,9 @@ def export(
     """Returns the files written. A llama2.c `output` is a folder, or a file if it ends in .bin."""
     if format_ not in FORMATS:
         raise MlxqError(f"--format must be one of {', '.join(FORMATS)}, not {format_!r}.")
-    checkpoint = open_checkpoint(model, options, listener)
+    checkpoint = open_checkpoint(model, replace(options, text_only=True), listener)
+    if checkpoint.had_towers:
+        listener.note("Only this model's language part is exported.")
     network = unpadded(build_network(checkpoint, listener))
     writer: huggingface.HuggingFaceWriter | llama2c.Llama2cWriter
     if format_ == "hf":

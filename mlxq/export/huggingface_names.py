@@ -38,10 +38,8 @@ def in_transformers_form(network: Network, listener: Listener) -> Form:
     if module == "mlxq.models.plain_gpt":
         listener.warn("transformers has no class for this GPT. Its tensors keep their own names.")
     if kind in ("gemma3", "gemma4"):
-        listener.note("MLX keeps only this model's language part, so that is what is exported.")
         kind, (config, tensors) = f"{kind}_text", _language_part(network, kind)
     if kind in ("qwen3_5", "qwen3_5_moe"):
-        listener.note("MLX keeps only this model's language part, so that is what is exported.")
         return _qwen3_5(network, kind)
     if kind in _RESTORERS:
         return config, _RESTORERS[kind](tensors)

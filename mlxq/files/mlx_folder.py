@@ -26,6 +26,7 @@ _BESIDE_A_VOCABULARY = re.compile(
     r"(tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json|merges\.txt"
     r"|chat_template\.jinja|additional_chat_templates/[\w-]+\.jinja"
 )
+_PROCESSOR = re.compile(r"(\w+_)?(pre)?processor_config\.json")
 _LICENCE = re.compile(
     r"([\w-]*LICEN[CS]E[\w-]*|NOTICE|COPYING|USE_POLICY)(\.(txt|md|rst|pdf))?", re.IGNORECASE
 )
@@ -39,6 +40,10 @@ def is_vocabulary_file(name: str) -> bool:
 
 def is_tokenizer_file(name: str) -> bool:
     return is_vocabulary_file(name) or bool(_BESIDE_A_VOCABULARY.fullmatch(name))
+
+
+def is_processor_file(name: str) -> bool:
+    return bool(_PROCESSOR.fullmatch(name))
 
 
 def is_licence_file(name: str) -> bool:

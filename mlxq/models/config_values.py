@@ -10,7 +10,7 @@ from mlxq.errors import MlxqError
 
 # A pattern of keys, and the least and the most that they may be.
 _RANGES = [
-    (r"(n|num)_(hidden_)?(layer|block)s?", 1, limits.LAYER_COUNT),
+    (r"(n|num)_(hidden_)?(layer|block)s?|depth", 1, limits.LAYER_COUNT),
     (r"(n|num)_\w*layers?", 0, limits.LAYER_COUNT),
     (r"(\w*_)?(n|num)_\w*experts?", 0, limits.EXPERT_COUNT),
     (r"hidden_size|vocab_size|n_embd|n_head|n_positions|d_model", 1, limits.CONFIG_NUMBER),
@@ -20,10 +20,10 @@ _RANGES = [
 ]
 
 
-def check_values(config: Mapping[str, Any], where: str) -> None:
+def check_values(config: Mapping[str, Any], where: str, with_towers: bool = False) -> None:
     for key, value in config.items():
-        if isinstance(value, dict) and "vision" not in key and "audio" not in key:
-            check_values(value, where)
+        if isinstance(value, dict) and (with_towers or not re.search("vision|audio", key)):
+            check_values(value, where, with_towers)
         elif key in ("layer_types", "layers_block_type") and isinstance(value, list):
             check_values({"num_layers": len(value)}, where)
         elif isinstance(value, int | float | str):

@@ -14,7 +14,8 @@ from mlx_lm import utils
 from mlx_lm.models import gated_delta, switch_layers
 
 from mlxq import models
-from mlxq.errors import MlxqError
+from mlxq.errors import MlxqError, cause_of
+from mlxq.models import mlx_vlm_bridge
 from mlxq.models.config_values import check_values
 from mlxq.patches import patched
 
@@ -22,7 +23,7 @@ ModelClasses = tuple[Callable[[Any], nn.Module], Any]  # Model and ModelArgs
 
 
 def model_classes(config: Mapping[str, Any], code: bytes | None = None) -> ModelClasses:
-    """The classes that run `config`: mlxq's own, else those in `code`, else mlx-lm's.
+    """The classes that run `config`: mlxq's own, else those in `code`, mlx-lm's or mlx-vlm's.
 
     `code` is the config's `model_file`. It is run, so pass it only if the user trusts it.
     """
@@ -46,8 +47,20 @@ def model_classes(config: Mapping[str, Any], code: bytes | None = None) -> Model
             raise ValueError(model_type)
         classes: ModelClasses = utils._get_classes(dict(config))
     except (ValueError, AttributeError, TypeError, SystemExit) as error:
-        raise unknown from error
+        if not mlx_vlm_bridge.claims_vision(config):
+            raise unknown from error
+        if not mlx_vlm_bridge.is_installed():
+            raise MlxqError(f"{unknown} mlx-vlm may: {mlx_vlm_bridge.INSTALL}") from error
+        return mlx_vlm_bridge.language_classes(config)
     return classes
+
+
+def is_in_mlx_lm(model_type: object) -> bool:
+    try:
+        model_classes({"model_type": model_type})
+    except MlxqError:
+        return False
+    return True
 
 
 def decode_floats(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +99,8 @@ def experts_in_token_order() -> AbstractContextManager[Any]:
         order = mx.arange(indices.size)
         return x.flatten(0, -3)[order // indices.shape[-1]], indices.flatten(), order
 
-    return patched((switch_layers, "_gather_sort", unsorted))
+    modules = (switch_layers, *mlx_vlm_bridge.expert_modules())
+    return patched(*((module, "_gather_sort", unsorted) for module in modules))
 
 
 def delta_rule_replaced(rule: Callable[..., Any]) -> AbstractContextManager[Any]:
@@ -108,7 +122,7 @@ def layer_with_same_inputs(name: str) -> str | None:
 def _cause(error: Exception) -> str:
     if missing := re.search(r"missing \d+ required \S+ arguments?: (.*)", str(error)):
         return f"it lacks {missing[1]}"
-    return f"{type(error).__name__}: {error}".rstrip(".: ")
+    return cause_of(error)
 
 
 def _classes_in(code: bytes, file: str) -> ModelClasses:

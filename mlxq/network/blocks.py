@@ -14,7 +14,7 @@ from mlx.utils import tree_map
 from mlxq.graph import lineage
 from mlxq.network.layers import Call, overridden, tapped
 from mlxq.network.streaming import ReachedHead, StreamedNetwork
-from mlxq.network.wiring import TRACE_TOKENS
+from mlxq.patches import patched
 
 # What a module returned, and the contents of its arguments that it can change, such as a cache.
 Outcome = tuple[Any, list[dict[Any, Any]]]
@@ -106,19 +106,22 @@ def find_parts(streamed: StreamedNetwork) -> Parts:
     def record(call: PartCall) -> Any:
         calls.append((call.name, tuple(running)))
         running.append(call.name)
-        outcomes[call.name] = call.run()
+        outcome = call.run()
+        outcomes[call.name] = with_arrays(
+            outcome, lambda _, array: mx.zeros(array.shape, array.dtype)
+        )
         running.pop()
-        return outcomes[call.name][0]
+        return outcome[0]
 
     def tap(call: Call) -> mx.array:
         around_layer.setdefault(call.layer.name, tuple(running))
         return call.zeros()
 
-    def around(run: Callable[[], mx.array]) -> mx.array:
+    def around(_: Callable[[], mx.array]) -> Any:
         with intercepted(candidates, record):
-            return run()
+            return streamed.sample.run(streamed.network.model)
 
-    streamed.forward(TRACE_TOKENS, tap, around=around)
+    streamed.forward(streamed.sample.tokens, tap, around=around)
     counts = Counter(name for name, _ in calls)
     once = {name for name in outcomes if counts[name] == 1}
     parents = {name: [p for p in outer if p in once] for name, outer in calls if name in once}
@@ -170,12 +173,14 @@ def _last_uses(
             raise ReachedHead(call.inputs)
         return call.zeros() + call.inputs.sum()
 
-    ids = mx.array(TRACE_TOKENS)
+    ids = mx.array(streamed.sample.tokens)
     with (
         suppress(ReachedHead),
         tapped(streamed.layers, ids, streamed.weight, tap),
         intercepted(outermost, stand_in),
+        patched((mx, "eval", lambda *_: True)),  # which would erase the graph
     ):
-        uses.append((None, streamed.network.model(ids)))
+        result = streamed.network.model(ids, **streamed.sample.inputs)
+        uses.extend((None, array) for array in arrays_in(result))
     traced = lineage(results, {n: array for n, (_, array) in enumerate(uses)})
     return {slot: uses[n][0] for n, found in traced.items() for slot in found.inputs}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from mlxq.converters.pieces import spans
 from mlxq.cpu.arrays import view
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.files.shards import dtype_name
-from mlxq.layer_names import BLOCK_NUMBER
+from mlxq.layer_names import BLOCK_NUMBER, is_bound
 from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit
 from mlxq.models.mlx_lm_bridge import build_model
@@ -38,6 +38,7 @@ class Network:
     model: nn.Module  # a skeleton: its own random weights are never computed
     weights: Mapping[str, LazyTensor]  # by the model's parameter names; a load refuses NaN and Inf
     config: Mapping[str, Any]
+    unused: Mapping[str, LazyTensor] = field(default_factory=dict)  # of the source, such as towers
 
     def window_length(self, wanted: int) -> int:
         """Return `wanted`, or the model's context if that is shorter."""
@@ -57,8 +58,7 @@ def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
     if missing := [name for name in parameters if name not in tensors]:
         instead = f" It has no use for {listed(extra, 3)}." if extra else ""
         raise MlxqError(f"{where} lacks tensors that its config needs: {listed(missing)}.{instead}")
-    for name, parameter in parameters.items():
-        _check_fit(_label(name, made_from[name]), tensors[name], parameter)
+    weights = checked_weights(parameters, tensors, made_from, listener)
     if inside := [name for name in extra if _lies_inside_a_layer(name, parameters)]:
         raise MlxqError(
             f"{where} holds {listed(inside)}, which mlx-lm's {config['model_type']} model has no "
@@ -66,18 +66,30 @@ def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
         )
     if extra:
         listener.warn(f"{where} holds tensors that the model does not use: {listed(extra)}.")
-    warn_of_zeros = _zeros_warning(listener)
-    weights = {
-        name: _checked(_label(name, made_from[name]), tensors[name], warn_of_zeros)
-        for name in parameters
-    }
     # `sanitize` runs again whenever the converted folder is loaded.
     if changed := sanitized_names(build_model(config, code), weights) ^ set(weights):
         raise MlxqError(
             f"With this config, mlx-lm's {config['model_type']} model could not load its own "
             f"weights: it adds or drops {listed(sorted(changed))}."
         )
-    return Network(model, weights, config)
+    used = {source for name in parameters for source in made_from[name]}
+    unused = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in used}
+    return Network(model, weights, config, unused)
+
+
+def checked_weights(
+    parameters: Mapping[str, mx.array],
+    tensors: Mapping[str, LazyTensor],
+    made_from: Mapping[str, list[str]],
+    listener: Listener,
+) -> dict[str, LazyTensor]:
+    """Return each parameter's tensor, which fits it, and of which a read refuses NaN."""
+    warn_of_zeros, weights = _zeros_warning(listener), {}
+    for name, parameter in parameters.items():
+        label, tensor = _label(name, made_from[name]), tensors[name]
+        _check_fit(label, tensor, parameter)
+        weights[name] = tensor if is_bound(name) else _checked(label, tensor, warn_of_zeros)
+    return weights
 
 
 def _where(checkpoint: Checkpoint) -> str:

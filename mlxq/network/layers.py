@@ -167,6 +167,7 @@ def tapped(
             _check_width(layer, x)
         batched = x.ndim >= (2 if role == "embedding" else 3) and len(x) == windows
         by_window = batched or (x.ndim > 1 and len(x) > 0 and len(x) % tokens.size == 0)
+        by_window |= windows == 1 and x.ndim > 1 and len(x) > 1  # a picture's patches
         weight = weights(layer.name)
         if by_window:
             looped.clear()

@@ -8,7 +8,7 @@ blocks hand each other, and only one batch is in memory.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
@@ -63,9 +63,14 @@ class Replay:
     """Use as a context manager. `weights` must not change for a layer that has been passed."""
 
     def __init__(
-        self, streamed: StreamedNetwork, parts: Parts, batches: Sequence[Windows], weights: Weights
+        self,
+        streamed: StreamedNetwork,
+        parts: Parts,
+        batches: Sequence[Windows],
+        weights: Weights,
+        inputs: Callable[[int], Mapping[str, Any]] = lambda batch: {},  # beside its tokens
     ) -> None:
-        self._streamed, self._parts = streamed, parts
+        self._streamed, self._parts, self._inputs = streamed, parts, inputs
         self._batches, self._weights = batches, weights
         self._outcomes: list[dict[str, Outcome]] = [{} for _ in batches]  # with placeholders
         self._shelves: defaultdict[Slot, _Shelf] = defaultdict(_Shelf)
@@ -92,7 +97,8 @@ class Replay:
                 return run()
 
         try:
-            hidden = self._streamed.forward(self._batches[batch], tap, self._weights, around)
+            tokens, inputs = self._batches[batch], self._inputs(batch)
+            hidden = self._streamed.forward(tokens, tap, self._weights, around, inputs)
         except Pause:
             hidden = None
         for shelf in self._shelves.values():

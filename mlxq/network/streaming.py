@@ -1,10 +1,11 @@
 """A model's own forward pass in float32, with a piece of one weight in memory at a time."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_unflatten
@@ -18,7 +19,7 @@ from mlxq.network.build import Network
 from mlxq.network.delta_rule import chunked_delta_rule
 from mlxq.network.layers import Call, Tap, Weights, quantizable_layers, tapped
 from mlxq.network.products import linear
-from mlxq.network.wiring import norms_of, trace, watching_norms
+from mlxq.network.wiring import Sample, norms_of, trace, watching_norms
 from mlxq.text.windows import Windows
 
 _BATCH_TOKENS = 2048  # enough that reading a weight takes little time beside using it
@@ -46,8 +47,8 @@ def is_the_models(error: Exception) -> bool:
 
 
 class StreamedNetwork:
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, sample: Sample | None = None) -> None:
+        self.network, self.sample = network, sample or Sample()
         self.layers = quantizable_layers(network.model)
         large = {f"{name}.weight" for name in self.layers}
         small = [(k, _as_float32(v.load())) for k, v in network.weights.items() if k not in large]
@@ -57,7 +58,7 @@ class StreamedNetwork:
         self.resident_bytes = sum(tensor.nbytes for _, tensor in small)
         norms = norms_of(network.model)
         with self._running():
-            self.wiring = trace(network.model, self.layers, norms, self.weight)
+            self.wiring = trace(network.model, self.layers, norms, self.weight, self.sample)
         self._norms = {name: norms[name] for name in self.wiring.streams.values()}
         self._following = dict(pairwise(self.wiring.order))
         self.head = self.wiring.head
@@ -79,12 +80,13 @@ class StreamedNetwork:
         tap: Tap = Call.apply,
         weights: Weights | None = None,
         around: Callable[[Callable[[], mx.array]], mx.array] = lambda run: run(),
+        inputs: Mapping[str, Any] | None = None,
     ) -> mx.array:
         """Return the head's input for `tokens`, [windows, length]; the logits if there is no head.
 
         `tap` gives each layer's output in place of the layer. The head is left to `logits`,
         because its output for a whole batch can be larger than any weight. `around` runs the
-        model, once every layer is tapped.
+        model, once every layer is tapped. `inputs` are its other arguments.
         """
         ids = mx.array(tokens)
 
@@ -106,7 +108,7 @@ class StreamedNetwork:
                 tapped(self.layers, ids, weights or self.weight, evaluate),
                 watching_norms(self._norms, keep_stream),
             ):
-                logits = around(partial(self.network.model, ids))
+                logits = around(partial(self.network.model, ids, **(inputs or {})))
                 mx.eval(logits)
                 return logits
         except ReachedHead as reached:

@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.network.layers import Call, Layer, Weights, overridden, tapped
+from mlxq.network.layers import Call, Layer, LayerKind, Weights, overridden, tapped
+from mlxq.patches import patched
 
-TRACE_TOKENS = np.arange(6, dtype=np.int32).reshape(2, 3)
+_TRACE_TOKENS = np.arange(6, dtype=np.int32).reshape(2, 3)
 
 
 @dataclass(frozen=True)
@@ -53,58 +54,100 @@ def watching_norms(
         yield
 
 
+@dataclass(frozen=True)
+class Sample:
+    """What a model is traced on."""
+
+    tokens: NDArray[np.int32] = field(default_factory=lambda: _TRACE_TOKENS)
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # such as a picture
+
+    def run(self, model: nn.Module) -> Any:
+        """Run the model without attention, whose result only goes to a layer that is made up."""
+
+        def skipped(q: mx.array, _: mx.array, v: mx.array, **__: Any) -> mx.array:
+            return mx.zeros((*q.shape[:-1], v.shape[-1]))
+
+        with patched((mx.fast, "scaled_dot_product_attention", skipped)):
+            return model(mx.array(self.tokens), **self.inputs)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """A call without its arrays, which for a picture would add up to gigabytes."""
+
+    name: str
+    role: LayerKind
+    by_window: bool
+    transposed: bool
+    shares_inputs: bool
+    size: int
+
+
 def trace(
-    model: nn.Module, layers: Mapping[str, Layer], norms: Mapping[str, nn.Module], weights: Weights
+    model: nn.Module,
+    layers: Mapping[str, Layer],
+    norms: Mapping[str, nn.Module],
+    weights: Weights,
+    sample: Sample,
 ) -> Wiring:
-    tokens = mx.array(TRACE_TOKENS)
-    calls: list[tuple[Call, mx.array]] = []
+    tokens = mx.array(sample.tokens)
+    calls: list[_Traced] = []
+    last_output, last_product = mx.zeros(0), list[Call]()
     streams: dict[str, str] = {}
     norm_inputs: dict[tuple[int, ...], tuple[str, mx.array]] = {}  # the latest of each shape
 
     def made_up(call: Call) -> mx.array:
-        output = mx.random.uniform(-1, 1, call.zeros().shape, key=mx.random.key(len(calls)))
-        calls.append((call, output))
-        return output
+        nonlocal last_output
+        shape = call.zeros().shape
+        values = mx.random.uniform(-1, 1, shape[-1:], key=mx.random.key(len(calls)))
+        last_output = mx.broadcast_to(values, shape)
+        shares = call.role in ("linear", "experts") and any(
+            call.given is before.given and call.role == before.role for before in last_product
+        )
+        if call.role != "embedding":
+            last_product[:] = [call]
+        size = max(call.inputs.size, last_output.size)
+        calls.append(
+            _Traced(call.layer.name, call.role, call.by_window, call.transposed, shares, size)
+        )
+        return last_output
 
     def watch(norm: str, x: mx.array) -> None:
-        if calls and x.shape in norm_inputs and calls[-1][1].shape == x.shape:
-            (call, output), (earlier, stream) = calls[-1], norm_inputs[x.shape]
-            if call.role == "linear" and mx.allclose(stream + output, x, atol=1e-4):
-                streams[call.layer.name] = earlier
+        if x.shape in norm_inputs and last_output.shape == x.shape:
+            earlier, stream = norm_inputs[x.shape]
+            if calls[-1].role == "linear" and mx.allclose(stream + last_output, x, atol=1e-4):
+                streams[calls[-1].name] = earlier
         norm_inputs[x.shape] = norm, x
 
     with tapped(layers, tokens, weights, made_up), watching_norms(norms, watch):
-        logits = model(tokens)
+        result = sample.run(model)
 
-    last, last_output = calls[-1] if calls else (None, logits)
-    is_head = last is not None and last.role == "linear" and last_output.shape == logits.shape
-    products = [call for call, _ in calls if call.role != "embedding"]
-    counts = Counter(call.layer.name for call in products)
+    logits = result if isinstance(result, mx.array) else mx.zeros(1)  # towers give no logits
+    is_head = bool(calls) and calls[-1].role == "linear" and last_output.shape == logits.shape
+    products = [call for call in calls if call.role != "embedding"]
+    counts = Counter(call.name for call in products)
     inner = calls[:-1] if is_head else calls
-    sizes = [array.size for call, output in inner for array in (call.inputs, output)]
     return Wiring(
-        order=tuple(dict.fromkeys(call.layer.name for call, _ in calls)),
-        called_once=frozenset(
-            call.layer.name for call in products if call.by_window and counts[call.layer.name] == 1
-        ),
-        shares_inputs=frozenset(
-            call.layer.name
-            for before, call in pairwise(products)
-            if call.given is before.given and call.role == before.role in ("linear", "experts")
-        ),
-        transposed=frozenset(call.layer.name for call in products if call.transposed),
-        head=last.layer.name if last is not None and is_head else None,
-        plain_head=last_output is logits,
+        order=tuple(dict.fromkeys(call.name for call in calls)),
+        called_once=frozenset(c.name for c in products if c.by_window and counts[c.name] == 1),
+        shares_inputs=frozenset(call.name for call in products if call.shares_inputs),
+        transposed=frozenset(call.name for call in products if call.transposed),
+        head=calls[-1].name if is_head else None,
+        plain_head=last_output is logits or not calls,
         streams=streams,
-        float_only=_float_only(model, layers, weights),
+        float_only=_float_only(model, layers, weights, sample),
         vocabulary=logits.shape[-1],
-        widest=max(sizes, default=0) // tokens.size,
+        widest=max((call.size for call in inner), default=0) // tokens.size,
     )
 
 
-def _float_only(model: nn.Module, layers: Mapping[str, Layer], weights: Weights) -> frozenset[str]:
-    """Return the layers that must stay float, as their class multiplies by the weight itself."""
-    tokens = mx.array(TRACE_TOKENS)
+def _float_only(
+    model: nn.Module, layers: Mapping[str, Layer], weights: Weights, sample: Sample
+) -> frozenset[str]:
+    """Return the layers that must stay float, as their class multiplies by the weight itself.
+
+    A tower that reaches for a weight casts its pixels to that type, and that raises nothing.
+    """
     taken: set[str] = set()
 
     def packed(name: str) -> LazyTensor:
@@ -112,13 +155,15 @@ def _float_only(model: nn.Module, layers: Mapping[str, Layer], weights: Weights)
 
         def read(_: slice) -> mx.array:
             taken.add(name)
+            if sample.inputs:
+                return mx.zeros(layers[name].shape)
             return mx.zeros((*rows, columns // 8), mx.uint32)
 
         return replace(weights(name), read=read)
 
     try:
-        with tapped(layers, tokens, packed, Call.zeros):
-            model(tokens)
+        with tapped(layers, mx.array(sample.tokens), packed, Call.zeros):
+            sample.run(model)
     except ValueError:
         return frozenset(taken)
-    return frozenset()
+    return frozenset(taken if sample.inputs else ())

@@ -14,6 +14,7 @@ from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, REPORT_FILE
 from mlxq.files.textfiles import decode_text, read_bytes
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
+from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
 from mlxq.report.record import Report
 from mlxq.report.verdict import grade
 from mlxq.sizes import format_size
@@ -22,18 +23,21 @@ _LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
 _TAG = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)
 
 
-def model_card(report: Report, origin: Origin, model_file: str | None = None) -> str:
-    """The text of the card. `model_file` is config.json's, where mlx-lm lacks the network."""
+def model_card(report: Report, origin: Origin, config: Mapping[str, Any]) -> str:
     matter = yaml.safe_dump(_front_matter(report, origin), sort_keys=False)
     sections = [
         f"---\n{matter}---",
         _introduction(report, origin),
         _table(report),
         _quality(report),
-        _usage(model_file),
+        _usage(config, sees=report.vision_parameters > 0),
         _provenance(report),
     ]
     return stamped("\n\n".join(section for section in sections if section))
+
+
+def pipeline_tag(sees: bool) -> str:
+    return "image-text-to-text" if sees else "text-generation"
 
 
 def edited_card(folder: Path) -> bytes | None:
@@ -59,7 +63,7 @@ def _front_matter(report: Report, origin: Origin) -> dict[str, Any]:
     quantized = report.bits is not None
     matter: dict[str, Any] = {
         "library_name": "mlx",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": pipeline_tag(sees=report.vision_parameters > 0),
         "tags": ["mlx", "mlxq", *([f"{report.bits}-bit"] if quantized else [])],
     }
     if origin.hub_id:  # the Hub refuses a base_model that is not one of its ids
@@ -110,6 +114,9 @@ def _table(report: Report) -> str:
         "Bits per weight": f"{report.bits_per_weight:.2f}",
         "Method": _text(report.recipe),
     }
+    if report.vision_parameters:
+        towers = f"{report.vision_parameters:,} more parameters, {format_size(report.vision_bytes)}"
+        rows["Towers"] = f"{towers}, not counted in the parameters and bits above"
     widths = Counter(layer.bits for layer in report.layers)
     if len(widths) > 1:
         rows["Layers"] = ", ".join(
@@ -119,6 +126,8 @@ def _table(report: Report) -> str:
     if calibration := report.calibration:
         text = _text(Path(calibration.file).name) if calibration.file else "mlxq's own mixed text"
         rows["Calibration"] = f"{calibration.tokens:,} tokens of {text}"
+        if calibration.pictures:
+            rows["Calibration"] += f", and {calibration.pictures:,} chats about pictures"
     return "\n".join(["| | |", "|---|---|", *(f"| {name} | {row} |" for name, row in rows.items())])
 
 
@@ -129,26 +138,38 @@ def _quality(report: Report) -> str:
     if (quality := report.quality) is None:
         return f"## Quality\n\nNot measured: `mlxq eval` scores it against its source. {layers}"
     verdict = grade(quality.kl)
+    scores = {"Text": quality, "Answers about pictures": report.picture_quality}
+    rows = [
+        f"| {name} | {score.kl:.4f} ± {score.kl_standard_error:.4f} nats | {score.top1:.1%} "
+        f"| {score.tokens:,} |"
+        for name, score in scores.items()
+        if score
+    ]
+    material = "mixed text and drawn pictures that come" if rows[1:] else "mixed text that comes"
     return (
         f"## Quality\n\n**{verdict.name.capitalize()}.** {verdict.meaning}\n\n"
-        "| Against the source | |\n|---|---|\n"
-        f"| Mean KL divergence | {quality.kl:.4f} ± {quality.kl_standard_error:.4f} nats |\n"
-        f"| Top-1 agreement | {quality.top1:.1%} |\n\n"
-        f"Both compare the two models' predictions of each next token, over {quality.tokens:,} "
-        "tokens of mixed text that comes with mlxq and that calibration did not see. "
-        f"The ± is one standard error. {layers}"
+        "| Against the source | Mean KL divergence | Top-1 agreement | Tokens |\n"
+        "|---|---|---|---|\n"
+        + "\n".join(rows)
+        + f"\n\nBoth compare the two models' predictions of each next token, on {material} with "
+        f"mlxq and that calibration did not see. The ± is one standard error. {layers}"
     )
 
 
-def _usage(model_file: str | None) -> str:
-    trust = " --trust-remote-code" if model_file else ""
-    why = f", which runs this repo's {_text(model_file)}" if model_file else ""
-    return (
-        "## Run it\n\nWith mlxq:\n\n"
-        f'```sh\nmlxq generate {REPO_PLACEHOLDER} --prompt "Hello"\n```\n\n'
-        f"With mlx-lm{why}:\n\n"
-        f'```sh\nmlx_lm.generate --model {REPO_PLACEHOLDER} --prompt "Hello"{trust}\n```'
-    )
+def _usage(config: Mapping[str, Any], sees: bool) -> str:
+    text, picture = '--prompt "Hello"', '--image picture.jpg --prompt "Describe this picture."'
+    commands = {"mlxq": f"mlxq generate {REPO_PLACEHOLDER} {picture if sees else text}"}
+    if sees:
+        commands["mlx-vlm"] = f"mlx_vlm.generate --model {REPO_PLACEHOLDER} {picture}"
+    stock = f"mlx_lm.generate --model {REPO_PLACEHOLDER} {text}"
+    if model_file := config.get("model_file"):
+        commands[f"mlx-lm, which runs this repo's {_text(model_file)}"] = (
+            f"{stock} --trust-remote-code"
+        )
+    elif is_in_mlx_lm(config.get("model_type")):
+        commands["mlx-lm, for text" if sees else "mlx-lm"] = stock
+    ways = (f"With {tool}:\n\n```sh\n{command}\n```" for tool, command in commands.items())
+    return "\n\n".join(["## Run it", *ways])
 
 
 def _provenance(report: Report) -> str:

@@ -41,6 +41,7 @@ class SourceRecord:
 class Calibration:
     file: str | None  # the name of the user's file, or None for the shipped text
     tokens: Count
+    pictures: Count = 0  # chats about pictures, beside those tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,15 +107,19 @@ class Report:
     group_size: Positive | None
     dtype: str  # of the scales and the float tensors, such as "bfloat16"
     calibration: Calibration | None = None
-    parameters: Positive
+    parameters: Positive  # of the language model
     bytes_before: Count  # the source's weights
     bytes_after: Count  # the folder's safetensors files
+    vision_parameters: Count = 0  # of the towers, for pictures and sound
+    vision_bytes: Count = 0  # of bytes_after, those that a folder for text alone would not hold
     quality: Quality | None = None
-    layers: tuple[LayerRecord, ...]  # every layer that could be quantized, in the model's order
+    picture_quality: Quality | None = None  # on answers about pictures
+    layers: tuple[LayerRecord, ...]  # the towers' quantized layers, then all the language model's
 
     @property
     def bits_per_weight(self) -> float:
-        return 8 * self.bytes_after / self.parameters
+        """Of the language model."""
+        return 8 * (self.bytes_after - self.vision_bytes) / self.parameters
 
     @property
     def recipe(self) -> str:

@@ -23,13 +23,18 @@ def assemble(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:
     _refuse_foreign_packing(folder)
     network = build_model(folder.config, _model_code(folder) if trust_remote_code else None)
     stored = lazy_weights(folder)
-    weights = _sanitized(network, dict(stored), folder)
+    weights = sanitized(network, dict(stored), folder)
     _check_dropped_head(stored, weights, folder)
+    fill(network, weights, folder)
+    return network
+
+
+def fill(network: nn.Module, weights: Mapping[str, mx.array], folder: ModelFolder) -> None:
+    """Pack the layers of `network` as `weights` are packed, and give it those."""
     nn.quantize(network, class_predicate=lambda path, layer: _packing(path, layer, weights, folder))
     _check_fit(dict(tree_flatten(network.parameters())), weights, folder)
     network.load_weights(list(weights.items()))
     network.eval()
-    return network
 
 
 def _model_code(folder: ModelFolder) -> bytes | None:
@@ -54,7 +59,7 @@ def _refuse_foreign_packing(folder: ModelFolder) -> None:
         )
 
 
-def _sanitized(
+def sanitized(
     network: nn.Module, weights: dict[str, mx.array], folder: ModelFolder
 ) -> dict[str, mx.array]:
     if not hasattr(network, "sanitize"):

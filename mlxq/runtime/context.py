@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -36,10 +37,10 @@ class Context:
     def confirm(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
 
-    def prefill(self, tokens: Sequence[int]) -> None:
-        """Append `tokens` without computing their logits."""
+    def prefill(self, tokens: Sequence[int], **seen: Any) -> None:
+        """Append `tokens` without computing their logits. `seen` is what towers made of them."""
         fill = getattr(self._network, "prefill", self._network)
-        self._forward(fill, _as_batch(tokens))
+        self._forward(partial(fill, **seen), _as_batch(tokens))
         try:
             mx.eval([layer.state for layer in self._cache])
         except MODEL_FAULTS as error:
@@ -152,7 +153,8 @@ def _quantized(cache: list[Any], bits: int) -> list[Any]:
     """Return the cache with its full-attention layers in `bits`. The others do not grow."""
 
     def group_size(layer: Any) -> int | None:
-        if type(layer) is not KVCache or layer.keys is None or layer.values is None:
+        is_full = type(layer).__name__ == KVCache.__name__  # mlx-lm's or mlx-vlm's
+        if not is_full or layer.keys is None or layer.values is None:
             return None
         widths = (layer.keys.shape[-1], layer.values.shape[-1])
         return next((size for size in (64, 32) if not any(w % size for w in widths)), None)

@@ -10,7 +10,14 @@ import mlx.core as mx
 from mlxq.converters.architectures.config_translation import mlx_folder_config
 from mlxq.converters.containers.safetensors_file import read_safetensors
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import CONFIG, INDEX, WEIGHTS, is_weight_file, weight_files
+from mlxq.files.mlx_folder import (
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    is_processor_file,
+    is_weight_file,
+    weight_files,
+)
 from mlxq.files.textfiles import read_json_object
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
@@ -41,6 +48,7 @@ def find_folder(
             for file in files
             if file in (CONFIG, INDEX)
             or is_weight_file(file)
+            or is_processor_file(file)
             or is_read_by_tokenizer(file, trust_remote_code)
         ]
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Unpack
 
 from mlxq.arguments import public
@@ -12,9 +13,10 @@ from mlxq.listener import Listener
 from mlxq.models.context_limit import Overflow
 from mlxq.runtime.context import Context
 from mlxq.runtime.decoding import Decoder
+from mlxq.runtime.eyes import PictureContext
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions, OptionKeywords
-from mlxq.runtime.prompts import Prompt, encode_prompt
+from mlxq.runtime.prompts import Prompt, open_pictures, prompt_about
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
 from mlxq.runtime.wired_memory import wired_memory
 from mlxq.wording import listed
@@ -25,6 +27,7 @@ def generate(
     model: LoadedModel,
     prompt: str,
     *,
+    images: Sequence[str | os.PathLike[str]] = (),
     system_prompt: str | None = None,
     raw: bool = False,
     listener: Listener | None = None,
@@ -32,12 +35,14 @@ def generate(
 ) -> str:
     """The model's answer to `prompt`, or with `raw` or no chat template, its continuation.
 
-    The `options` are those of `mlxq generate`: max_tokens, temp, top_p, top_k, min_p,
-    repetition_penalty, seed, stop and lookup. Threads that share a model take turns.
+    `images` are the files of pictures to ask about. The `options` are those of `mlxq generate`:
+    max_tokens, temp, top_p, top_k, min_p, repetition_penalty, seed, stop and lookup.
+    Threads that share a model take turns.
     """
     chosen = GenerationOptions(**options)
+    pictures = open_pictures([images] if isinstance(images, str) else [*map(os.fspath, images)])
     with model.turn:
-        encoded = encode_prompt(model.tokenizer, prompt, system_prompt, raw)
+        encoded = prompt_about(model, prompt, pictures, system_prompt, raw)
         generation = Generation(model, encoded, chosen, listener or Listener())
         text = "".join(generation.pieces())
     generation.warn_past_context()
@@ -69,7 +74,7 @@ class Generation:
         self.prompt_seconds = 0.0  # up to the first token
         self.decode_seconds = 0.0  # from the first token to the last in `tokens`
         self._model, self._prompt, self._options, self._listener = model, prompt, options, listener
-        self._context = context or model.new_context()
+        self.context = _context_for(model, prompt, context)
 
     def pieces(self) -> Generator[str, None, None]:
         for piece in filter(None, self._pieces()):
@@ -103,8 +108,8 @@ class Generation:
         started, ids, limit = time.perf_counter(), self._prompt.ids, self._model.limit
         if not (limit and limit.overflow is Overflow.SLIDES and len(ids) > limit.length):
             progress = functools.partial(self._listener.progress, "Reading the prompt")
-            self.reused_tokens = self._context.move_to(ids[:-1], progress)
-        for token in Decoder(self._model, self._context, self._options).tokens(ids):
+            self.reused_tokens = self.context.move_to(ids[:-1], progress)
+        for token in Decoder(self._model, self.context, self._options).tokens(ids):
             elapsed = time.perf_counter() - started
             self.prompt_seconds = self.prompt_seconds or elapsed
             if token in self._prompt.stop_ids:
@@ -126,6 +131,12 @@ class Generation:
             self._listener.warn(f"The text was cut off: it fills {context}.")
         elif limit.overflow is Overflow.DEGRADES and self.prompt_tokens <= limit.length < seen:
             self._listener.warn(f"The text ran past {context}, so its end may be poor.")
+
+
+def _context_for(model: LoadedModel, prompt: Prompt, held: Context | None) -> Context:
+    if prompt.opening:
+        return model.eyes().context_for(prompt.opening, held)
+    return held if held and not isinstance(held, PictureContext) else model.new_context()
 
 
 def _check_prompt(model: LoadedModel, ids: list[int], listener: Listener) -> None:

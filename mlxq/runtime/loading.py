@@ -16,6 +16,7 @@ from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit, vocabulary_rows
 from mlxq.runtime.assembly import assemble
 from mlxq.runtime.context import KV_BITS, Context
+from mlxq.runtime.eyes import Eyes, open_eyes
 from mlxq.runtime.folder import ModelFolder, find_folder
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.speculation import check_draft
@@ -66,6 +67,13 @@ def prepare(
         network = accelerate(network, whole_step=is_whole and kv_bits is None)
     except RuntimeError as error:
         raise MlxqError(f"{folder.name} cannot be loaded into memory: {error}") from error
+
+    @functools.cache
+    def eyes() -> Eyes:
+        if not is_whole:
+            raise MlxqError("Pictures cannot be read on several machines. Use one.")
+        return open_eyes(folder, network, kv_bits, trust_remote_code)
+
     return LoadedModel(
         name=folder.name,
         path=folder.path,
@@ -75,6 +83,7 @@ def prepare(
         vocabulary=vocabulary or len(tokenizer),
         limit=limit,
         new_context=functools.partial(Context, network, kv_bits),
+        eyes=eyes,
         samples_on_device=is_whole and not backend.on_cpu(),
     )
 

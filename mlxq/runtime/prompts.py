@@ -2,9 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from mlxq.errors import MlxqError
+from mlxq.models import mlx_vlm_bridge
+from mlxq.pictures.opening import open_picture
+from mlxq.pictures.processor import PictureChat, Processed
+from mlxq.runtime.model import LoadedModel
 from mlxq.text.tokenizer import Message, Tokenizer
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _LEAD_IN_TOKENS = 4  # enough for the bytes of one character
 
@@ -15,6 +23,32 @@ class Prompt:
     stop_ids: frozenset[int]
     lead_in: Sequence[int] = ()  # the last ids, when the answer continues their text
     dropped: Sequence[str] = ()  # characters that the tokenizer left out
+    opening: Processed | None = None  # the first ids with their pixels, if there are pictures
+
+
+def open_pictures(names: Sequence[str]) -> list["Image"]:
+    if names:
+        mlx_vlm_bridge.require()
+    return list(map(open_picture, names))
+
+
+def prompt_about(
+    model: LoadedModel, text: str, pictures: Sequence["Image"], system_prompt: str | None, raw: bool
+) -> Prompt:
+    """`text` as a question about `pictures`, if there are any."""
+    if not pictures:
+        return encode_prompt(model.tokenizer, text, system_prompt, raw)
+    if raw:
+        raise MlxqError("--image needs the chat template, and --raw skips it.")
+    messages = [*opening_messages(system_prompt), {"role": "user", "content": text}]
+    return picture_prompt(model, PictureChat(messages, [(len(messages) - 1, p) for p in pictures]))
+
+
+def picture_prompt(model: LoadedModel, chat: PictureChat) -> Prompt:
+    for message in chat.messages:
+        _check_text(message["content"])
+    ids, opening = model.eyes().read(chat)
+    return Prompt(ids, model.tokenizer.stop_ids | model.tokenizer.turn_end_ids, opening=opening)
 
 
 def encode_prompt(

@@ -14,6 +14,7 @@ from mlxq.text.tokenizer import Tokenizer
 class Chat:
     messages: tuple[Mapping[str, Any], ...]
     tools: list[Any] | None = None
+    pictures: tuple[tuple[int, str], ...] = ()  # a message's place, and a file name or data URL
 
 
 Record = str | Chat
@@ -26,10 +27,10 @@ def parse_record(value: Any, where: str) -> Record:
     fields = _given_fields(value)
     tools = fields["tools"] if isinstance(fields.get("tools"), list) else None
     if "messages" in fields:
-        return Chat(_messages(fields["messages"], where), tools)
+        return _chat(_messages(fields["messages"], where), tools, fields)
     if "prompt" in fields and "completion" in fields:
         prompt = _turns(fields["prompt"], "user", where)
-        return Chat(prompt + _turns(fields["completion"], "assistant", where), tools)
+        return _chat(prompt + _turns(fields["completion"], "assistant", where), tools, fields)
     if "text" in fields:
         if not isinstance(fields["text"], str):
             raise MlxqError(f'"text" in {where} must be a string.')
@@ -71,7 +72,34 @@ def _turns(value: Any, role: str, where: str) -> tuple[Mapping[str, Any], ...]:
 def _messages(value: Any, where: str) -> tuple[Mapping[str, Any], ...]:
     if not isinstance(value, list) or not all(map(_is_message, value)):
         raise MlxqError(f'The chat in {where} must be a list of objects with "role" and "content".')
-    return tuple({**message, "content": _text_of(message.get("content"))} for message in value)
+    return tuple(value)
+
+
+def _chat(
+    messages: tuple[Mapping[str, Any], ...],
+    tools: list[Any] | None,
+    fields: Mapping[str, Any],
+) -> Chat:
+    """Return the chat with its pictures, which are named in its messages or listed beside them."""
+    beside = fields.get("images", fields.get("image", []))
+    waiting = list(beside) if isinstance(beside, list) else [beside]
+    pictures = []
+    for place, message in enumerate(messages):
+        for part in content if isinstance(content := message.get("content"), list) else ():
+            if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
+                pictures.append((place, _picture_name(part) or (waiting and waiting.pop(0))))
+    first = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
+    pictures = sorted(pictures + [(first, name) for name in waiting], key=lambda pair: pair[0])
+    texts = tuple({**message, "content": _text_of(message.get("content"))} for message in messages)
+    return Chat(texts, tools, tuple((place, _picture_name(name)) for place, name in pictures))
+
+
+def _picture_name(value: Any) -> str:
+    """Return "" for a picture that has no name. Only a model that sees will miss it."""
+    if isinstance(value, dict):
+        names = (_picture_name(value.get(key)) for key in ("image", "image_url", "url", "path"))
+        return next(filter(None, names), "")
+    return value if isinstance(value, str) else ""
 
 
 def _is_message(value: Any) -> bool:

@@ -24,6 +24,7 @@ from mlxq.files.textfiles import plain_utf8, read_bytes
 Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
 
 _SETTINGS = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _CODE = re.compile(r"[^/\\]*\.py")
 
 
@@ -76,6 +77,24 @@ class Tokenizer:
         add_generation_prompt: bool = False,
     ) -> str:
         """A conversation as the model's template writes it, BOS included."""
+        turns = list(map(_in_parts, messages)) if self._needs_parts else messages
+        return self._render(turns, tools, add_generation_prompt)
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template drops a plain string, as those of some vision models do."""
+
+        def shows(message: Message) -> bool:
+            with contextlib.suppress(MlxqError):
+                return "Hello" in self._render([message], None, False)
+            return False
+
+        greeting = {"role": "user", "content": "Hello"}
+        return not shows(greeting) and shows(_in_parts(greeting))
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None, add_generation_prompt: bool
+    ) -> str:
         try:
             render = functools.partial(self.backend.apply_chat_template, tokenize=False)
             if self._template_module:
@@ -125,6 +144,10 @@ class Tokenizer:
         return self.backend.init_kwargs.get("chat_template_type") or None
 
 
+def _in_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 def is_read_by_tokenizer(name: str, trust_remote_code: bool) -> bool:
     is_trusted_code = trust_remote_code and bool(_CODE.fullmatch(name))
     return is_tokenizer_file(name) or name == GENERATION_CONFIG or is_trusted_code
@@ -159,9 +182,18 @@ def load_tokenizer(
     }
     if "tokenizer.json" in clean and _SETTINGS in clean:
         clean[_SETTINGS] = _without_needless_code(clean[_SETTINGS])
-    backend = _load_backend(clean, config, trust_remote_code, name)
+    backend = _load_backend(clean | lone_template(clean), config, trust_remote_code, name)
     stop_ids = {backend.eos_token_id, *stated_stop_ids(config, clean, Path(name, CONFIG))}
     return Tokenizer(backend, frozenset(stop_ids - {None}), name)
+
+
+def lone_template(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return the template of chat_template.json as a file that tokenizers read, if none has it."""
+    own, legacy = (json.loads(files.get(name, "{}")) for name in (_SETTINGS, "chat_template.json"))
+    template = legacy.get("chat_template")
+    if _TEMPLATE in files or own.get("chat_template") or not isinstance(template, str):
+        return {}
+    return {_TEMPLATE: template.encode(errors="replace")}
 
 
 def _without_needless_code(settings: bytes) -> bytes:

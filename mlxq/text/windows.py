@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.text.records import Record, render
+from mlxq.text.records import Chat, Record, render
 from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import read_user_file
@@ -71,6 +71,13 @@ def evaluation_windows(
             "tokens wanted for scoring, so the figures are less sure. Give more with --text FILE."
         )
     return windows
+
+
+def chats_with_pictures(file: Path) -> list[Chat]:
+    records = _read(file, 1, 1)
+    if isinstance(records, str):
+        return []
+    return [record for record in records if isinstance(record, Chat) and record.pictures]
 
 
 def _read(file: Path, count: int, length: int) -> str | list[Record]:

@@ -17,22 +17,25 @@ from mlxq.files.mlx_folder import (
     GENERATION_CONFIG,
     INDEX,
     REPORT_FILE,
+    is_processor_file,
     is_tokenizer_file,
     is_vocabulary_file,
     is_weight_file,
     read_index,
     weight_files,
 )
-from mlxq.files.textfiles import read_text
+from mlxq.files.textfiles import read_json_object, read_text
 from mlxq.hub.card_stamp import stamped
 from mlxq.hub.client import shortened
 from mlxq.listener import Listener
+from mlxq.models.mlx_vlm_bridge import claims_vision
+from mlxq.report.card import pipeline_tag
 from mlxq.report.record import read_report, why_stale
 from mlxq.wording import listed
 
 _OLD_WEIGHTS = re.compile(r"weights[^/]*\.safetensors")  # as early mlx-lm named them
 _DESCRIPTIONS = (CONFIG, INDEX, REPORT_FILE, GENERATION_CONFIG)
-_BARE_CARD = "---\nlibrary_name: mlx\npipeline_tag: text-generation\ntags:\n- mlx\n---"
+_BARE_CARD = "---\nlibrary_name: mlx\npipeline_tag: {}\ntags:\n- mlx\n---"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ def is_model_file(name: str) -> bool:
     return (
         name in _DESCRIPTIONS
         or is_tokenizer_file(name)
+        or is_processor_file(name)
         or is_weight_file(name)
         or _OLD_WEIGHTS.fullmatch(name) is not None
     )
@@ -88,6 +92,7 @@ def _weights(folder: Path) -> dict[str, Path]:
 def _small_files(folder: Path) -> dict[str, bytes]:
     files = {n: side_files.readable(folder / n) for n in _DESCRIPTIONS if (folder / n).exists()}
     files |= side_files.tokenizer_files(folder) | side_files.licence_files(folder)
+    files |= side_files.processor_files(folder, with_code=True)
     for name in {CONFIG, "tokenizer_config.json"} & files.keys():
         files |= side_files.code_files(folder, json.loads(files[name]), folder / name)
     return files
@@ -100,7 +105,8 @@ def _card(folder: Path, listener: Listener) -> str:
     card = re.sub(r"(?m)^---[ \t]+$", "---", card)  # else the front matter is taken for text
     if not card:
         listener.warn(f"{folder} has no card in {CARD}, so the repo gets one with no licence.")
-        return stamped(_BARE_CARD)
+        sees = claims_vision(read_json_object(folder / CONFIG))
+        return stamped(_BARE_CARD.format(pipeline_tag(sees)))
     try:
         RepoCard(card)
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:

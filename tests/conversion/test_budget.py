@@ -59,7 +59,7 @@ def test_a_model_without_gradients_still_fits(source, out, listener, monkeypatch
     def refuse(*_):
         raise NoGradients("No derivative.")
 
-    monkeypatch.setattr("mlxq.conversion.budget.measure_sensitivities", refuse)
+    monkeypatch.setattr("mlxq.conversion.budget.fitting.measure_sensitivities", refuse)
     mlxq.convert(source, out, bpw=5, listener=listener)
     assert 4.9 < bits_per_weight(out) <= 5
     assert "weight error alone" in listener.warnings[0]
@@ -106,7 +106,7 @@ def test_a_shortage_of_memory_is_told_before_the_backward_pass(source, out, list
         raise KeyboardInterrupt
 
     monkeypatch.setattr("mlxq.conversion.memory._PROGRAM_BYTES", 10**15)
-    monkeypatch.setattr("mlxq.conversion.budget.measure_sensitivities", killed)
+    monkeypatch.setattr("mlxq.conversion.budget.fitting.measure_sensitivities", killed)
     with pytest.raises(KeyboardInterrupt):
         mlxq.convert(source, out, bpw=4, listener=listener)
     assert "of memory" in listener.warnings[0]

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from tiny_checkpoints import gpt2, llama, save
 from tiny_runners import random_folder
 
-from mlxq.conversion.sensitivity import measure_sensitivities
+from mlxq.conversion.budget.sensitivity import measure_sensitivities
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.evaluate.layer_losses import layer_losses
 from mlxq.evaluate.models import open_model

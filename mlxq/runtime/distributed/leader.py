@@ -73,9 +73,9 @@ class _LeadingContext(Context):
         _order(self._ranks, "prefill", list(tokens))  # only this rank needs the logits
         return super().run(tokens)
 
-    def prefill(self, tokens: Sequence[int]) -> None:
+    def prefill(self, tokens: Sequence[int], **seen: Any) -> None:
         _order(self._ranks, "prefill", list(tokens))
-        super().prefill(tokens)
+        super().prefill(tokens, **seen)
 
     def mark(self, ahead: int) -> None:
         _order(self._ranks, "mark", ahead)

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlxq.conversion.budget.sensitivity import Sensitivity, measure_sensitivities
+from mlxq.conversion.budget.towers import rounding_kl
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.progress import TRYING
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.sensitivity import Sensitivity, measure_sensitivities
+from mlxq.conversion.seeing import Seeing
 from mlxq.converters.pieces import take_rows
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -28,6 +30,9 @@ _MOST_WEIGHTS = 2**22  # in the rows that are tried
 # Room for the config, index, report and card, which are written after the plan is made.
 _TEXT_BYTES = 20_000
 _TEXT_BYTES_PER_LAYER = 2_000
+_INDEX_BYTES = 150  # for one tensor
+_TRIAL_BITS = 4
+_PICTURE_SHARE = 0.5  # of a model's use: a tower's errors spare its text
 
 
 def fit_budget(
@@ -36,27 +41,41 @@ def fit_budget(
     files: Mapping[str, bytes],
     streamed: StreamedNetwork,
     windows: Windows,
+    seeing: Seeing | None,
     listener: Listener,
 ) -> Plan:
     """`plan` with the layers that are not fixed given the precisions that lose least."""
     sizes = {name: _sizes(plan, name) for name, precision in plan.precisions.items() if precision}
+    towers = _open_towers(plan, seeing) if recipe.max_size else {}
+    if recipe.max_size and plan.sight and (table := plan.sight.copied_to_head) in sizes:
+        sizes[table] = {precision: 2 * size for precision, size in sizes[table].items()}
+    if recipe.bpw:
+        sizes = {name: some for name, some in sizes.items() if name in streamed.layers}
+    sizes |= towers
     smallest = {name: min(some, key=some.__getitem__) for name, some in sizes.items()}
     floor = replace(plan, precisions={**plan.precisions, **smallest})
     limit = _weight_limit(floor, recipe, files)
     sensitivities = _sensitivities(streamed, windows, recipe, listener)
     choices = _choices(plan, sizes, sensitivities, listener)
-    room = limit - floor.size + sum(sizes[name][smallest[name]] for name in sizes)
+    if seeing and towers:
+        choices |= _tower_choices(plan, {name: choices[name] for name in towers}, seeing, listener)
+    room = limit - _counted(floor, recipe) + sum(sizes[name][smallest[name]] for name in sizes)
     while True:
         chosen = allocate(choices, room)
-        precisions = {name: choice.precision for name, choice in chosen.items()}
-        plan = replace(plan, precisions={**plan.precisions, **precisions})
-        if (excess := plan.size - limit) <= 0:
-            return replace(plan, losses={n: chosen[n].loss for n in chosen if n in sensitivities})
+        precisions = {name: choice.precision for name, choice in chosen.items() if choice.precision}
+        fitted = replace(plan, precisions={**plan.precisions, **precisions})
+        if (excess := _counted(fitted, recipe) - limit) <= 0:
+            return replace(fitted, losses={n: chosen[n].loss for n in chosen if n in sensitivities})
         room -= excess  # the headers grow a little with the tensors
 
 
+def _counted(plan: Plan, recipe: Recipe) -> int:
+    """Return the bytes that the budget is about. --bpw is the language model's."""
+    return plan.size - (plan.vision_bytes if recipe.bpw else 0)
+
+
 def _sizes(plan: Plan, name: str) -> dict[WeightFormat, int]:
-    shape = plan.network.weights[f"{name}.weight"].shape
+    shape = plan.weights[f"{name}.weight"].shape
     formats = (WeightFormat(bits, group) for bits in BITS for group in GROUP_SIZES)
     return {
         precision: precision.stored_bytes(shape, plan.dtype)
@@ -66,19 +85,50 @@ def _sizes(plan: Plan, name: str) -> dict[WeightFormat, int]:
     }
 
 
+def _open_towers(plan: Plan, seeing: Seeing | None) -> dict[str, dict[WeightFormat, int]]:
+    """Return the sizes of the towers' layers that pictures reach, and that may be quantized."""
+    if not (seeing and seeing.streamed and seeing.chats):
+        return {}
+    reached = set(seeing.streamed.towers.wiring.order) - plan.fixed
+    sizes = {name: _sizes(plan, name) for name in seeing.layers if name in reached}
+    return {name: some for name, some in sizes.items() if some}
+
+
+def _tower_choices(
+    plan: Plan, choices: Mapping[str, list[Choice]], seeing: Seeing, listener: Listener
+) -> dict[str, list[Choice]]:
+    """Scale the layers' weight errors to KL, by one trial of them all, and let each stay float."""
+    tried = {
+        name: next(c for c in some if c.precision and c.precision.bits == _TRIAL_BITS)
+        for name, some in choices.items()
+    }
+    formats = {name: choice.precision for name, choice in tried.items() if choice.precision}
+    rate = rounding_kl(seeing, formats, listener) / (sum(c.loss for c in tried.values()) or 1)
+    return {
+        name: [
+            *(replace(choice, loss=choice.loss * rate * _PICTURE_SHARE) for choice in some),
+            Choice(None, plan.weights[f"{name}.weight"].size * plan.dtype.size, 0.0),
+        ]
+        for name, some in choices.items()
+    }
+
+
 def _weight_limit(floor: Plan, recipe: Recipe, files: Mapping[str, bytes]) -> int:
     """The bytes that the safetensors files may take. --max-size is for the whole folder."""
+    size = _counted(floor, recipe)
     if recipe.bpw is not None:
         limit = math.floor(recipe.bpw * floor.parameters / 8)
-        least = f"--bpw {math.floor(800 * floor.size / floor.parameters + 1) / 100}"
+        least = f"--bpw {math.floor(800 * size / floor.parameters + 1) / 100}"
     else:
-        others = sum(map(len, files.values())) + 2 * len(repr(floor.network.config))
+        others = sum(map(len, files.values())) + 2 * len(repr(floor.source_config))
         others += _TEXT_BYTES + _TEXT_BYTES_PER_LAYER * len(floor.precisions)
+        others += _INDEX_BYTES * len(floor.sight.tensors) if floor.sight else 0
         limit = (recipe.max_size or 0) - others
-        total = floor.size + others
+        total = size + others
         unit, name = (10**6, "MB") if total >= 10**8 else (10**3, "kB")
         least = f"--max-size {math.ceil(total / unit)}{name}"
-    if floor.size > limit:
+        least += ", or less with --text-only" if floor.sight else ""
+    if size > limit:
         raise MlxqError(f"This model cannot be made so small. The least that it fits is {least}.")
     return limit
 
@@ -105,7 +155,7 @@ def _choices(
     choices: dict[str, list[Choice]] = {}
     rates = []  # KL for each unit of squared relative error, in the layers that have both
     for done, (name, some) in enumerate(sizes.items(), 1):
-        weight = plan.network.weights[f"{name}.weight"]
+        weight = plan.weights[f"{name}.weight"]
         height, most = weight.size // weight.shape[-1], _MOST_WEIGHTS // weight.shape[-1]
         count = min(height, max(_FEWEST_ROWS, min(height // _ROW_SHARE, most)))
         if sensitivity := sensitivities.get(name):

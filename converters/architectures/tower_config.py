@@ -1,0 +1,85 @@
+"""A multimodal model's config, as mlx-vlm needs it or without its towers."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+from mlxq.converters.architectures.class_sources import declared_keys
+from mlxq.converters.architectures.transformers_config import resolve
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.errors import MlxqError
+from mlxq.models import mlx_vlm_bridge
+from mlxq.models.mlx_lm_bridge import is_in_mlx_lm, model_classes
+
+Values = Mapping[str, Any]
+
+_OF_TOWERS = re.compile(r".*(vision|image|video|audio).*|mm_.*|(boi|eoi|boa|eoa)_token_.*")
+_LANGUAGE_TENSOR = re.compile(
+    r"(?:model\.)?(?:text|language)_model\.(?:model\.)?(.*)|(lm_head\..*)"
+)
+
+
+def for_mlx_vlm(config: Values) -> dict[str, Any]:
+    """Return `config` with each key that mlx-vlm takes and it leaves out, as transformers has it.
+
+    mlx-vlm's own defaults often differ, and it would use them without a word.
+    """
+    known: Values = {}
+    if config["model_type"] in CONFIG_MAPPING:
+        with suppress(Exception):  # its checks raise many kinds; mlx-vlm then has its own say
+            known = resolve(CONFIG_MAPPING[config["model_type"]], config).values
+    filled = dict(config)
+    for name, declared in mlx_vlm_bridge.declared_keys(config).items():
+        if not name:
+            filled |= _gaps(config, known, declared)
+        elif isinstance(section := config.get(name), dict):
+            outer = {key: value for key, value in known.items() if key.startswith("mm_")}
+            filled[name] = section | _gaps(section, outer | (known.get(name) or {}), declared)
+    return filled
+
+
+def _gaps(section: Values, known: Values, declared: set[str]) -> dict[str, Any]:
+    rope = known.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope
+    theta = rope.get("rope_theta")
+    derived = {"rope_theta": theta, "rope_global_base_freq": theta}
+    if "mrope_section" in rope:
+        derived["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"}
+    values = derived | {key: value for key, value in known.items() if value is not None}
+    return {
+        key: values[key]
+        for key in sorted(declared)
+        if section.get(key) is None and values.get(key) is not None and not key.endswith("_config")
+    }
+
+
+def without_towers(config: Values) -> dict[str, Any]:
+    """Return a config that claims no sight or hearing, as far as mlx-lm's class allows."""
+    if not mlx_vlm_bridge.claims_vision(config) or "model_file" in config:
+        return dict(config)
+    needed = declared_keys(model_classes(config)[1])
+    return {k: v for k, v in config.items() if k in needed or not _OF_TOWERS.fullmatch(k)}
+
+
+def language_part(
+    config: Values, tensors: Mapping[str, LazyTensor], where: Path
+) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    """Return the language model inside a type that mlx-lm lacks, as a model of its own."""
+    section = config.get("text_config")
+    if not (isinstance(section, dict) and is_in_mlx_lm(section.get("model_type"))):
+        raise MlxqError(
+            f"{where}: mlx-lm runs neither {config['model_type']} nor its language model, "
+            "so that cannot be had without the towers."
+        )
+    shared = ("bos_token_id", "eos_token_id", "tie_word_embeddings")
+    own = {key: value for key, value in section.items() if key != "architectures"}
+    renamed = {}
+    for name, tensor in tensors.items():
+        if match := _LANGUAGE_TENSOR.fullmatch(name):
+            inner = match[1] or match[2]
+            renamed[inner if inner.startswith("lm_head.") else f"model.{inner}"] = tensor
+    return own | {key: config[key] for key in shared if config.get(key) is not None}, renamed

@@ -1,0 +1,84 @@
+"""A model's multi-token prediction head, as the folder beside it that mlx-vlm drafts with.
+
+Among the model's own tensors it would make older releases of mlx-lm shift the norms twice.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from mlx.utils import tree_flatten
+
+from mlxq.conversion.layer_writer import LayerWriter
+from mlxq.conversion.plan import Plan, plan_layers
+from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.solving import Solver
+from mlxq.converters.architectures.sanitize import sanitized
+from mlxq.converters.checkpoint import LazyTensor
+from mlxq.errors import MODEL_FAULTS, MlxqError, cause_of
+from mlxq.files.mlx_folder import is_tokenizer_file
+from mlxq.files.staging import check_free_space
+from mlxq.files.textfiles import write_files
+from mlxq.listener import Listener, Quiet
+from mlxq.models.mlx_vlm_bridge import INSTALL, DraftSplitter, is_installed
+from mlxq.network.build import Network, checked_weights
+from mlxq.network.layers import quantizable_layers
+from mlxq.wording import listed
+
+
+def draft_output(output: Path) -> Path:
+    whole = output.resolve() if output.name in ("", "..") else output
+    return whole.with_name(f"{whole.name}-mtp")
+
+
+def plan_draft_head(
+    tensors: Mapping[str, LazyTensor], model: Plan, listener: Listener
+) -> Plan | None:
+    """Return the head's plan, at the model's usual precision; None if there is none to keep."""
+    if not tensors:
+        return None
+    left_out = "The model's multi-token prediction head is left out"
+    if not is_installed():
+        listener.note(f"{left_out}. mlx-vlm can draft with some: {INSTALL}")
+        return None
+    try:
+        splitter = DraftSplitter.of(model.source_config)
+        if splitter is None or not any(map(splitter.takes, tensors)):
+            listener.note(f"{left_out}, as mlx-vlm drafts with none of this type.")
+            return None
+        network = _network(splitter, tensors, listener)
+    except (MlxqError, KeyError, *MODEL_FAULTS) as error:
+        cause = error if isinstance(error, MlxqError) else f"mlx-vlm failed ({cause_of(error)})."
+        listener.warn(f"{left_out}. {cause}")
+        return None
+    layers, usual = quantizable_layers(network.model), model.usual
+    recipe = Recipe(quantize=False)
+    if usual:
+        routers = {name: None for name in layers if not splitter.quantizes(name)}
+        recipe = Recipe(bits=usual.bits, group_size=usual.group_size, layers=routers)
+    return replace(plan_layers(network, layers, recipe, Quiet()), storage=model.storage)
+
+
+def _network(
+    splitter: DraftSplitter, tensors: Mapping[str, LazyTensor], listener: Listener
+) -> Network:
+    taken = {name: tensor for name, tensor in tensors.items() if splitter.takes(name)}
+    found, made_from = sanitized(splitter, taken)
+    drafter = splitter.drafter()
+    parameters = dict(tree_flatten(drafter.parameters()))
+    if unlike := sorted(parameters.keys() ^ found.keys()):
+        raise MlxqError(f"It and mlx-vlm's drafter differ on {listed(unlike, 3)}.")
+    return Network(
+        drafter, checked_weights(parameters, found, made_from, listener), splitter.config
+    )
+
+
+def write_draft_head(plan: Plan, files: Mapping[str, bytes], folder: Path, searches: bool) -> None:
+    """Write it uncalibrated. The model checks each guess, so the head's loss costs only speed."""
+    check_free_space(folder, plan.size)
+    write_files(folder, {name: data for name, data in files.items() if is_tokenizer_file(name)})
+    plan.write_config(folder)
+    with LayerWriter(folder, plan, lambda name: None) as writer:
+        solver = Solver(quantizable_layers(plan.network.model), plan, writer)
+        solver.solve_unreached(plan.precisions, searches)
+        writer.finish()

@@ -1,0 +1,49 @@
+"""Models scored against their source on answers about pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.device import full_precision
+from mlxq.evaluate.divergence import Logits, measure_divergence
+from mlxq.listener import LOOKING, Listener
+from mlxq.network.sight import Sight, StreamedSight
+from mlxq.pictures.chats import drawn, process_some, users_chats
+from mlxq.pictures.processor import Processed, Processor
+from mlxq.report.record import Quality
+from mlxq.text.records import Chat
+from mlxq.text.shipped import HELD_OUT
+
+
+def chats_to_score(
+    processor: Processor, tokens: int, own: Sequence[Chat] = (), file: Path | None = None
+) -> list[Processed]:
+    """Return about `tokens` tokens of the chats of `file`, or of shipped ones that no fit sees."""
+    return process_some(processor, users_chats(own, file) if file else drawn(HELD_OUT), tokens)
+
+
+@full_precision()
+def evaluate_pictures(
+    source: StreamedSight, models: Sequence[Sight], chats: Sequence[Processed], listener: Listener
+) -> list[Quality]:
+    """Return how far each of `models` is from `source`, on the tokens of the chats' answers."""
+    total = len(chats) * (len(models) + 1)
+
+    def logits_of(model: StreamedSight, done: int) -> Logits:
+        answers = []
+        for chat in chats:
+            listener.progress(LOOKING, done + len(answers), total)
+            answers.append(model.answer_states(chat, model.see(chat)))
+        states = mx.concatenate(answers)
+        return lambda rows: model.reader.logits(states[rows])
+
+    expected, results = logits_of(source, 0), []
+    count = sum(chat.answer_tokens + 1 for chat in chats)
+    tokens, vocabulary = np.zeros((1, count), np.int32), source.reader.wiring.vocabulary
+    for place, model in enumerate(models, 1):
+        found = logits_of(StreamedSight(model, chats[0]), place * len(chats))
+        results.append(measure_divergence(tokens, expected, found, vocabulary).quality())
+    listener.progress(LOOKING, total, total)
+    return results

@@ -1,0 +1,59 @@
+"""A user's picture, upright and in RGB."""
+
+import base64
+import io
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlxq import limits
+from mlxq.arguments import user_path
+from mlxq.errors import MlxqError, cause_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Pillow has others, of which one runs Ghostscript.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+def open_picture(name: str, folder: Path = Path(), longest: int | None = None) -> "Image":
+    """Return the picture in a file or a data URL, scaled down to `longest` pixels if given."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    if re.match(r"(?i)https?://", name):
+        raise MlxqError(f"{name} is a web address. Download the picture, and name the file.")
+    is_inline = name.startswith("data:")
+    label = "A picture in a data URL" if is_inline else folder / user_path(name)
+    too_large = MlxqError(f"{label} is over the limit of {limits.PICTURE_PIXELS:,} pixels.")
+    try:
+        source = io.BytesIO(base64.b64decode(name.partition(",")[2])) if is_inline else label
+        with Image.open(source, formats=_FORMATS) as stored:
+            if stored.width * stored.height > limits.PICTURE_PIXELS:
+                raise too_large
+            picture = _in_rgb(ImageOps.exif_transpose(stored))
+    except MlxqError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except UnidentifiedImageError as error:
+        raise MlxqError(f"{label} is not a picture in PNG, JPEG, WebP, GIF or TIFF.") from error
+    except Exception as error:  # each decoder has its own
+        if isinstance(error, OSError) and error.strerror:
+            raise MlxqError(f"{label} cannot be read: {error.strerror}.") from error
+        raise MlxqError(f"{label} is damaged ({cause_of(error)}).") from error
+    if longest:
+        picture.thumbnail((longest, longest))
+    return picture
+
+
+def _in_rgb(picture: "Image") -> "Image":
+    """Return it as a viewer shows it. Pillow alone clips 16 bits, and shows what is transparent."""
+    from PIL import Image
+
+    if picture.mode.startswith("I;16"):
+        picture = picture.convert("I").point(lambda value: value / 257)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert("RGB")
