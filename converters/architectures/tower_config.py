@@ -32,13 +32,16 @@ def for_mlx_vlm(config: Values) -> dict[str, Any]:
     if config["model_type"] in CONFIG_MAPPING:
         with suppress(Exception):  # its checks raise many kinds; mlx-vlm then has its own say
             known = resolve(CONFIG_MAPPING[config["model_type"]], config).values
-    filled = dict(config)
+    filled = {**config, "vision_config": dict(config["vision_config"])}
     for name, declared in mlx_vlm_bridge.declared_keys(config).items():
         if not name:
             filled |= _gaps(config, known, declared)
         elif isinstance(section := config.get(name), dict):
             outer = {key: value for key, value in known.items() if key.startswith("mm_")}
             filled[name] = section | _gaps(section, outer | (known.get(name) or {}), declared)
+    tower = filled["vision_config"]
+    if str(tower.get("model_type")).startswith("qwen"):  # as published; transformers renames it
+        tower["model_type"] = str(tower["model_type"]).removesuffix("_vision")
     return filled
 
 

@@ -114,6 +114,7 @@ class LanguageModel(nn.Module):
     def __call__(self, ids: mx.array, cache: list[Any] | None = None, **seen: Any) -> mx.array:
         if seen or cache is None:
             _set_positions(self.language_model, {key: seen.pop(key, None) for key in _POSITIONS})
+        seen = {key: copy.copy(value) for key, value in seen.items()}  # some scale them in place
         logits: mx.array = self.language_model(ids, cache=cache, **seen).logits
         return logits
 
@@ -206,11 +207,23 @@ def load_processor(folder: Path, config: Mapping[str, Any], trust_remote_code: b
 
 
 def render_chat(
-    processor: Any, config: Mapping[str, Any], messages: Sequence[Any], count: int, opens: bool
+    processor: Any, config: Mapping[str, Any], messages: Sequence[Any], counts: Sequence[int]
 ) -> str:
-    """Return a chat with `count` pictures as text. If it `opens`, an answer is to follow."""
-    render = _part("prompt_utils").apply_chat_template
-    return str(render(processor, dict(config), list(messages), opens, num_images=count))
+    """Return a chat as text, with `counts` pictures in its messages, placed as mlx-vlm does."""
+    prompts = _part("prompt_utils")
+    turns = [
+        prompts.get_message_json(
+            config["model_type"],
+            message["content"],
+            message["role"],
+            skip_image_token=count == 0,
+            skip_audio_token=True,
+            num_images=count,
+            image_offset=sum(counts[:place]),
+        )
+        for place, (message, count) in enumerate(zip(messages, counts, strict=True))
+    ]
+    return str(prompts.get_chat_template(processor, turns, messages[-1]["role"] != "assistant"))
 
 
 def process(

@@ -55,6 +55,12 @@ def holds_towers(network: Network) -> bool:
 def build_sight(network: Network, listener: Listener) -> Sight:
     """Pair the tensors that the language model does not use with mlx-vlm's towers."""
     config = for_mlx_vlm(network.config)
+    tower = config["vision_config"]
+    if tower.get("model_type") == "pixtral" and tower.get("hidden_act", "silu") != "silu":
+        listener.warn(
+            f"The vision tower has hidden_act = {tower['hidden_act']!r:.40}, and mlx-vlm always "
+            "computes silu there, so it sees somewhat differently from transformers."
+        )
     model, embedding = build_towers(config), embedding_in(network.weights)
     copied = None
     if embedding and "lm_head" in model.language_model and f"{HEAD}.weight" not in network.weights:

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,10 @@ def open_picture(name: str, folder: Path = Path(), longest: int | None = None) -
     too_large = MlxqError(f"{label} is over the limit of {limits.PICTURE_PIXELS:,} pixels.")
     try:
         source = io.BytesIO(base64.b64decode(name.partition(",")[2])) if is_inline else label
-        with Image.open(source, formats=_FORMATS) as stored:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(source, formats=_FORMATS) as stored,
+        ):
             if stored.width * stored.height > limits.PICTURE_PIXELS:
                 raise too_large
             picture = _in_rgb(ImageOps.exif_transpose(stored))

@@ -92,22 +92,12 @@ class Processor:
 
     def process(self, chat: PictureChat) -> Processed:
         """Return a chat up to the end of its last answer, or to where the next answer starts."""
-        messages = [
-            {
-                **message,
-                "content": [
-                    *({"type": "image"} for owner, _ in chat.pictures if owner == place),
-                    {"type": "text", "text": message["content"]},
-                ],
-            }
-            for place, message in enumerate(chat.messages)
-        ]
+        owners = [owner for owner, _ in chat.pictures]
+        counts = [owners.count(place) for place in range(len(chat.messages))]
         last, pictures = chat.messages[-1], [picture for _, picture in chat.pictures]
         answer = last["content"].strip() if last["role"] == "assistant" else ""
         try:
-            text = mlx_vlm_bridge.render_chat(
-                self._backend, self._config, messages, len(pictures), last["role"] != "assistant"
-            )
+            text = mlx_vlm_bridge.render_chat(self._backend, self._config, chat.messages, counts)
             if answer and answer in text:
                 text = text[: text.rindex(answer) + len(answer)]
             ids, inputs = mlx_vlm_bridge.process(self._backend, self._config, text, pictures)

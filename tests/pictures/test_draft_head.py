@@ -1,0 +1,68 @@
+"""A multi-token prediction head goes to a folder of its own, as mlx-vlm's splitter writes it."""
+
+import json
+
+import mlx.core as mx
+import pytest
+from converted import tensors
+from mlx.utils import tree_flatten
+from stock_mlx_lm import distance
+from tiny_checkpoints import write_json
+from tiny_multimodal import copy_of
+
+from mlxq.models import mlx_vlm_bridge
+
+
+def with_head(source):
+    stored, config = tensors(source), json.loads((source / "config.json").read_text())
+    mx.eval(stored)
+    block = "model.language_model.layers.1."
+    head = {f"mtp.layers.0.{k.removeprefix(block)}": v * 2 for k, v in stored.items() if block in k}
+    head["mtp.fc.weight"] = mx.random.normal((64, 128), key=mx.random.key(0)) * 0.1
+    for number, norm in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), 1):
+        head[f"mtp.{norm}.weight"] = mx.full(64, 0.125 * number)
+    mx.save_safetensors(str(source / "model.safetensors"), stored | head, {"format": "pt"})
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    write_json(source / "config.json", config)
+    return source
+
+
+def values(drafter):
+    found = dict(tree_flatten(drafter.parameters()))
+    for name, module in drafter.named_modules():
+        if "scales" in module:
+            parts = (found.pop(f"{name}.{part}") for part in ("weight", "scales", "biases"))
+            found[f"{name}.weight"] = mx.dequantize(*parts, module.group_size, module.bits)
+    return found
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_the_head_is_kept_beside_the_model(family, source_of, tmp_path, cli):
+    from mlx_vlm.split_mtp import split_mtp
+    from mlx_vlm.utils import load_model
+
+    source, out = with_head(copy_of(source_of(family), tmp_path)), tmp_path / "out"
+    command = ("convert", source, "-o", out, "--bits", 8, "--calibration-tokens", 256)
+    assert "out-mtp" in cli(*command, "--dry-run").out
+    result = cli(*command)
+    assert result.status == 0 and "warning" not in result.err
+    assert not [name for name in tensors(out) if "mtp" in name]
+    ours, theirs = tmp_path / "out-mtp", split_mtp(str(source), str(tmp_path / "theirs"))
+    assert "fc.scales" in tensors(ours)
+    found, expected = (values(load_model(folder)) for folder in (ours, theirs))
+    assert found.keys() == expected.keys()
+    assert max(distance(found[name], expected[name]) for name in expected) < 0.01
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (ours, theirs)]
+    for key in configs[1].keys() - {"text_config"}:
+        assert configs[0][key] == configs[1][key]
+    out.rename(tmp_path / "moved")
+    refused = cli(*command)
+    assert refused.status == 1 and "out-mtp already holds a model" in refused.err
+
+
+def test_without_mlx_vlm_the_loss_of_the_head_is_told(source_of, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(mlx_vlm_bridge, "is_installed", lambda: False)
+    source = with_head(copy_of(source_of("qwen3_5"), tmp_path))
+    result = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn")
+    assert result.status == 0 and "multi-token prediction head is left out" in result.err
+    assert not (tmp_path / "out-mtp").exists()
