@@ -52,7 +52,7 @@ class Reference:
         model, _ = load_model(Path(folder))
         model.set_dtype(mx.float32)
         windows = mx.array(self.windows.numpy())
-        with _through_torch():
+        with through_torch():
             figures = self.compare(_to_torch(model(ids[None])[0]) for ids in windows)
         size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
         return Score(str(folder), 8 * size / self.parameters, *figures)
@@ -117,7 +117,7 @@ def _to_torch(array: mx.array) -> torch.Tensor:
 
 
 @contextmanager
-def _through_torch() -> Iterator[None]:
+def through_torch() -> Iterator[None]:
     mlx_attention = mx.fast.scaled_dot_product_attention
 
     def project(layer: nn.Module, x: mx.array) -> mx.array:

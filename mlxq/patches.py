@@ -1,6 +1,7 @@
 """Changes to other libraries that last for a `with` block, and that threads can make at once."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -78,3 +79,10 @@ def _new_hook(owner: object, name: str) -> tuple[_Hook, ProcessWide]:
         setattr(owner, name, original)
 
     return hook, installed
+
+
+@ProcessWide
+def without_warnings() -> Iterator[None]:
+    """Hide what Pillow and the processors say through Python's `warnings`."""
+    with warnings.catch_warnings(action="ignore"):
+        yield

@@ -22,7 +22,7 @@ jobs:
       - name: Install
         run: |
           python -m pip install -e '.[test]'
-          python -m pip install --upgrade --upgrade-strategy eager mlx mlx-lm transformers scipy
+          python -m pip install --upgrade --upgrade-strategy eager mlx mlx-lm mlx-vlm transformers scipy
           python -m playwright install chromium
           python -m pip list
       - name: Test

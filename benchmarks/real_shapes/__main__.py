@@ -33,6 +33,10 @@ assert mx.isfinite(model(mx.array([tokenizer.encode("a")[-1:]]))).all()
 """
 
 
+def _flags(form: str, given: tuple) -> tuple:
+    return given if form == "seeing" else (*given, "--text-only")
+
+
 @dataclass(frozen=True)
 class Bench:
     """The cases, for one model, in a folder of their own."""
@@ -72,14 +76,14 @@ class Bench:
         return self.run(label, "-m", "mlxq", *arguments)[0]
 
     def foresee(self, label: str, form: str, *flags: object) -> Figures:
-        dry_run = ("-m", "mlxq", "convert", self.source(form), "--dry-run", *flags)
+        dry_run = ("-m", "mlxq", "convert", self.source(form), "--dry-run", *_flags(form, flags))
         figures, printed = self.run(f"{label} dry run", *dry_run)
         amount, unit = re.search(r"Memory +about ([\d.]+) (\w)B", printed).groups()
         return figures | {f"{label} foreseen": float(amount) * {"M": 1e6, "G": 1e9}[unit]}
 
     def convert(self, form: str, *flags: object, by: tuple = ("-m", "mlxq")) -> Figures:
         figures, printed = self.run(
-            "convert", *by, "convert", self.source(form), "-o", self.out, *flags
+            "convert", *by, "convert", self.source(form), "-o", self.out, *_flags(form, flags)
         )
         report = json.loads((self.out / "mlxq-report.json").read_text())
         figures |= {"parameters": report["parameters"], "kl": report["quality"]["kl"]}
@@ -108,6 +112,16 @@ class Bench:
             by = (Path(__file__).with_name("counting.py"), blocks)
         return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags, by=by)
 
+    def towers(self) -> Figures:
+        figures = self.foresee("convert", "seeing") | self.convert("seeing")
+        report = json.loads((self.out / "mlxq-report.json").read_text())
+        if not (report["calibration"]["pictures"] and report["picture_quality"]):
+            raise RuntimeError(f"No picture went through {self.model}: see {self.folder}/log")
+        picture = Path(__file__).parents[2] / "docs" / "quality.png"
+        asked = ("--image", picture, "-p", "Hello", "-m", 8)
+        figures["parameters"] += report["vision_parameters"]
+        return figures | self.mlxq("generate", "generate", self.out, *asked)
+
     def longer(self) -> Figures:
         return self.convert("shallow", "--calibration-tokens", 20480)
 
@@ -129,6 +143,7 @@ CASES: dict[str, tuple[str, Callable[[Bench], Figures]]] = {
         (Bench.gptq, ["llama-70b", "qwen3.5-35b", "qwen3-8b"]),
         (Bench.whole, ["qwen3-8b", "gemma4-e2b"]),
         (Bench.tools, ["qwen3.5-35b", "qwen3-8b"]),
+        (Bench.towers, ["gemma4-26b", "qwen3.5-35b"]),
         (Bench.default, MODELS),
         (Bench.longer, ["qwen3-8b"]),
         (Bench.headers, MODELS),

@@ -1,8 +1,9 @@
 """Write a published model's own tensor names and shapes, with random bfloat16 weights.
 
-    python -m benchmarks.real_shapes.checkpoints MODEL headers|shallow|whole FOLDER
+    python -m benchmarks.real_shapes.checkpoints MODEL headers|shallow|seeing|whole FOLDER
 
 `headers` is the whole model in files that are holes but for their headers, so it takes no disk.
+`seeing` is `shallow` with what a processor needs to read pictures.
 The names and shapes are transformers'. The tokenizer has one token for each byte.
 """
 
@@ -20,6 +21,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from benchmarks.real_shapes.published import MODELS
 
 _SHARD_BYTES = 5 * 10**9
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}<|end|>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
 _RUN = 2**21  # values that are drawn together, from a pool of twice as many
 
 
@@ -67,8 +73,21 @@ def write_tokenizer(folder: Path) -> None:
     fast.save_pretrained(folder)
 
 
+def with_processor(folder: Path, config: dict) -> dict:
+    """Add a picture's tokens and a template, and return the config with their ids."""
+    roles = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
+    named = {f"{role}_token": f"<{role}>" for role in roles}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=named)
+    is_qwen = config["model_type"].startswith("qwen")
+    mark = "<vision_start><image><vision_end>" if is_qwen else "<image>"
+    tokenizer.chat_template = _TEMPLATE.replace("MARK", mark)
+    tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text("{}")  # the defaults are the published ones
+    return config | {f"{key}_id": tokenizer.convert_tokens_to_ids(t) for key, t in named.items()}
+
+
 def write_checkpoint(model: str, form: str, folder: Path) -> None:
-    config = MODELS[model].config(whole=form != "shallow")
+    config = MODELS[model].config(whole=form in ("headers", "whole"))
     shards, filled = [{}], 0
     for name, shape in tensor_shapes(config).items():
         if filled and filled + 2 * math.prod(shape) > _SHARD_BYTES:
@@ -83,6 +102,8 @@ def write_checkpoint(model: str, form: str, folder: Path) -> None:
         files |= dict.fromkeys(shapes, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     write_tokenizer(folder)
+    if form == "seeing":
+        config = with_processor(folder, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 

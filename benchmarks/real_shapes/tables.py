@@ -9,6 +9,7 @@ Results = Mapping[str, Mapping[str, float]]
 _CONVERSIONS = {
     "default": "default",
     "whole": "default, full depth",
+    "towers": "with its tower",
     "longer": "ten times the text",
     "gptq": "`gptq`",
     "tools": "`--bpw 4`",

@@ -39,11 +39,16 @@ def addmm(
 
 
 def patch_convolution(
-    x: mx.array, weight: mx.array, stride: Any = 1, *others: Any, **unknown: Any
+    x: mx.array,
+    weight: mx.array,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    **unknown: Any,
 ) -> mx.array | None:
     """`mx.conv2d` where the kernel tiles the picture, as at the start of a tower; else None."""
     outputs, height, width, _ = weight.shape
-    padding, dilation, groups = (*others, *(0, 1, 1)[len(others) :])
     is_plain = not np.any(padding) and np.all(np.equal(dilation, 1)) and groups == 1
     if unknown or not is_plain or not np.all(np.equal(stride, (height, width))):
         return None

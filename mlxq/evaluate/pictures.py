@@ -32,7 +32,7 @@ def evaluate_pictures(
     total = len(chats) * (len(models) + 1)
 
     def logits_of(model: StreamedSight, done: int) -> Logits:
-        answers = []
+        answers: list[mx.array] = []
         for chat in chats:
             listener.progress(LOOKING, done + len(answers), total)
             answers.append(model.answer_states(chat, model.see(chat)))

@@ -3,13 +3,13 @@
 import base64
 import io
 import re
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlxq import limits
 from mlxq.arguments import user_path
 from mlxq.errors import MlxqError, cause_of
+from mlxq.patches import without_warnings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -30,7 +30,7 @@ def open_picture(name: str, folder: Path = Path(), longest: int | None = None) -
     try:
         source = io.BytesIO(base64.b64decode(name.partition(",")[2])) if is_inline else label
         with (
-            warnings.catch_warnings(action="ignore"),
+            without_warnings,
             Image.open(source, formats=_FORMATS) as stored,
         ):
             if stored.width * stored.height > limits.PICTURE_PIXELS:

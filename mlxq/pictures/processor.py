@@ -14,6 +14,7 @@ from mlxq.errors import MlxqError, cause_of
 from mlxq.files.mlx_folder import CONFIG, is_processor_file
 from mlxq.files.scratch import scratch_folder
 from mlxq.models import mlx_vlm_bridge
+from mlxq.patches import without_warnings
 from mlxq.text.tokenizer import Message, is_read_by_tokenizer, lone_template
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Processor:
         } | {CONFIG: json.dumps(config).encode(), **lone_template(files)}
         if not trust_remote_code:
             needed = {file: _without_code(file, data) for file, data in needed.items()}
-        with scratch_folder(needed) as folder:
+        with scratch_folder(needed) as folder, without_warnings:
             try:
                 self._backend = mlx_vlm_bridge.load_processor(folder, config, trust_remote_code)
                 self._backend.image_processor  # noqa: B018 (a bare tokenizer is its fallback)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -51,13 +52,17 @@ class PictureContext(Context):
     def rewind(self, length: int) -> None:
         super().rewind(length if length >= len(self.opening.ids) else 0)
         if not self.tokens:
-            try:
-                with fast_ops():
-                    seen = self._towers(mx.array([self.opening.ids]), **self.opening.inputs)
-                    mx.eval(seen)
-            except MODEL_FAULTS as error:
-                raise self.failure(error) from error
-            self.prefill(self.opening.ids, **seen)
+            self.prefill(self.opening.ids, **self._seen)
+
+    @cached_property
+    def _seen(self) -> dict[str, Any]:
+        try:
+            with fast_ops():
+                seen = self._towers(mx.array([self.opening.ids]), **self.opening.inputs)
+                mx.eval(seen)
+        except MODEL_FAULTS as error:
+            raise self.failure(error) from error
+        return seen
 
 
 @dataclass(frozen=True)

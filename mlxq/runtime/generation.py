@@ -40,7 +40,7 @@ def generate(
     Threads that share a model take turns.
     """
     chosen = GenerationOptions(**options)
-    pictures = open_pictures([images] if isinstance(images, str) else [*map(os.fspath, images)])
+    pictures = open_pictures([images] if isinstance(images, str) else [*map(str, images)])
     with model.turn:
         encoded = prompt_about(model, prompt, pictures, system_prompt, raw)
         generation = Generation(model, encoded, chosen, listener or Listener())

@@ -26,7 +26,6 @@ def test_mlx_vlm_computes_what_transformers_does_with_a_picture(family, folder_o
     kept = np.s_[:, -20:] if family == "gemma4_moe" else np.s_[:]
     expected = torch_logits_with(family, inputs)[kept]
     error = distance(stock_vlm_logits(folder, inputs)[kept], expected)
-    print("FIGURE", family, error)
     assert error < 0.05
     other = inputs | {"pixel_values": -mx.array(np.array(inputs["pixel_values"]))}
     assert distance(torch_logits_with(family, other)[kept], expected) > 3 * error
@@ -35,7 +34,6 @@ def test_mlx_vlm_computes_what_transformers_does_with_a_picture(family, folder_o
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "idefics3"])
 def test_mlx_lm_computes_what_transformers_does_on_text(family, folder_of):
     error = distance(stock_logits(folder_of(family), TOKENS), torch_logits(seeing_model(family)))
-    print("FIGURE text", family, error)
     assert error < 0.05
 
 

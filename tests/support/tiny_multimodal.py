@@ -18,8 +18,8 @@ SPECIAL = [
 ]
 IMAGE, BOI, EOI, VIDEO, AUDIO = range(EOS + 1, EOS + 6)
 NAMED = {
-    "image_token": "<image>", "boi_token": "<start_of_image>", "eoi_token": "<eoi>", "video_token": "<video>",
-    "vision_start_token": "<start_of_image>", "vision_end_token": "<eoi>",
+    "image_token": "<image>", "boi_token": "<start_of_image>", "eoi_token": "<eoi>",
+    "video_token": "<video>", "vision_start_token": "<start_of_image>", "vision_end_token": "<eoi>",
 }  # fmt: skip
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
@@ -34,8 +34,9 @@ SIGLIP = TOWER | {
     "image_size": 32,
     "patch_size": 8,
 }
+PIXTRAL = SIGLIP | {"image_size": 64, "head_dim": 32, "hidden_act": "silu"}
 QWEN_TOWER = TOWER | {
-    "depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16, "patch_size": 16,
+    "depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16,
 }  # fmt: skip
 QWEN_IDS = {
     "image_token_id": IMAGE, "video_token_id": VIDEO,
@@ -103,9 +104,10 @@ FAMILIES = {
     ),
     "mistral3": (
         "mistral3", "mistral", {"sliding_window": None},
-        {"vision_config": SIGLIP | {"image_size": 64, "head_dim": 32, "hidden_act": "silu"}, "image_token_index": IMAGE},
+        {"vision_config": PIXTRAL, "image_token_index": IMAGE},
         "<image>",
-        {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 64}, "patch_size": 8},
+        {"image_processor_type": "PixtralImageProcessor", "patch_size": 8}
+        | {"size": {"longest_edge": 64}},
         {"patch_size": 8, "spatial_merge_size": 2, "image_token": "<image>"},
     ),
     "idefics3": (
