@@ -91,8 +91,10 @@ def score(folder: Path, answers: list[Answer]) -> tuple[float, float, float]:
         q = torch.tensor(logits[0, -len(p) :]).log_softmax(-1)
         divergences.append((p.exp() * (p - q)).sum(-1))
         agreements.append(p.argmax(-1) == q.argmax(-1))
-    error = torch.stack([kl.mean() for kl in divergences]).std() / len(answers) ** 0.5
-    return torch.cat(divergences).mean(), error, torch.cat(agreements).float().mean()
+    every = torch.cat(divergences)
+    excesses = torch.stack([(kl - every.mean()).sum() for kl in divergences])
+    error = excesses.std() * len(answers) ** 0.5 / len(every)
+    return every.mean(), error, torch.cat(agreements).float().mean()
 
 
 def main() -> None:

@@ -173,10 +173,8 @@ def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Rep
     windows = held_out_windows(job.tokenizer, count, job.window_length)
     quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
     if (seeing := job.seeing) and seeing.streamed and seeing.processor:
-        chats, sight = (
-            chats_to_score(seeing.processor, HELD_OUT_TOKENS),
-            build_sight(written, quiet),
-        )
+        chats = chats_to_score(seeing.processor, HELD_OUT_TOKENS)
+        sight = build_sight(written, quiet)
         (on_pictures,) = evaluate_pictures(seeing.streamed, [sight], chats, listener)
         report = replace(report, picture_quality=on_pictures)
     # Swapped alone into the source, a gptq layer would be blamed for the errors that it corrects.

@@ -44,9 +44,8 @@ class Conversation:
         self._opening = opening_messages(system_prompt)
         self._turns: list[tuple[_Question, Generation]] = []
         self._context = model.new_context()
-        self._prompt(
-            _Question("Hello")
-        )  # a template that fails does so now, before the user has typed
+        # A template that fails does so now, before the user has typed.
+        self._prompt(_Question("Hello"))
 
     def ask(self, text: str, pictures: Sequence["Image"] = ()) -> Generation:
         """The answer, to be read by the caller. As much as was read becomes part of the chat."""

@@ -96,10 +96,8 @@ def open_eyes(
         for name, path in files_in(folder.path).items()
         if is_processor_file(name) or is_read_by_tokenizer(name, trust_remote_code)
     }
-    processor, towers = (
-        Processor(files, config, trust_remote_code, folder.name),
-        build_towers(config),
-    )
+    processor = Processor(files, config, trust_remote_code, folder.name)
+    towers = build_towers(config)
     weights = sanitized(towers, stored, folder)
     language_model = towers.pop("language_model")
     fill(towers, {k: v for k, v in weights.items() if not k.startswith(LANGUAGE)}, folder)
