@@ -34,6 +34,7 @@ from benchmarks.quality.texts import chat_text, code_text
 from mlxq.files.staging import write_atomically
 from mlxq.listener import Listener
 from mlxq.text.tokenizer import load_folder_tokenizer
+from mlxq.text.user_file import read_user_file
 from mlxq.text.windows import calibration_windows
 
 _WINDOWS = {PROSE: 16, CODE: 8, CHAT: 8}
@@ -105,7 +106,9 @@ class Bench:
         source = _source(row.model)
         tokenizer = load_folder_tokenizer(source, json.loads((source / "config.json").read_bytes()))
         file, tokens = self._calibration, row.matching_tokens
-        windows = calibration_windows(tokenizer, file, tokens, WINDOW_TOKENS, Listener())
+        windows = calibration_windows(
+            tokenizer, read_user_file(file, tokens), tokens, WINDOW_TOKENS, Listener()
+        )
         if windows.size < tokens:
             raise SystemExit(f"{file} has fewer than the {tokens:,} tokens that {row.name} takes.")
         return windows

@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import re
 import sys
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,11 @@ def used_by_mlx(arguments_class: Any) -> set[str]:
     """Every attribute and quoted word in the class's file and in the model files that it uses."""
     modules = _modules(arguments_class.__module__)
     return set().union(*(_words(Path(inspect.getfile(sys.modules[name]))) for name in modules))
+
+
+def used_by_classes(classes: Iterable[type]) -> set[str]:
+    """Every attribute and quoted word in the files that define these."""
+    return set().union(*(_words(Path(inspect.getfile(each))) for each in set(classes)))
 
 
 def used_by_transformers(config_class: type) -> set[str]:

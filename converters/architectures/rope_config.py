@@ -89,7 +89,7 @@ def check_scaling(
         plain = [m for m in rotations if type(m) is nn.RoPE and m.scale == 1]
         if rotations and len(plain) == len(rotations) and each.get("factor") != 1:
             raise MlxqError(
-                f"{where} asks for {kind} RoPE scaling, which mlx-lm's class for this model "
+                f"{where} asks for {kind} RoPE scaling, which MLX's class for this model "
                 "ignores. It would compute something else."
             )
         if not _is_usual_attention_factor(each, rotations):

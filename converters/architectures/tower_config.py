@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from mlxq.converters.architectures.class_sources import declared_keys
+from mlxq.converters.architectures.class_sources import declared_keys, used_by_classes
 from mlxq.converters.architectures.transformers_config import resolve
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
@@ -21,6 +21,10 @@ _OF_TOWERS = re.compile(r".*(vision|image|video|audio).*|mm_.*|(boi|eoi|boa|eoa)
 _LANGUAGE_TENSOR = re.compile(
     r"(?:model\.)?(?:text|language)_model\.(?:model\.)?(.*)|(lm_head\..*)"
 )
+_FLAT_TYPES = ("qwen2_vl", "qwen2_5_vl")  # mlx-vlm reads their text's settings at the top level
+# Sizes show in the tensors' shapes. These change the arithmetic and nothing else.
+_OF_ARITHMETIC = re.compile(r".*(_act|activation|_eps|theta)")
+_FIXED_IN_MLX_VLM = {("pixtral", "hidden_act"): "silu"}  # where that is not transformers' default
 
 
 def for_mlx_vlm(config: Values) -> dict[str, Any]:
@@ -39,10 +43,32 @@ def for_mlx_vlm(config: Values) -> dict[str, Any]:
         elif isinstance(section := config.get(name), dict):
             outer = {key: value for key, value in known.items() if key.startswith("mm_")}
             filled[name] = section | _gaps(section, outer | (known.get(name) or {}), declared)
+    if config["model_type"] in _FLAT_TYPES and isinstance(text := filled.get("text_config"), dict):
+        taken = mlx_vlm_bridge.declared_keys(config)["text_config"] - {"model_type"}
+        filled |= {key: value for key, value in text.items() if key in taken}
+        if isinstance(scaling := filled.get("rope_scaling"), dict):
+            filled["rope_scaling"] = {"type": scaling.get("rope_type")} | scaling
     tower = filled["vision_config"]
     if str(tower.get("model_type")).startswith("qwen"):  # as published; transformers renames it
         tower["model_type"] = str(tower["model_type"]).removesuffix("_vision")
     return filled
+
+
+def ignored_settings(config: Values, towers: mlx_vlm_bridge.Towers) -> dict[str, Any]:
+    """Return the towers' settings that are not the usual ones, and that mlx-vlm does not read."""
+    if config["model_type"] not in CONFIG_MAPPING:
+        return {}
+    usual = resolve(CONFIG_MAPPING[config["model_type"]], {}).values
+    read, tower = used_by_classes(towers.classes), config["vision_config"]
+    sections = {"": (config, usual), "vision_config.": (tower, usual.get("vision_config") or {})}
+    return {
+        prefix + key: value
+        for prefix, (stated, defaults) in sections.items()
+        for key, value in stated.items()
+        if _OF_ARITHMETIC.fullmatch(key)
+        and key in defaults.keys() - read
+        and value != _FIXED_IN_MLX_VLM.get((stated.get("model_type"), key), defaults[key])
+    }
 
 
 def _gaps(section: Values, known: Values, declared: set[str]) -> dict[str, Any]:
@@ -62,7 +88,8 @@ def _gaps(section: Values, known: Values, declared: set[str]) -> dict[str, Any]:
 
 def without_towers(config: Values) -> dict[str, Any]:
     """Return a config that claims no sight or hearing, as far as mlx-lm's class allows."""
-    if not mlx_vlm_bridge.claims_vision(config) or "model_file" in config:
+    has_towers = mlx_vlm_bridge.claims_vision(config) or config.get("audio_config")
+    if not has_towers or "model_file" in config:
         return dict(config)
     needed = declared_keys(model_classes(config)[1])
     return {k: v for k, v in config.items() if k in needed or not _OF_TOWERS.fullmatch(k)}

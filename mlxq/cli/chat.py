@@ -71,8 +71,8 @@ def command(
             if line == "/reset":
                 conversation.reset()
                 pictures = []
-            elif line.startswith("/image "):
-                pictures += _pictures_in(line.removeprefix("/image ").strip(), loaded)
+            elif line.partition(" ")[0] == "/image":
+                pictures += _pictures_in(line.removeprefix("/image").strip(), loaded)
             elif line:
                 _answer(conversation, line, pictures)
                 pictures = []
@@ -101,6 +101,8 @@ def _pictures_in(typed: str, model: "LoadedModel") -> list["Image"]:
         with contextlib.suppress(ValueError):
             names = shlex.split(typed)
     try:
+        if not names:
+            raise MlxqError("/image needs the name of a file after it.")
         model.eyes()
         return open_pictures(names)
     except MlxqError as error:

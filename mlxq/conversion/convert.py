@@ -86,7 +86,7 @@ def _draft_head_beside(job: Job, sources: list[Path], listener: Listener) -> Ite
         return
     output = draft_output(job.output)
     with staged_folder(output, force=job.request.force, sources=sources) as folder:
-        write_draft_head(job.draft_head, job.checkpoint.files, folder, job.windows is not None)
+        write_draft_head(job.draft_head, job.checkpoint, folder, job.windows is not None)
         yield
     listener.note(
         f"Wrote the multi-token prediction head to {output}, for mlx-vlm's --draft-model."

@@ -4,6 +4,7 @@ Among the model's own tensors it would make older releases of mlx-lm shift the n
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,21 +15,45 @@ from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.solving import Solver
 from mlxq.converters.architectures.sanitize import sanitized
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.errors import MODEL_FAULTS, MlxqError, cause_of
-from mlxq.files.mlx_folder import is_tokenizer_file
-from mlxq.files.staging import check_free_space
-from mlxq.files.textfiles import write_files
+from mlxq.files.mlx_folder import CARD, CONFIG, holds_model, is_licence_file, is_tokenizer_file
+from mlxq.files.staging import check_free_space, check_output
+from mlxq.files.textfiles import read_json_object, write_files
 from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import INSTALL, DraftSplitter, is_installed
 from mlxq.network.build import Network, checked_weights
 from mlxq.network.layers import quantizable_layers
+from mlxq.report.card import draft_head_card
 from mlxq.wording import listed
 
 
 def draft_output(output: Path) -> Path:
     whole = output.resolve() if output.name in ("", "..") else output
     return whole.with_name(f"{whole.name}-mtp")
+
+
+def _holds_draft_head(folder: Path) -> bool:
+    with suppress(MlxqError):
+        return holds_model(folder) and "mtp" in str(
+            read_json_object(folder / CONFIG).get("model_type")
+        )
+    return False
+
+
+def check_draft_output(
+    head: Plan | None, output: Path, force: bool, sources: list[Path], listener: Listener
+) -> None:
+    folder = draft_output(output)
+    if not (is_head := _holds_draft_head(folder)) and head and holds_model(folder):
+        raise MlxqError(
+            f"{folder} holds another model, where this one's multi-token prediction head belongs. "
+            "Choose another output with -o."
+        )
+    if head:
+        check_output(folder, force=force, sources=sources)
+    elif is_head:
+        listener.warn(f"{folder} is an earlier model's prediction head, not this one's.")
 
 
 def plan_draft_head(
@@ -73,10 +98,13 @@ def _network(
     )
 
 
-def write_draft_head(plan: Plan, files: Mapping[str, bytes], folder: Path, searches: bool) -> None:
+def write_draft_head(plan: Plan, source: Checkpoint, folder: Path, searches: bool) -> None:
     """Write it uncalibrated. The model checks each guess, so the head's loss costs only speed."""
     check_free_space(folder, plan.size)
-    write_files(folder, {name: data for name, data in files.items() if is_tokenizer_file(name)})
+    kept = {
+        n: data for n, data in source.files.items() if is_tokenizer_file(n) or is_licence_file(n)
+    }
+    write_files(folder, kept | {CARD: draft_head_card(source.origin).encode()})
     plan.write_config(folder)
     with LayerWriter(folder, plan, lambda name: None) as writer:
         solver = Solver(quantizable_layers(plan.network.model), plan, writer)

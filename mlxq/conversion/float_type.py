@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -14,7 +15,9 @@ from mlxq.errors import MlxqError
 from mlxq.files.shards import dtype_name
 from mlxq.layer_names import is_bound
 from mlxq.listener import Listener
+from mlxq.models.mlx_vlm_bridge import Inputs
 from mlxq.network.layers import Call
+from mlxq.network.sight import StreamedSight, window_of
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import FLOAT16_MAX, STORAGES, Storage
 
@@ -24,6 +27,7 @@ _LOGIT_ROWS = 64
 
 def choose_storage(
     streamed: StreamedNetwork,
+    sight: StreamedSight | None,
     weights: Mapping[str, LazyTensor],
     asked: str | None,
     sample: Callable[[], NDArray[np.int32]],
@@ -40,7 +44,11 @@ def choose_storage(
     if wanted != "float16" or own == "float16":
         return next(storage for storage in STORAGES if storage == wanted)
     peaks = [_largest_weight(tensor) for tensor in _floats_in(weights).values()]
-    peak = float(np.max([_largest_activation(streamed, sample(), listener), *peaks]))
+    peaks.append(_largest_activation(streamed, sample(), None, listener))
+    if sight:
+        window, pixels = window_of(sight.sample), sight.sample.inputs
+        peaks.append(_largest_activation(sight.towers, window, pixels, listener))
+    peak = float(np.max(peaks))
     if peak * _HEADROOM < FLOAT16_MAX:
         return "float16"
     reach = f"the model's values reach {peak:.3g}, and float16 ends at {FLOAT16_MAX:.0f}"
@@ -77,7 +85,7 @@ def _largest_weight(tensor: LazyTensor) -> float:
 
 
 def _largest_activation(
-    streamed: StreamedNetwork, windows: NDArray[np.int32], listener: Listener
+    streamed: StreamedNetwork, windows: NDArray[np.int32], pixels: Inputs | None, listener: Listener
 ) -> float:
     """Return the largest magnitude among each layer's inputs and outputs."""
     peaks: list[float] = []
@@ -96,8 +104,8 @@ def _largest_activation(
         listener.progress("Checking float16's range", len(reached), len(streamed.layers) + 1)
         return output
 
-    hidden = streamed.forward(windows, tap)
-    note(hidden)
+    hidden: Any = streamed.forward(windows, tap, inputs=pixels)
+    note(hidden if pixels is None else hidden["inputs_embeds"])
     if streamed.head:
         rows = hidden.reshape(-1, hidden.shape[-1])[:_LOGIT_ROWS]
         note(streamed.logits(rows))

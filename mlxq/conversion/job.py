@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.conversion.budget.fitting import fit_budget
-from mlxq.conversion.draft_head import draft_output, plan_draft_head
+from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
 from mlxq.conversion.float_type import choose_storage
 from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
 from mlxq.conversion.plan import Plan, plan_layers
@@ -24,6 +24,7 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.card import edited_card
 from mlxq.text.portable import portable_files
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
+from mlxq.text.user_file import read_user_file
 from mlxq.text.validation import with_unseen_validation
 from mlxq.text.windows import Windows, calibration_windows
 from mlxq.version import __version__
@@ -80,13 +81,13 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     _warn_of_chat_faults(tokenizer, streamed, listener)
     length = network.window_length(_WINDOW_TOKENS)
     windows = None
+    file = recipe.calibration and read_user_file(recipe.calibration, recipe.tokens)
     if recipe.calibrates:
-        file = recipe.calibration
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
         if recipe.method.feedback and file is not None:
-            windows = with_unseen_validation(windows, tokenizer, file, listener)
+            windows = with_unseen_validation(windows, tokenizer, file.path, listener)
     files = portable_files(checkpoint.files, checkpoint.config, tokenizer, trusted, listener)
-    seeing = prepare_seeing(request, network, files, listener)
+    seeing = prepare_seeing(request, network, files, file, listener)
     files = {name: data for name, data in files.items() if seeing or not is_processor_file(name)}
     checkpoint = replace(checkpoint, files=files)
     memory = peak_bytes(streamed, recipe, windows, files, seeing)
@@ -99,7 +100,9 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
 
     float_only = streamed.wiring.float_only
     plan = plan_layers(network, streamed.layers, recipe, listener, float_only, seeing)
-    storage = choose_storage(streamed, plan.weights, recipe.dtype, sample, listener)
+    storage = choose_storage(
+        streamed, seeing.streamed if seeing else None, plan.weights, recipe.dtype, sample, listener
+    )
     plan = replace(plan, storage=storage)
     if recipe.has_budget and windows is not None:
         kept = {**checkpoint.files, CARD: edited_card(output) or b""}
@@ -107,8 +110,8 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
         plan = fit_budget(plan, recipe, kept, streamed, probed, seeing, listener)
         memory = max(memory, peak_bytes_so_far())
     draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
-    if draft_head and writes:
-        check_output(draft_output(output), force=request.force, sources=request.inputs(origin))
+    if writes:
+        check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
     return Job(
         request, checkpoint, streamed, tokenizer, windows, length, plan, memory, seeing, draft_head
     )

@@ -1,21 +1,22 @@
 """What a conversion settles about a model's towers: whether they are kept, and on what pictures."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mlxq.conversion.request import Request
 from mlxq.errors import DamagedModel, MlxqError
+from mlxq.files.mlx_folder import is_processor_file
 from mlxq.layer_names import block_number
 from mlxq.listener import Listener
 from mlxq.models import mlx_vlm_bridge
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer, quantizable_layers
-from mlxq.network.sight import Sight, StreamedSight, build_sight, holds_towers
+from mlxq.network.sight import Sight, StreamedSight, build_sight, towers_of
 from mlxq.pictures.chats import drawn, process_some, users_chats
-from mlxq.pictures.processor import PictureChat, Processed, Processor
+from mlxq.pictures.processor import Processed, Processor
 from mlxq.text.shipped import CALIBRATION
-from mlxq.text.windows import chats_with_pictures
+from mlxq.text.user_file import UserText
 
 _LONGEST_CHAT = 4096  # tokens: a chat goes through the model in one batch
 # Classes cast their inputs to the type of these layers' weights, which must so be floats.
@@ -52,11 +53,15 @@ class Seeing:
 
 
 def prepare_seeing(
-    request: Request, network: Network, files: Mapping[str, bytes], listener: Listener
+    request: Request,
+    network: Network,
+    files: Mapping[str, bytes],
+    file: UserText | None,
+    listener: Listener,
 ) -> Seeing | None:
     """Return None for a folder that will hold no towers."""
-    file, count = request.recipe.calibration, request.recipe.calibration_pictures
-    own = chats_with_pictures(file) if file and count != 0 else []
+    count = request.recipe.calibration_pictures
+    own = file if file and file.picture_chats and count != 0 else None
     seeing = _with_processor(request, _sight(request, network, listener), files, listener)
     if not (seeing and seeing.processor):
         if own or count:
@@ -64,8 +69,10 @@ def prepare_seeing(
         return seeing
     if not request.recipe.calibrates or count == 0:
         return seeing
-    chats: Iterator[PictureChat] = users_chats(own, file) if file and own else drawn(CALIBRATION)
+    chats = users_chats(own) if own else drawn(CALIBRATION)
     processed = process_some(seeing.processor, chats, request.recipe.tokens // 2, count)
+    if own and count and len(processed) < count:
+        listener.warn(f"{own.path} gives only {len(processed)} of the {count} pictures wanted.")
     longest = network.window_length(_LONGEST_CHAT)
     fitting = [chat for chat in processed if len(chat.ids) <= longest]
     if len(fitting) < len(processed):
@@ -78,7 +85,14 @@ def prepare_seeing(
 
 def _sight(request: Request, network: Network, listener: Listener) -> Sight | None:
     needs_towers = isinstance(network.model, mlx_vlm_bridge.LanguageModel)
-    if request.options.text_only or not (needs_towers or holds_towers(network)):
+    if request.options.text_only:
+        return None
+    if not (needs_towers or towers_of(network)):
+        if any("audio" in name for name in network.unused):
+            listener.warn(
+                f"{request.source} hears and does not see. mlxq keeps an audio tower only beside "
+                "a vision tower, so this folder will be for text only."
+            )
         return None
     if not mlx_vlm_bridge.is_installed():
         listener.warn(
@@ -104,6 +118,11 @@ def _with_processor(
     if sight is None:
         return None
     trusted = request.options.trust_remote_code
+    if not trusted and any(b'"auto_map"' in files[n] for n in filter(is_processor_file, files)):
+        listener.warn(
+            f"The processor of {request.source} names code of its own, which is neither run nor "
+            "copied without --trust-remote-code."
+        )
     try:
         processor = Processor(files, sight.towers.config, trusted, request.source, splits=False)
         sample = processor.process(next(drawn(CALIBRATION)))

@@ -17,6 +17,7 @@ from mlxq.evaluate.models import (
 )
 from mlxq.listener import Listener
 from mlxq.report.record import Quality
+from mlxq.text.user_file import read_user_file
 from mlxq.text.windows import evaluation_windows
 
 
@@ -45,13 +46,14 @@ def compare_models(
     fitting = min(model.network.window_length(length) for model in (source, *models))
     if fitting < length:
         listener.warn(f"The model's context is {fitting:,} tokens, so the windows are cut to that.")
-    windows = evaluation_windows(source.tokenizer, text, count, fitting, listener)
+    file = text and read_user_file(text, count * fitting)
+    windows = evaluation_windows(source.tokenizer, file, count, fitting, listener)
     for model in models:
         check_same_tokens(source, model, windows)
         if reason := why_unrelated(source, model):
             listener.warn(reason)
     divergences = evaluate(source.network, [model.network for model in models], windows, listener)
-    on_pictures = picture_scores(source, models, text, count * length // 2, listener)
+    on_pictures = picture_scores(source, models, file, count * length // 2, listener)
     return [
         Score(model.name, model.bits_per_weight, divergence, pictures)
         for model, divergence, pictures in zip(models, divergences, on_pictures, strict=True)

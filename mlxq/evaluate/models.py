@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from mlxq.converters.architectures.heads import head_in
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, SourceOptions
@@ -12,14 +11,15 @@ from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.evaluate.pictures import chats_to_score, evaluate_pictures
 from mlxq.listener import Listener, Quiet
-from mlxq.models.mlx_vlm_bridge import claims_vision
+from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
 from mlxq.network.build import Network, build_network
-from mlxq.network.sight import Sight, StreamedSight, build_sight, holds_towers
+from mlxq.network.sight import Sight, StreamedSight, build_sight, towers_of
 from mlxq.network.unpadding import parameter_count
 from mlxq.pictures.processor import Processor
 from mlxq.report.record import Quality
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
-from mlxq.text.windows import Windows, chats_with_pictures
+from mlxq.text.user_file import UserText
+from mlxq.text.windows import Windows
 from mlxq.wording import listed
 
 
@@ -54,7 +54,7 @@ class Model:
 
     @property
     def towers(self) -> Mapping[str, LazyTensor]:
-        return self.network.unused if holds_towers(self.network) else {}
+        return towers_of(self.network)
 
     @property
     def vision_bytes(self) -> int:
@@ -92,23 +92,22 @@ def open_source(
 
 
 def picture_scores(
-    source: Model, models: Sequence[Model], file: Path | None, tokens: int, listener: Listener
+    source: Model, models: Sequence[Model], file: UserText | None, tokens: int, listener: Listener
 ) -> list[Quality | None]:
     """Score those that see on the chats about pictures in `file`, or with none on shipped ones."""
     seeing = [model for model in models if model.towers and source.towers]
-    own = chats_with_pictures(file) if file and seeing else []
-    if not seeing or (file and not own):
+    if not seeing or (file and not file.picture_chats):
         return [None] * len(models)
     try:
         files, config = source.checkpoint.files, source.sight.towers.config
         processor = Processor(files, config, source.trust_remote_code, source.name, splits=False)
         sights = [model.sight for model in seeing]
-        chats = chats_to_score(processor, tokens, own, file)
+        chats = chats_to_score(processor, tokens, file)
         found = iter(
             evaluate_pictures(StreamedSight(source.sight, chats[0]), sights, chats, listener)
         )
     except MlxqError as error:
-        if own:
+        if file:
             raise
         listener.warn(f"Answers about pictures are not scored. {error}")
         return [None] * len(models)
@@ -118,6 +117,8 @@ def picture_scores(
 def why_unrelated(source: Model, model: Model) -> str | None:
     """Why `model` cannot have been made from `source`, if that shows in their tensors."""
     ours, theirs = model.network.weights, source.network.weights
+    if isinstance(source.network.model, LanguageModel) and not model.towers:
+        ours, theirs = _unwrapped(ours), _unwrapped(theirs)
     if unlike := [n for n in ours if n not in theirs or ours[n].shape != theirs[n].shape]:
         return (
             f"{model.name} is not a conversion of {source.name}: the source has no match in name "
@@ -126,6 +127,11 @@ def why_unrelated(source: Model, model: Model) -> str | None:
     if lacking := [name for name in theirs if name not in ours]:
         return f"{model.name} is not a conversion of {source.name}: it lacks {listed(lacking, 3)}."
     return None
+
+
+def _unwrapped(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Return them by the names that mlx-vlm's and mlx-lm's class of a language model share."""
+    return {n.removeprefix(LANGUAGE).removeprefix("model."): t for n, t in weights.items()}
 
 
 def check_same_tokens(source: Model, model: Model, windows: Windows) -> None:

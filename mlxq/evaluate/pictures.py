@@ -1,7 +1,6 @@
 """Models scored against their source on answers about pictures."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -13,15 +12,15 @@ from mlxq.network.sight import Sight, StreamedSight
 from mlxq.pictures.chats import drawn, process_some, users_chats
 from mlxq.pictures.processor import Processed, Processor
 from mlxq.report.record import Quality
-from mlxq.text.records import Chat
 from mlxq.text.shipped import HELD_OUT
+from mlxq.text.user_file import UserText
 
 
 def chats_to_score(
-    processor: Processor, tokens: int, own: Sequence[Chat] = (), file: Path | None = None
+    processor: Processor, tokens: int, file: UserText | None = None
 ) -> list[Processed]:
     """Return about `tokens` tokens of the chats of `file`, or of shipped ones that no fit sees."""
-    return process_some(processor, users_chats(own, file) if file else drawn(HELD_OUT), tokens)
+    return process_some(processor, users_chats(file) if file else drawn(HELD_OUT), tokens)
 
 
 @full_precision()

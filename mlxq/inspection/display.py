@@ -85,6 +85,9 @@ def _size_table(found: Inspection) -> Iterator[str]:
     ]
     for line in aligned([["Bits", "Size", "Bytes", "With a float embedding"], *rows]):
         yield f"  {line}"
+    if found.vision_parameters:
+        size = format_size(2 * found.vision_parameters)
+        yield f"  That is with --text-only. Its towers add about {size}."
 
 
 def _stats(stats: Iterable[TensorStats]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from mlxq.inspection.examine import Findings, examine
 from mlxq.layer_names import block_number, in_any_block
 from mlxq.listener import Listener
 from mlxq.network.build import Network
+from mlxq.network.sight import towers_of
 from mlxq.network.unpadding import parameter_count
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import BITS, group_size_for
@@ -69,6 +70,7 @@ class Inspection:
     sizes: tuple[Size, ...]
     partial: bool  # whether `parameters` and `sizes` leave out the missing tensors
     stats: tuple[TensorStats, ...] | None
+    vision_parameters: int  # in the towers, which `sizes` leave out
 
 
 def inspect_source(source: Source, planner: Planner, with_stats: bool = False) -> Inspection:
@@ -91,6 +93,9 @@ def inspect_source(source: Source, planner: Planner, with_stats: bool = False) -
         sizes=_sizes(findings, planner),
         partial=bool(survey.missing) and findings.network is None,
         stats=_stats(entries, source.listener) if with_stats else None,
+        vision_parameters=sum(t.size for t in towers_of(findings.network).values())
+        if findings.network
+        else 0,
     )
 
 

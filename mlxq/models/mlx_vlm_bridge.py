@@ -88,6 +88,13 @@ class Towers(nn.Module):
             and module.children()
         ]
 
+    @property
+    def classes(self) -> set[type]:
+        """mlx-vlm's classes that the towers are made of."""
+        parts = (part for name, part in self.named_modules() if not name.startswith(LANGUAGE[:-1]))
+        found = {base for part in parts for base in type(part).__mro__}
+        return {each for each in found if each.__module__.startswith("mlx_vlm.")}
+
     def sanitize(self, weights: Arrays) -> Arrays:
         """Run each `sanitize` that mlx-vlm runs at loading."""
         for sanitize in self._sanitizers():

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.converters.architectures.heads import embedding_in
 from mlxq.converters.architectures.sanitize import sanitized, sanitized_names
-from mlxq.converters.architectures.tower_config import for_mlx_vlm
+from mlxq.converters.architectures.tower_config import for_mlx_vlm, ignored_settings
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -46,22 +46,22 @@ class Sight:
         return sum(tensor.size for tensor in self.tensors.values())
 
 
-def holds_towers(network: Network) -> bool:
-    """Return whether its source sees. mlx-lm's converter drops the towers and keeps the claim."""
+def towers_of(network: Network) -> Mapping[str, LazyTensor]:
+    """Return its source's towers. mlx-lm's converter drops them, and keeps the config's claim."""
     others = (name for name, tensor in network.unused.items() if len(tensor.shape) > 1)
-    return claims_vision(network.config) and any("language_model" not in name for name in others)
+    sees = claims_vision(network.config) and any("language_model" not in name for name in others)
+    return network.unused if sees else {}
 
 
 def build_sight(network: Network, listener: Listener) -> Sight:
     """Pair the tensors that the language model does not use with mlx-vlm's towers."""
     config = for_mlx_vlm(network.config)
-    tower = config["vision_config"]
-    if tower.get("model_type") == "pixtral" and tower.get("hidden_act", "silu") != "silu":
-        listener.warn(
-            f"The vision tower has hidden_act = {tower['hidden_act']!r:.40}, and mlx-vlm always "
-            "computes silu there, so it sees somewhat differently from transformers."
-        )
     model, embedding = build_towers(config), embedding_in(network.weights)
+    for key, value in ignored_settings(config, model).items():
+        listener.warn(
+            f"The config has {key} = {value!r:.40}, which mlx-vlm ignores, so it sees "
+            "differently from transformers."
+        )
     copied = None
     if embedding and "lm_head" in model.language_model and f"{HEAD}.weight" not in network.weights:
         model.tie_head(copied := embedding.removesuffix(".weight"))
@@ -114,6 +114,7 @@ def _check_both_load(
 
 class StreamedSight:
     def __init__(self, sight: Sight, sample: Processed) -> None:
+        self.sample = sample
         self.towers = StreamedNetwork(sight.towers, Sample(window_of(sample), sample.inputs))
         self.reader = StreamedNetwork(sight.reader)
 

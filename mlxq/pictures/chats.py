@@ -1,12 +1,11 @@
 """The chats about pictures on which a model is fitted or scored."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 from mlxq.errors import MlxqError
 from mlxq.pictures.opening import open_picture
 from mlxq.pictures.processor import PictureChat, Processed, Processor
-from mlxq.text.records import Chat
+from mlxq.text.user_file import UserText
 
 _LONGEST_SIDE = 768  # pixels: a larger picture is thousands of tokens to some models
 _FEWEST, _MOST = 2, 32
@@ -18,12 +17,15 @@ def drawn(text_file: str) -> Iterator[PictureChat]:
     return drawn_chats(text_file)
 
 
-def users_chats(chats: Sequence[Chat], file: Path) -> Iterator[PictureChat]:
-    """Yield the chats of `file`, in an order of which any start is spread through it."""
+def users_chats(text: UserText) -> Iterator[PictureChat]:
+    """Yield a file's chats, in an order of which any start is spread through it."""
+    chats, file = text.picture_chats, text.path
     for place in sorted(range(len(chats)), key=lambda n: f"{n:032b}"[::-1]):
         chat = chats[place]
         if not all(name for _, name in chat.pictures):
             raise MlxqError(f"{file} has a chat with a picture that it does not name.")
+        if any(chat.messages[owner]["role"] != "user" for owner, _ in chat.pictures):
+            raise MlxqError(f"{file} has a picture in a message that is not the user's.")
         try:
             pictures = [
                 (owner, open_picture(name, file.parent, _LONGEST_SIDE))
@@ -31,7 +33,7 @@ def users_chats(chats: Sequence[Chat], file: Path) -> Iterator[PictureChat]:
             ]
         except MlxqError as error:
             raise MlxqError(f"In {file}: {error}") from error
-        yield PictureChat(chat.messages, pictures)
+        yield PictureChat(chat.messages, pictures, f"a chat in {file}")
 
 
 def process_some(

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from mlxq import limits
 from mlxq.arguments import user_path
 from mlxq.errors import MlxqError, cause_of
@@ -55,9 +57,12 @@ def _in_rgb(picture: "Image") -> "Image":
     """Return it as a viewer shows it. Pillow alone clips 16 bits, and shows what is transparent."""
     from PIL import Image
 
-    if picture.mode.startswith("I;16"):
-        picture = picture.convert("I").point(lambda value: value / 257)
+    if picture.mode.startswith(("I", "F")):
+        white = 1 if picture.mode == "F" else 2**16 - 1
+        values = np.nan_to_num(np.asarray(picture, np.float32))
+        low, high = min(0, values.min()), max(white, values.max())
+        picture = Image.fromarray(np.rint(255 * (values - low) / (high - low)).astype(np.uint8))
     if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        paper = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     return picture.convert("RGB")

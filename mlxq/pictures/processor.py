@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class PictureChat:
     messages: Sequence[Message]  # each with its text alone
     pictures: Sequence[tuple[int, "Image"]]  # the place of a message, and a picture in it
+    name: str = "a picture"  # for a message
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Processor:
             counted = self._backend.tokenizer.encode(answer, add_special_tokens=False)
         except Exception as error:  # templates and processors raise anything
             raise MlxqError(
-                f"The processor of {self._name} failed on a picture ({cause_of(error)})."
+                f"The processor of {self._name} failed on {chat.name} ({cause_of(error)})."
             ) from error
         if self._marks and self._marks.isdisjoint(ids):
             raise MlxqError(f"The chat template of {self._name} leaves the picture out.")

@@ -36,6 +36,16 @@ def model_card(report: Report, origin: Origin, config: Mapping[str, Any]) -> str
     return stamped("\n\n".join(section for section in sections if section))
 
 
+def draft_head_card(origin: Origin) -> str:
+    stated = {"library_name": "mlx", "tags": ["mlx", "mlxq"], "base_model": origin.hub_id}
+    matter = {key: value for key, value in (stated | _inherited(origin.card_data)).items() if value}
+    return stamped(
+        f"---\n{yaml.safe_dump(matter, sort_keys=False)}---\n\n"
+        f"The multi-token prediction head of {_text(origin.name)}, converted by mlxq. It is no "
+        "model by itself: give it to mlx-vlm as `--draft-model`, beside a conversion of that model."
+    )
+
+
 def pipeline_tag(sees: bool) -> str:
     return "image-text-to-text" if sees else "text-generation"
 

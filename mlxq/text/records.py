@@ -1,6 +1,7 @@
 """One record of a JSONL file: a text or a chat, and how a model would see it."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from typing import Any
 
 from mlxq.errors import MlxqError
 from mlxq.text.tokenizer import Tokenizer
+
+_ASK_FOR_CAPTION = "Describe this picture."
+_LLAVA_MARK = re.compile(r"\n?<image>$|<image>\n?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ def parse_record(value: Any, where: str) -> Record:
     raise MlxqError(
         f'{where} must be an object with "text", "messages", or "prompt" and "completion".{found}'
     )
+
+
+def picture_chat(value: Any, where: str) -> Chat | None:
+    """Return a record as a chat about its pictures, if it has any. A text is their caption."""
+    record = parse_record(value, where)
+    if isinstance(record, str):
+        turns = _turns(_ASK_FOR_CAPTION, "user", where) + _turns(record, "assistant", where)
+        record = _chat(turns, None, _given_fields(value))
+    return record if record.pictures else None
 
 
 def is_record(value: Any) -> bool:
@@ -91,6 +104,8 @@ def _chat(
     first = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
     pictures = sorted(pictures + [(first, name) for name in waiting], key=lambda pair: pair[0])
     texts = tuple({**message, "content": _text_of(message.get("content"))} for message in messages)
+    if pictures:  # the model's own template marks where each goes
+        texts = tuple({**m, "content": _LLAVA_MARK.sub("", m["content"])} for m in texts)
     return Chat(texts, tools, tuple((place, _picture_name(name)) for place, name in pictures))
 
 

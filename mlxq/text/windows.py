@@ -8,20 +8,18 @@ from numpy.typing import NDArray
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.text.records import Chat, Record, render
+from mlxq.text.records import Record, render
 from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
 from mlxq.text.tokenizer import Tokenizer
-from mlxq.text.user_file import read_user_file
+from mlxq.text.user_file import CHARACTERS_PER_TOKEN, UserText
 
 Windows = NDArray[np.int32]  # (windows, length)
 
-_WHOLE_CHARACTERS = 2**24  # a plain file is tokenized whole, for scoring, up to this size
-_CHARACTERS_PER_TOKEN = 8  # more than prose and code have
 _SEPARATOR = "\n\n"
 
 
 def calibration_windows(
-    tokenizer: Tokenizer, file: Path | None, tokens: int, length: int, listener: Listener
+    tokenizer: Tokenizer, file: UserText | None, tokens: int, length: int, listener: Listener
 ) -> Windows:
     """About `tokens` tokens of the shipped text or of `file`, in windows of at most `length`."""
     length = max(2, min(length, tokens))
@@ -29,11 +27,11 @@ def calibration_windows(
     if file is None:
         windows = _shipped_windows(tokenizer, CALIBRATION, count, length)
     else:
-        windows = _file_windows(tokenizer, _read(file, count, length), file, count, length)
+        windows = _file_windows(tokenizer, file, count, length)
     if windows.size < count * length:
         more = "Give more with --calibration FILE." if file is None else "More would fit better."
         listener.warn(
-            f"{file or 'The shipped text'} gives only {windows.size:,} of the "
+            f"{_name_of(file)} gives only {windows.size:,} of the "
             f"{count * length:,} tokens wanted for calibration. {more}"
         )
     return windows
@@ -46,7 +44,7 @@ def held_out_windows(tokenizer: Tokenizer, count: int, length: int) -> Windows:
 
 def evaluation_windows(
     tokenizer: Tokenizer,
-    file: Path | None,
+    file: UserText | None,
     count: int,
     length: int,
     listener: Listener | None = None,
@@ -58,30 +56,23 @@ def evaluation_windows(
     if file is None:
         windows = held_out_windows(tokenizer, count, length)
         distinct = windows.size
-    elif isinstance(content := _read(file, count, length), str):
+    elif isinstance(content := file.content, str):
         ids = _encode(tokenizer, content) if content.strip() else []
-        windows = _evenly_spaced(ids, count if len(ids) > length else 1, length, file)
+        windows = _evenly_spaced(ids, count if len(ids) > length else 1, length, file.path)
         distinct = len(ids)
     else:
-        windows = _file_windows(tokenizer, content, file, count, length)
+        windows = _file_windows(tokenizer, file, count, length)
         distinct = windows.size
     if listener is not None and distinct < count * length:
         listener.warn(
-            f"{file or 'The shipped text'} gives only {distinct:,} of the {count * length:,} "
+            f"{_name_of(file)} gives only {distinct:,} of the {count * length:,} "
             "tokens wanted for scoring, so the figures are less sure. Give more with --text FILE."
         )
     return windows
 
 
-def chats_with_pictures(file: Path) -> list[Chat]:
-    records = _read(file, 1, 1)
-    if isinstance(records, str):
-        return []
-    return [record for record in records if isinstance(record, Chat) and record.pictures]
-
-
-def _read(file: Path, count: int, length: int) -> str | list[Record]:
-    return read_user_file(file, _WHOLE_CHARACTERS, count * length * _CHARACTERS_PER_TOKEN)
+def _name_of(file: UserText | None) -> Path | str:
+    return file.path if file else "The shipped text"
 
 
 def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -> Windows:
@@ -94,12 +85,10 @@ def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -
     return _cut(even_mix(kinds, wanted), opening, count, length, "The shipped text")
 
 
-def _file_windows(
-    tokenizer: Tokenizer, content: str | list[Record], file: Path, count: int, length: int
-) -> Windows:
+def _file_windows(tokenizer: Tokenizer, file: UserText, count: int, length: int) -> Windows:
     """One window from each of `count` equal stretches, of which only the start is tokenized."""
     opening = tokenizer.opening_ids[: length - 1]
-    body = length - len(opening)
+    body, content = length - len(opening), file.content
     text = (content if isinstance(content, str) else _joined(content, tokenizer, opening)).strip()
     rows = []
     for index in range(count):
@@ -108,12 +97,12 @@ def _file_windows(
             stretch = stretch[space.start() :]  # not from the middle of a word
         rows.append(opening + _first_tokens(tokenizer, stretch, body))
         if len(rows[-1]) < length:
-            return _cut(_encode(tokenizer, text), opening, count, length, file)
+            return _cut(_encode(tokenizer, text), opening, count, length, file.path)
     return np.array(rows, np.int32)
 
 
 def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
-    size = count * _CHARACTERS_PER_TOKEN
+    size = count * CHARACTERS_PER_TOKEN
     while len(ids := _encode(tokenizer, text[:size])) <= count and size < len(text):
         size *= 4
     return ids[:count]

@@ -73,7 +73,9 @@ def read_payload(folder: Path, listener: Listener) -> Payload:
     strays = sorted(path.name for path in folder.iterdir() if path.name not in sent)
     if strays := [name for name in strays if not name.startswith(".")]:
         listener.note(f"Left out, as no part of the model: {listed(strays)}.")
-    return Payload(files, _card(folder, listener), report.source.hub_id if report else None)
+    has_towers = any(map(is_processor_file, files))  # mlx-lm drops both, and keeps the claim
+    sees = has_towers and claims_vision(read_json_object(folder / CONFIG))
+    return Payload(files, _card(folder, sees, listener), report.source.hub_id if report else None)
 
 
 def _weights(folder: Path) -> dict[str, Path]:
@@ -98,14 +100,13 @@ def _small_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def _card(folder: Path, listener: Listener) -> str:
+def _card(folder: Path, sees: bool, listener: Listener) -> str:
     named = (path for path in sorted(folder.iterdir()) if path.name.lower() == CARD.lower())
     path = next(named, None)
     card = read_text(path).lstrip() if path else ""
     card = re.sub(r"(?m)^---[ \t]+$", "---", card)  # else the front matter is taken for text
     if not card:
         listener.warn(f"{folder} has no card in {CARD}, so the repo gets one with no licence.")
-        sees = claims_vision(read_json_object(folder / CONFIG))
         return stamped(_BARE_CARD.format(pipeline_tag(sees)))
     try:
         RepoCard(card)

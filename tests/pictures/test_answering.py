@@ -125,3 +125,11 @@ def test_upload_download_and_describe(folder_of, circle, cli, hub):  # noqa: F81
         cli("generate", m, "--image", circle, "-p", "Hi", "-m", 8) for m in (folder, "me/eyes")
     )
     assert there.status == 0 and there.out == here.out
+
+
+@pytest.mark.parametrize(
+    ("name", "grey"), [("a.pgm", np.uint16(32896)), ("a.tiff", np.float32(128 / 255))]
+)
+def test_a_deep_grey_picture_keeps_its_shade(name, grey, tmp_path):
+    Image.fromarray(np.full((4, 4), grey)).save(tmp_path / name)
+    assert open_picture(name, tmp_path).getpixel((0, 0)) == (128, 128, 128)

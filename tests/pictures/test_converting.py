@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 
 import mlx.core as mx
 import pytest
@@ -92,13 +93,81 @@ def test_towers_are_kept_without_a_processor(convert, source_of, tmp_path, circl
     assert distance(*(stock_vlm_logits(f, inputs) for f in (folder, folder_of("qwen3_5")))) < 0.05
 
 
-def test_a_processors_code_is_not_run(convert, source_of, tmp_path):
-    source = copy_of(source_of("gemma4"), tmp_path)
-    (source / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    stated = read(source, "processor_config.json") | {"auto_map": {"AutoProcessor": "own.Own"}}
-    write_json(source / "processor_config.json", stated)
+def test_a_processors_code_runs_only_if_it_is_trusted(convert, source_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    monkeypatch.syspath_prepend(tmp_path / "hf")
+    source, mark = copy_of(source_of("gemma4"), tmp_path), tmp_path / "ran"
+    (source / "own.py").write_text(f"open({str(mark)!r}, 'w').close()")
+    own = {"auto_map": {"AutoImageProcessor": "own.Own", "AutoProcessor": "own.Own"}}
+    write_json(source / "processor_config.json", read(source, "processor_config.json") | own)
+    folder, result = convert(source, *QUICK)
+    assert "neither run nor copied" in result.err and read(folder)["picture_quality"]
+    assert not mark.exists() and not (folder / "own.py").exists()
+    folder, _ = convert(source, *QUICK, "--trust-remote-code", name="trusted")
+    assert (folder / "own.py").exists()
+
+
+def test_a_broken_processor_file_costs_only_the_pictures(convert, source_of, tmp_path):
+    source = copy_of(source_of("gemma3"), tmp_path)
+    (source / "preprocessor_config.json").write_text("")
+    folder, result = convert(source, *QUICK)
+    assert "files are left out" in result.err and read(folder)["quality"]
+
+
+def test_a_tower_that_overflows_float16_is_stored_in_bfloat16(convert, source_of, tmp_path, circle):
+    source = copy_of(source_of("gemma3"), tmp_path)
+    stored = tensors(source)
+    louder = {n: t * 1000 for n, t in stored.items() if "vision" in n and ".mlp.fc" in n}
+    mx.eval(stored, louder)
+    mx.save_safetensors(str(source / "model.safetensors"), stored | louder)
+    assert read(convert("gemma3", *QUICK, name="calm")[0])["dtype"] == "float16"
     folder, _ = convert(source, *QUICK)
-    assert read(folder)["picture_quality"] and not (tmp_path / "ran").exists()
+    assert read(folder)["dtype"] == "bfloat16"
+    assert stock_vlm_logits(folder, stock_inputs(folder, circle), in_float32=False).std() > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("mistral3", "projector_hidden_act"),
+        ("mistral3", "vision_config.hidden_act"),
+        ("idefics3", "vision_config.hidden_act"),
+    ],
+)
+def test_a_setting_that_mlx_vlm_ignores_is_told(family, key, convert):
+    _, result = convert(family, "--method", "rtn", "--set", f"{key}=relu")
+    assert f"{key} = 'relu', which mlx-vlm ignores" in result.err
+
+
+def test_ears_without_eyes_are_left_out_aloud(convert, source_of, tmp_path):
+    source = copy_of(source_of("gemma4"), tmp_path)
+    write_json(source / "config.json", read(source, "config.json") | {"vision_config": None})
+    folder, result = convert(source, "--method", "rtn")
+    assert "hears and does not see" in result.err
+    assert "audio_config" not in read(folder, "config.json")
+
+
+def test_inspect_tells_what_the_towers_add(cli, source_of, folder_of):
+    found = json.loads(cli("inspect", source_of("qwen3_5"), "--json").out)
+    assert found["vision_parameters"] == read(folder_of("qwen3_5"))["vision_parameters"]
+    assert "Its towers add about" in cli("inspect", source_of("qwen3_5")).out
+
+
+def test_folders_with_and_without_towers_are_scored_together(convert, cli, source_of, folder_of):
+    folders = convert("idefics3", "--text-only", "--method", "rtn")[0], folder_of("idefics3")
+    scored = cli("eval", *folders, "--source", source_of("idefics3"), "--windows", 1)
+    assert scored.out.count("about pictures") == 1 and "warning" not in scored.err
+
+
+def test_text_and_pictures_come_through_a_pipe(convert, circle):
+    record = {"image": str(circle), "text": "A red circle on white. " * 20}
+    reading, writing = os.pipe()
+    os.write(writing, json.dumps(record).encode())
+    os.close(writing)
+    flags = ("--calibration", f"/dev/fd/{reading}", "--calibration-pictures", 3)
+    folder, result = convert("idefics3", *QUICK, *flags)
+    os.close(reading)
+    assert read(folder)["calibration"]["pictures"] == 1 and "only 1 of the 3" in result.err
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5_moe", "qwen3_vl", "gemma3"])
@@ -185,6 +254,9 @@ def test_the_users_pictures_in_every_spelling(convert, cli, tmp_path, source_of)
     assert first == fitted("url", chat({"type": "image_url", "image_url": {"url": inline}}))
     assert first == fitted("listed", chat({"type": "image", "text": None}, images=["a b.png"]))
     assert first == fitted("beside", chat(None, image=str(picture)))
+    marked = chat(None, image="a b.png")
+    marked["messages"][0]["content"] = "<image>\nWhat is it?"
+    assert first == fitted("llava", marked)
     scoring = ("--source", source_of("idefics3"), "--text", tmp_path / "data" / "url.jsonl")
     assert "On 14 tokens of answers" in cli("eval", tmp_path / "url", *scoring).out
     draw_circle(picture, "blue")

@@ -58,6 +58,17 @@ def test_the_head_is_kept_beside_the_model(family, source_of, tmp_path, cli):
     out.rename(tmp_path / "moved")
     refused = cli(*command)
     assert refused.status == 1 and "out-mtp already holds a model" in refused.err
+    assert "--draft-model" in (ours / "README.md").read_text()
+    headless = cli("convert", source_of(family), "-o", out, "--method", "rtn")
+    assert headless.status == 0 and "out-mtp is an earlier model's" in headless.err
+
+
+def test_force_spares_another_model_in_the_heads_place(source_of, folder_of, tmp_path, cli):
+    source = with_head(copy_of(source_of("qwen3_5"), tmp_path))
+    other = copy_of(folder_of("gemma3"), tmp_path).rename(tmp_path / "out-mtp")
+    refused = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn", "--force")
+    assert refused.status == 1 and "holds another model" in refused.err
+    assert tensors(other).keys() == tensors(folder_of("gemma3")).keys()
 
 
 def test_without_mlx_vlm_the_loss_of_the_head_is_told(source_of, tmp_path, cli, monkeypatch):

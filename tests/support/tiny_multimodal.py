@@ -80,6 +80,11 @@ FAMILIES = {
         {"rope_parameters": MROPE | {"mrope_section": [4, 2, 2]}},
         {"deepstack_visual_indexes": [0]},
     ),
+    "qwen2_5_vl": qwen(
+        "qwen2_5_vl",
+        {"rope_parameters": MROPE | {"mrope_interleaved": False, "mrope_section": [4, 2, 2]}},
+        {"patch_size": 16, "window_size": 64, "fullatt_block_indexes": [1]},
+    ),
     "gemma3": (
         "gemma3", "gemma3_text", WINDOWED | {"query_pre_attn_scalar": 16},
         {
@@ -172,14 +177,15 @@ def stock_inputs(folder, picture, question="What is it?"):
     return inputs
 
 
-def stock_vlm_logits(folder, inputs):
+def stock_vlm_logits(folder, inputs, in_float32=True):
     from mlx_vlm import utils
 
     model = utils.load_model(folder)
-    model.set_dtype(mx.float32)
+    if in_float32:
+        model.set_dtype(mx.float32)
     mx.disable_compile()
     try:
-        return np.array(model(mask=None, **inputs).logits)
+        return np.array(model(mask=None, **inputs).logits.astype(mx.float32))
     finally:
         mx.enable_compile()
 

@@ -22,7 +22,8 @@ def seen(tmp_path, listener, tokenizer):
     def call(content, name="text.jsonl", tokens=4096, by=tokenizer):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return by.decode(calibration_windows(by, path, tokens, 512, listener).ravel().tolist())
+        text = read_user_file(path, tokens)
+        return by.decode(calibration_windows(by, text, tokens, 512, listener).ravel().tolist())
 
     return call
 
@@ -77,7 +78,7 @@ def test_a_short_file_is_used_once_with_a_warning(seen, listener):
 def test_a_large_file_is_thinned_evenly(tmp_path):
     path = tmp_path / "a.txt"
     path.write_text("".join(letter * 2**19 for letter in "abcd"))
-    kept = read_user_file(path, 2**19, 1000)
+    kept = read_user_file(path, 100, 2**19).content
     assert [kept.count(letter) for letter in "abcd"] == [2**17] * 4
 
 
@@ -86,7 +87,7 @@ def test_plain_text_is_scored_in_evenly_spaced_windows_with_no_bos(tmp_path, cha
     path.write_bytes(data)
     starts = np.linspace(0, len(data) - 64, 5).astype(int)
     expected = [list(data[start : start + 64]) for start in starts]
-    assert evaluation_windows(chat_tokenizer, path, 5, 64).tolist() == expected
+    assert evaluation_windows(chat_tokenizer, read_user_file(path, 320), 5, 64).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,17 @@ def test_half_of_an_emoji_in_json_spoils_nothing_else(seen):
     assert seen('{"text": "cut \\ud83d off"}') == "cut  off"
 
 
-def test_a_missing_file_or_a_folder_is_refused(tokenizer, tmp_path, listener):
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "gone.txt"):
         with pytest.raises(MlxqError, match="cannot be read"):
-            calibration_windows(tokenizer, path, 64, 64, listener)
+            read_user_file(path, 64)
+
+
+def test_chats_about_pictures_outlast_the_thinning(tmp_path):
+    inline = [{"image": f"data:,{n}" + "x" * 2**17, "messages": TURNS} for n in range(40)]
+    rows = [{"text": "word " * 200}] * 5001 + inline + [{"Image": "a.png", "text": "A cat."}]
+    (path := tmp_path / "a.jsonl").write_text(jsonl(rows))
+    text = read_user_file(path, 64)
+    assert len(text.content) < 2000 and len(text.picture_chats) == 41
+    caption = text.picture_chats[-1]
+    assert caption.pictures == ((0, "a.png"),) and caption.messages[1]["content"] == "A cat."

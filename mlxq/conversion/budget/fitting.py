@@ -127,7 +127,9 @@ def _weight_limit(floor: Plan, recipe: Recipe, files: Mapping[str, bytes]) -> in
         total = size + others
         unit, name = (10**6, "MB") if total >= 10**8 else (10**3, "kB")
         least = f"--max-size {math.ceil(total / unit)}{name}"
-        least += ", or less with --text-only" if floor.sight else ""
+        if floor.sight:
+            pictures = " or with calibration pictures" if recipe.calibration_pictures == 0 else ""
+            least += f", or less with --text-only{pictures}"
     if size > limit:
         raise MlxqError(f"This model cannot be made so small. The least that it fits is {least}.")
     return limit
