@@ -81,7 +81,7 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     _warn_of_chat_faults(tokenizer, streamed, listener)
     length = network.window_length(_WINDOW_TOKENS)
     windows = None
-    file = recipe.calibration and read_user_file(recipe.calibration, recipe.tokens)
+    file = read_user_file(recipe.calibration, recipe.tokens) if recipe.calibration else None
     if recipe.calibrates:
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
         if recipe.method.feedback and file is not None:

@@ -113,7 +113,7 @@ class LanguageModel(nn.Module):
     """The language model of `towers`, which is called as mlx-lm's models are."""
 
     def __init__(self, towers: Towers) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.language_model = towers.language_model
         self._sanitize = towers.sanitize
         self.eval()
@@ -253,7 +253,7 @@ class DraftSplitter(nn.Module):
     """Takes a model's multi-token prediction tensors to the drafter that mlx-vlm reads."""
 
     def __init__(self, splitter: Any, config: Mapping[str, Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         text = splitter.read_text_config(copy.deepcopy(dict(config)))
         tied = text.get("tie_word_embeddings", splitter.tie_word_embeddings_default)
         vars(self).update(_splitter=splitter, _text=text)
