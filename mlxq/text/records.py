@@ -85,7 +85,7 @@ def _turns(value: Any, role: str, where: str) -> tuple[Mapping[str, Any], ...]:
 def _messages(value: Any, where: str) -> tuple[Mapping[str, Any], ...]:
     if not isinstance(value, list) or not all(map(_is_message, value)):
         raise MlxqError(f'The chat in {where} must be a list of objects with "role" and "content".')
-    return tuple(value)
+    return tuple({**message, "role": message["role"].strip().lower()} for message in value)
 
 
 def _chat(

@@ -130,3 +130,9 @@ def test_chats_about_pictures_outlast_the_thinning(tmp_path):
     assert len(text.content) < 2000 and len(text.picture_chats) == 41
     caption = text.picture_chats[-1]
     assert caption.pictures == ((0, "a.png"),) and caption.messages[1]["content"] == "A cat."
+
+
+def test_a_role_reads_the_same_in_any_letter_case(seen, chat_tokenizer):
+    shouted = [turn | {"role": turn["role"].upper()} for turn in TURNS]
+    found = [seen(jsonl([{"messages": turns}]), by=chat_tokenizer) for turns in (shouted, TURNS)]
+    assert found[0] == found[1]
