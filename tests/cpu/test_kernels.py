@@ -109,6 +109,8 @@ def test_experts(native, bits):
     expected = layer(x, indices)
     assert_close(swapped(layer)(x, indices), expected)
     assert layer.num_experts == 5
+    assert isinstance(layer, TiledLayer)
+    assert layer.input_dims == 64  # read from the stored arrays, which brings the stock layer back
     assert_close(layer(x, indices), expected, 1e-6)
 
 

@@ -26,6 +26,7 @@ REPORT = Report(
     layers=(),
 )
 ORIGIN = Origin("them/tiny", (), "them/tiny", COMMIT)
+CONFIG = {"model_type": "llama"}
 
 
 class Rendered(HTMLParser):
@@ -44,7 +45,7 @@ class Rendered(HTMLParser):
 
 
 def front_matter(report=REPORT, **origin):
-    card = model_card(report, dataclasses.replace(ORIGIN, **origin))
+    card = model_card(report, dataclasses.replace(ORIGIN, **origin), CONFIG)
     return ModelCard(card).data.to_dict()
 
 
@@ -69,16 +70,16 @@ def test_a_local_source_is_no_base_model_and_odd_metadata_is_dropped():
 
 
 def test_the_body_has_the_size_the_quality_the_command_and_how_to_run():
-    text = Rendered(model_card(REPORT, ORIGIN)).text
+    text = Rendered(model_card(REPORT, ORIGIN, CONFIG)).text
     facts = ("4.5 MB", "4.50", "0.0712 ± 0.0020", "87.5%", "2,048", "16,384", "gptq, 4 bits")
     for fact in (*facts, REPORT.command, "mlxq generate", "mlx_lm.generate --model"):
         assert fact in text
     assert "--trust-remote-code" not in text
-    assert "--trust-remote-code" in model_card(REPORT, ORIGIN, model_file="olmo.py")
+    assert "--trust-remote-code" in model_card(REPORT, ORIGIN, CONFIG | {"model_file": "olmo.py"})
 
 
 def test_nothing_is_claimed_that_was_not_done():
-    assert "Not measured" in model_card(dataclasses.replace(REPORT, quality=None), ORIGIN)
+    assert "Not measured" in model_card(dataclasses.replace(REPORT, quality=None), ORIGIN, CONFIG)
     plain = dataclasses.replace(REPORT, bits=None, method=None, quality=None)
     assert "base_model_relation" not in front_matter(plain)
 
@@ -91,7 +92,7 @@ def test_a_name_stays_text(name):
         command = shlex.join(["mlxq", "convert", name])
         calibration = Calibration(file=name, tokens=1)
         report = dataclasses.replace(REPORT, command=command, calibration=calibration)
-        return model_card(report, Origin(name, ()))
+        return model_card(report, Origin(name, ()), CONFIG)
 
     odd, plain = Rendered(card(name)), Rendered(card("plain"))
     assert [tag for tag in odd.tags if tag != "code"] == [t for t in plain.tags if t != "code"]
@@ -111,7 +112,7 @@ def test_no_local_path_is_in_what_convert_writes(cli, source, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_saving_a_card_is_no_edit_but_changing_a_word_is(tmp_path, encoding, newline):
-    path, card = tmp_path / "README.md", model_card(REPORT, ORIGIN)
+    path, card = tmp_path / "README.md", model_card(REPORT, ORIGIN, CONFIG)
     path.write_text(card + "\n", encoding, newline=newline)
     assert edited_card(tmp_path) is None
     for edited in (
