@@ -8,7 +8,17 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.quantize.formats import WeightFormat
+
 ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The MLX format that suits a weight which was already quantized."""
+
+    format: WeightFormat
+    table: "LazyTensor | None"  # its own codes, as `format.table` has them; None if they do not fit
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,8 @@ class LazyTensor:
     stored_as: str | None = None  # the type on disk where MLX lacks it, such as "float8_e4m3fn"
     read_ahead: Callable[[], None] = lambda: None  # has the disk start on it, without waiting
     divisible: bool = True  # whether a part can be read without the rest
+    # Not an argument, so that `replace` drops it: a changed weight is off its grid.
+    packing: Packing | None = field(default=None, init=False)
 
     @classmethod
     def whole(
@@ -47,6 +59,10 @@ class LazyTensor:
     def holding(self, array: mx.array) -> "LazyTensor":
         """Return `array`, which was read from this tensor, as a tensor of its own."""
         return LazyTensor(array.shape, array.dtype, array.__getitem__, self.file)
+
+    def packed_as(self, packing: Packing | None) -> "LazyTensor":
+        object.__setattr__(packed := replace(self), "packing", packing)
+        return packed
 
     def load(self) -> mx.array:
         return self.read(ALL)
@@ -103,8 +119,8 @@ class Checkpoint:
     tensors: Mapping[str, LazyTensor]  # under names that the model class's `sanitize` takes
     files: Mapping[str, bytes]  # tokenizer, chat template, generation config, licence, model file
     origin: Origin
-    # Layers of an MLX source that were packed on disk: their bits and group size, by layer name.
-    quantized: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    # Layers of an MLX source that were packed on disk: their format, by layer name.
+    quantized: Mapping[str, WeightFormat] = field(default_factory=dict)
     draft_tensors: Mapping[str, LazyTensor] = field(default_factory=dict)  # multi-token prediction
     had_towers: bool = False  # which `text_only` has left out
 

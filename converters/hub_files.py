@@ -1,10 +1,15 @@
 """Which files of a Hub repository a source needs. Repositories often hold a model several times."""
 
+import os
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from mlxq.converters.containers.gguf_file import models_among
 from mlxq.converters.containers.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights
 from mlxq.converters.quantized.expand import SETTINGS_FILES
+from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import (
     CARD,
     CONFIG,
@@ -16,6 +21,10 @@ from mlxq.files.mlx_folder import (
 )
 from mlxq.hub.download import Located, locate
 from mlxq.listener import Listener
+from mlxq.wording import listed
+
+# `org/repo:Q8_0`, as llama.cpp takes it, or `org/repo/file.gguf`.
+_PICKED_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+)|/(.+\.(?i:gguf)))", re.ASCII)
 
 
 def locate_source(
@@ -30,6 +39,17 @@ def locate_source(
     `check` is shown the path before any weights are fetched.
     """
     index: list[str] = []
+    picked = _PICKED_GGUF.fullmatch(name)
+    if picked and not os.path.lexists(name.partition("/")[0]):
+        return _locate_gguf(picked[1], picked[2] or picked[3], revision, listener)
+    only_gguf = False
+
+    def config_alone(names: list[str]) -> list[str]:
+        nonlocal only_gguf
+        only_gguf = bool(models_among(names)) and not any(map(could_be_weights, names))
+        if only_gguf:
+            return _gguf_files(name, None, names)
+        return [CONFIG] if CONFIG in names else first(names)
 
     def first(names: list[str]) -> list[str]:
         small = [n for n in names if _is_small_file(n) or (with_code and n.endswith(".py"))]
@@ -38,9 +58,9 @@ def locate_source(
             return [*small, usual]
         return small + [n for n in names if n not in small and _is_of_another_format(n)]
 
-    located = locate(
-        name, revision, listener, lambda names: [CONFIG] if CONFIG in names else first(names)
-    )
+    located = locate(name, revision, listener, config_alone)
+    if only_gguf:
+        return _locate_gguf(name, None, revision, listener)
     check(located.path)
     if located.hub_id is None:
         return located
@@ -52,6 +72,38 @@ def locate_source(
     return locate(
         name, located.revision, listener, lambda names: first(names) + sorted(shards & set(names))
     )
+
+
+def _locate_gguf(
+    repo: str, wanted: str | None, revision: str | None, listener: Listener
+) -> Located:
+    chosen: list[str] = []
+
+    def choose(names: list[str]) -> list[str]:
+        chosen[:] = _gguf_files(repo, wanted, names)
+        return chosen
+
+    located = locate(repo, revision, listener, choose)
+    return replace(located, path=located.path / chosen[0])
+
+
+def _gguf_files(repo: str, wanted: str | None, names: list[str]) -> list[str]:
+    """Return the files of the one GGUF model that a file's name or a type such as Q8_0 picks."""
+    models = models_among(names)
+    ending = re.compile(rf"(.*[-._/])?{re.escape(wanted or '')}", re.IGNORECASE)
+    fitting = [
+        files
+        for model, files in models.items()
+        if wanted is None or wanted in files or ending.fullmatch(model)
+    ]
+    if len(fitting) != 1:
+        firsts = [files[0] for files in fitting or models.values()]
+        problem = "several GGUF models" if fitting else f"no GGUF model called {wanted}"
+        choices = (
+            f" Name one, as {repo}/FILE or {repo}:TYPE: {listed(firsts, 30)}." if firsts else ""
+        )
+        raise MlxqError(f"{repo} holds {problem}.{choices}")
+    return fitting[0] + [name for name in names if name == CARD or is_licence_file(name)]
 
 
 def locate_tokenizer(name: str, with_code: bool, listener: Listener) -> Located:
@@ -71,5 +123,5 @@ def _is_small_file(name: str) -> bool:
 
 
 def _is_of_another_format(name: str) -> bool:
-    described = name.endswith((".json", ".model")) or name == "tokenizer.bin"
+    described = name.endswith((".json", ".model")) or name.startswith("tokenizer.")
     return "/" not in name and (described or could_be_weights(name))

@@ -1,6 +1,6 @@
 """Comparing, cutting and joining tensors that are still on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -8,7 +8,7 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import ALL, LazyTensor
+from mlxq.converters.checkpoint import ALL, LazyTensor, Packing
 from mlxq.converters.pieces import spans
 from mlxq.cpu.arrays import floats, output, view
 
@@ -30,8 +30,22 @@ def shared_spans(first: LazyTensor, second: LazyTensor) -> list[slice]:
     return spans(first if second.divisible else second)
 
 
+def moved(move: Callable[..., LazyTensor], *tensors: LazyTensor) -> LazyTensor:
+    """Return `move(*tensors)`, which moves whole groups of weights and so keeps their packing."""
+    result, packings = move(*tensors), [tensor.packing for tensor in tensors if tensor.packing]
+    if len(packings) < len(tensors) or len({packing.format for packing in packings}) != 1:
+        return result
+    tables = [packing.table for packing in packings if packing.table]
+    table = move(*tables) if len(tables) == len(tensors) else None
+    return result.packed_as(Packing(packings[0].format, table))
+
+
 def concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     """Join `parts`, which are of one type and alike on the other axes."""
+    return moved(lambda *some: _concatenated(some, axis), *parts)
+
+
+def _concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     first, shape = parts[0], list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     starts = [0, *accumulate(part.shape[0] for part in parts)]
@@ -58,23 +72,34 @@ def concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
 
 def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
     """Join `parts`, which are alike, along a new first axis."""
-    return concatenated([part.then(lambda a: a[None], (1, *part.shape)) for part in parts], 0)
+
+    def wrapped(part: LazyTensor) -> LazyTensor:
+        return part.then(lambda array: array[None], (1, *part.shape))
+
+    return concatenated([moved(wrapped, part) for part in parts], 0)
 
 
 def rows_of(tensor: LazyTensor, start: int, stop: int) -> LazyTensor:
     """Return `tensor[start:stop]`."""
 
-    def read(rows: slice) -> mx.array:
-        first, last, _ = rows.indices(stop - start)
-        return tensor.read(slice(start + first, start + last))
+    def cut(whole: LazyTensor) -> LazyTensor:
+        def read(rows: slice) -> mx.array:
+            first, last, _ = rows.indices(stop - start)
+            return whole.read(slice(start + first, start + last))
 
-    return replace(tensor, shape=(stop - start, *tensor.shape[1:]), read=read)
+        return replace(whole, shape=(stop - start, *whole.shape[1:]), read=read)
+
+    return moved(cut, tensor)
 
 
 def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
     """Return `tensor[index]`."""
-    item = rows_of(tensor, index, index + 1).then(lambda a: a.squeeze(0), tensor.shape[1:])
-    return replace(item, stored_as=tensor.stored_as, read_ahead=lambda: None)
+
+    def unwrapped(one: LazyTensor) -> LazyTensor:
+        item = one.then(lambda array: array.squeeze(0), one.shape[1:])
+        return replace(item, stored_as=one.stored_as, read_ahead=lambda: None)
+
+    return moved(unwrapped, rows_of(tensor, index, index + 1))
 
 
 def transposed(tensor: LazyTensor) -> LazyTensor:

@@ -18,10 +18,13 @@ from mlxq.converters.formats import (
     int8_manifest,
     llama2c,
     meta_llama,
+    mistral,
+    nanogpt,
     olmo,
     plain_gpt,
     weight_manifest,
 )
+from mlxq.converters.formats.gguf import reader as gguf
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey
 from mlxq.errors import MlxqError
@@ -46,11 +49,14 @@ class Format(Protocol):
 FORMATS: list[Format] = [
     weight_manifest,
     int8_manifest,
+    mistral,
     meta_llama,
+    nanogpt,
     llama2c,
     olmo,
     plain_gpt,
     huggingface,
+    gguf,
 ]
 
 
@@ -118,8 +124,6 @@ def read_source(source: Source) -> Checkpoint:
                 f"{source.path} is an adapter, not a whole model. "
                 "Name the model that it was trained on, and add --adapter with this folder."
             )
-        if gguf := next(source.folder.glob("*.gguf"), None):
-            raise MlxqError(f"{gguf} is a GGUF file, which mlxq does not read. Use the original.")
         if inner := sorted(file.parent.name for file in source.path.glob("*/config.json")):
             raise MlxqError(
                 f"{source.path} holds no weights itself. Name a folder in it: {listed(inner)}."

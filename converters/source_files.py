@@ -11,13 +11,17 @@ from typing import Any
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, Origin, SourceOptions
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.weight_files import Weights, read_weights
+from mlxq.converters.tokenizers import tekken
 from mlxq.converters.tokenizers.conversion import convert_tokenizer
 from mlxq.files.mlx_folder import (
     CONFIG,
     GENERATION_CONFIG,
+    is_vocabulary_file,
 )
 from mlxq.files.textfiles import read_json_object
 from mlxq.listener import Listener
+
+_SETTINGS = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,13 @@ class Source:
         """The tokenizer of --tokenizer, else the folder's; and the folder's generation config."""
         place = self.tokenizer or self.folder
         files = side_files.tokenizer_files(place) if place.is_dir() else convert_tokenizer(place)
+        if [*filter(is_vocabulary_file, files)] == [tekken.FILE]:
+            converted = convert_tokenizer(place / tekken.FILE)
+            stated, own = (json.loads(each.get(_SETTINGS, "{}")) for each in (files, converted))
+            files |= converted | {_SETTINGS: json.dumps(stated | own, indent=2).encode()}
         if self.options.trust_remote_code and place.is_dir():
-            settings = json.loads(files.get("tokenizer_config.json", "{}"))
-            files |= side_files.code_files(place, settings, place / "tokenizer_config.json")
+            settings = json.loads(files.get(_SETTINGS, "{}"))
+            files |= side_files.code_files(place, settings, place / _SETTINGS)
         if os.path.lexists(path := self.folder / GENERATION_CONFIG):
             files[path.name] = side_files.readable(path)
         return files

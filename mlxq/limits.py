@@ -3,10 +3,13 @@
 TEXT_FILE_BYTES = 256 * 2**20
 JSON_DEPTH = 64
 
-HEADER_BYTES = 100_000_000  # of a safetensors file; the format's own limit
+HEADER_BYTES = 100_000_000  # of a safetensors file, whose own limit it is, or a GGUF file
 TENSOR_COUNT = 1_000_000
 TENSOR_RANK = 8
 AXIS_LENGTH = 2**31 - 1  # MLX counts an axis in 32 bits
+
+GGUF_KEYS = 2**16
+GGUF_VALUES = 2**22  # in all its lists; a token takes up to five
 
 PICKLE_BYTES = 64 * 2**20
 PICKLE_STEPS = 4_000_000  # opcodes read, and values in the result; a tensor takes about 35

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
 
+from mlxq.converters.adapters import fused_experts
 from mlxq.converters.adapters.low_rank import updated
 from mlxq.converters.architectures.heads import embedding_in, head_beside, head_in, settle_head
 from mlxq.converters.architectures.tensor_names import Fitting, is_stored_transposed
@@ -21,12 +22,21 @@ _PART = re.compile(
     r"(.*)\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
 )
 # Parts of a name that differ between PEFT, transformers' versions and its saved files.
-_WRAPPERS = {"base_model", "model", "transformer", "language_model", "gpt_neox", "backbone"}
+_WRAPPERS = {
+    "base_model",
+    "model",
+    "transformer",
+    "language_model",
+    "gpt_neox",
+    "backbone",
+    "text_model",
+    "vision_model",
+}
 _INNER_WRAPPERS = {"base_layer", "modules_to_save", "default", "_orig_mod"}
 # With any of these the model is not base + B @ A.
 _NOT_MERGED = (
     "layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config", "use_qalora",
-    "use_bdlora", "target_parameters", "trainable_token_indices", "lora_bias",
+    "use_bdlora", "trainable_token_indices", "lora_bias",
 )  # fmt: skip
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # they leave the base alone
 _PLAIN_PATTERN = re.compile(r"\^?([\w.\\]|\.\*){1,200}\$?")
@@ -41,8 +51,12 @@ def merge_peft(
     if embedding and not head:  # an update of a tied head or embedding leaves the other alone
         tensors[head_beside(embedding)] = tensors[embedding]
     before = dict(tensors)
-    replaced, updates = _sorted_out(adapter, tensors)
+    others = {
+        name: part for name, part in adapter.items() if not fused_experts.PART.fullmatch(name)
+    }
+    replaced, updates = _sorted_out(others, tensors)
     tensors |= replaced
+    tensors |= _merged_experts(checkpoint, tensors, adapter, settings)
     for name, (module, parts) in updates.items():
         flipped = is_stored_transposed(checkpoint.config, name) and not name.startswith("model.")
         tensors[name] = _merged(module, tensors[name], parts, settings, flipped)
@@ -61,6 +75,32 @@ def merge_peft(
         if head_in(tensors):
             listener.note("The adapter trains the head or the embedding alone, so they are untied.")
     return replace(checkpoint, config=config, tensors=tensors)
+
+
+def _merged_experts(
+    checkpoint: Checkpoint, tensors: Tensors, adapter: Tensors, settings: Fields
+) -> Tensors:
+    names, stated = _by_bare_name(tensors), settings.values.get("target_parameters")
+    targets = [name for name in stated if isinstance(name, str)] if isinstance(stated, list) else []
+    inputs_first = str(checkpoint.config["model_type"]).startswith(("llama4", "qwen3_vl_moe"))
+
+    def find(name: str) -> str | None:
+        return found[0] if len(found := names[_bare(name)]) == 1 else None
+
+    merged = {}
+    for (module, stack), parts in fused_experts.expert_updates(adapter, targets).items():
+        rank, scale = _rank_and_scale(settings, f"{module}.{stack}")
+        merged |= fused_experts.merge_into_experts(
+            module, stack, parts, max(int(rank), 1), scale, tensors, find, inputs_first
+        )
+    return merged
+
+
+def _by_bare_name(tensors: Tensors) -> defaultdict[str, list[str]]:
+    names = defaultdict(list)
+    for name in tensors:
+        names[_bare(name)].append(name)
+    return names
 
 
 def _stays_tied(embedding: str, updates: Container[str], settings: Fields) -> bool:
@@ -90,9 +130,7 @@ def _sorted_out(
     adapter: Tensors, tensors: Tensors
 ) -> tuple[Tensors, dict[str, tuple[str, Tensors]]]:
     """Return the tensors to replace whole, and each update's parts, by the checkpoint's names."""
-    names = defaultdict(list)
-    for name in tensors:
-        names[_bare(name)].append(name)
+    names = _by_bare_name(tensors)
     replaced: Tensors = {}
     updates: dict[str, tuple[str, Tensors]] = {}
     strays = []
@@ -129,17 +167,21 @@ def _merged(
         file = next(iter(parts.values())).file
         raise MlxqError(f"{file} has {listed(parts)} for {module}, but needs {listed(wanted)}.")
     left, right, *lengths = (parts[name] for name in wanted)
-    rank = _for_module(settings, "rank_pattern", module) or settings.count("r", 8)
+    rank, scale = _rank_and_scale(settings, module)
     if right.shape[:1] != (rank,):
         raise MlxqError(
             f"{settings.file} gives {module} a rank of {rank:g}, but its lora_A is "
             f"{list(right.shape)}. The two files are from different runs."
         )
-    alpha = _for_module(settings, "alpha_pattern", module) or settings.number("lora_alpha", 8)
-    scale = alpha / (rank**0.5 if settings.flag("use_rslora", False) else rank)
     if is_embedding or flipped:
         return transposed(updated(module, transposed(weight), left, right, scale, *lengths))
     return updated(module, weight, left, right, scale, *lengths)
+
+
+def _rank_and_scale(settings: Fields, module: str) -> tuple[float, float]:
+    rank = _for_module(settings, "rank_pattern", module) or settings.count("r", 8)
+    alpha = _for_module(settings, "alpha_pattern", module) or settings.number("lora_alpha", 8)
+    return rank, alpha / (rank**0.5 if settings.flag("use_rslora", False) else rank)
 
 
 def _for_module(settings: Fields, key: str, module: str) -> float | None:

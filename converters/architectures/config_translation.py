@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxq import models
-from mlxq.converters.architectures import class_sources
+from mlxq.converters.architectures import class_sources, long_rope
 from mlxq.converters.architectures.class_quirks import (
     CONSENT_KEYS,
     WRAPPED_AS,
@@ -101,7 +101,7 @@ def _translated(
         )
         check_ignored_keys(section, resolved, read, where, listener)
         known = declared | ROPE_KEYS | _FILE_KEYS | CONSENT_KEYS.get(config["model_type"], set())
-        for name in settings:
+        for name in settings.keys() - {long_rope.CHOICE}:
             key = name.removeprefix("text_config.").partition(".")[0]
             if not (key in known or resolved.declares(key)):
                 listener.warn(f"--set {name} changes nothing: this model has no such setting.")

@@ -100,9 +100,12 @@ def check_scaling(
         if kind == "yarn" and each.get("truncate") is False:
             listener.warn(f"{where}: mlx-lm ignores YaRN's truncate=false, a small difference.")
         if kind == "longrope" and each.get("short_factor") != each.get("long_factor"):
+            pairs = zip(each.get("long_factor") or (), each.get("short_factor") or (), strict=False)
+            ratio = max((long / short for long, short in pairs), default=1)
             listener.warn(
                 f"{where}: mlx-lm uses RoPE's long_factor at every length, where transformers "
-                "uses short_factor for short texts. Their results differ somewhat."
+                f"uses short_factor for short texts. There its frequencies are up to {ratio:.3g} "
+                "times too low, and its predictions are not the original's."
             )
 
 

@@ -8,18 +8,21 @@ many tensors or cut from one, can be read a few at a time.
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.converters.checkpoint import ALL, LazyTensor
-from mlxq.converters.lazy_ops import read_all_ahead, stacked
+from mlxq.converters.lazy_ops import moved, read_all_ahead, stacked
 from mlxq.errors import MlxqError
 from mlxq.graph import Lineage, lineage
 
 # Operations that keep the items of the first axis apart, if they keep that axis's length.
 _ROWWISE = {"Slice", "Split", "Transpose", "Contiguous", "AsType", "View", "Flatten", "Squeeze"}
+# Operations that keep each row whole, if they keep the last axis's length.
+_MOVING_ROWS = {"Slice", "Split", "Contiguous", "Reshape", "Squeeze", "ExpandDims", "Concatenate"}
 _STACKING = {"ExpandDims", "Concatenate"}
 _TRIAL_LENGTHS = (3, 7)
 
@@ -46,15 +49,50 @@ class _Sanitizer:
 
     def tensor(self, name: str, found: Lineage[str]) -> LazyTensor:
         parts = {source: self._tensors[source] for source in found.inputs}
-        first = next(iter((parts or self._tensors).values()))
         if parts and not found.operations:
-            return first
+            return next(iter(parts.values()))
         if found.operations == _STACKING and self._is_stack(name, parts):
             return stacked(list(parts.values()))
+        computed = self._computed(name, found, parts)
+        if not (found.operations <= _MOVING_ROWS and self._takes_tables(name, parts)):
+            return computed
 
-        def read(rows: slice) -> mx.array:
-            return self._rerun(name, {source: part.read(rows) for source, part in parts.items()})
+        def move(*inputs: LazyTensor) -> LazyTensor:
+            given = dict(zip(parts, inputs, strict=True))
+            read = partial(self._read, name, given)
+            shape, dtype = (*computed.shape[:-1], inputs[0].shape[-1]), inputs[0].dtype
+            if computed.divisible:
+                return replace(computed, shape=shape, dtype=dtype, read=read)
+            return LazyTensor.whole(shape, dtype, partial(read, ALL), computed.file)
 
+        return moved(move, *parts.values())
+
+    def _takes_tables(self, name: str, parts: Mapping[str, LazyTensor]) -> bool:
+        """Return whether `parts` are packed, and `sanitize` moves their rows at any length."""
+        *rows, columns = self.results[name].shape or (0,)
+        if not parts or any(not p.packing or p.shape[-1] != columns for p in parts.values()):
+            return False
+        tables = {key: p.packing.table for key, p in parts.items() if p.packing and p.packing.table}
+        if not tables:
+            return True
+        try:
+            result = self._rerun(name, {k: _stand_in(t.shape, t.dtype) for k, t in tables.items()})
+        except (MlxqError, KeyError):
+            return False
+        return all(
+            (result.shape, result.dtype) == ((*rows, t.shape[-1]), t.dtype) for t in tables.values()
+        )
+
+    def _read(self, name: str, parts: Mapping[str, LazyTensor], rows: slice) -> mx.array:
+        return self._rerun(name, {source: part.read(rows) for source, part in parts.items()})
+
+    def _computed(
+        self, name: str, found: Lineage[str], parts: Mapping[str, LazyTensor]
+    ) -> LazyTensor:
+        first, read = (
+            next(iter((parts or self._tensors).values())),
+            partial(self._read, name, parts),
+        )
         shape, dtype = self.results[name].shape, self.results[name].dtype
         ahead = partial(read_all_ahead, list(parts.values()))
         if found.operations <= _ROWWISE and self._keeps_first_axis(name, parts):

@@ -17,7 +17,7 @@ _SAVED_NAMES = {
     "mixtral": [(".mlp.", ".block_sparse_moe.")],
     "phimoe": [(".mlp.router.", ".mlp.gate."), (".mlp.", ".block_sparse_moe.")],
     "minimax_m2": [(".mlp.", ".block_sparse_moe.")],
-    "nemotron_h": [("model.", "backbone.")],
+    "nemotron_h": [("model.", "backbone."), (".embedding.", ".embeddings.")],
     "laguna": [(".shared_experts.", ".shared_expert.")],
     "olmo_hybrid": [
         (".attention_layer_norm.", ".input_layernorm."),

@@ -1,12 +1,15 @@
 """Brings tensor names as people save them to those that the MLX class's `sanitize` takes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from mlx.utils import tree_flatten
 
+from mlxq.converters.architectures.litgpt_names import from_litgpt, has_litgpt_names
+from mlxq.converters.architectures.roots import has_misplaced_tower, language_roots, layouts
 from mlxq.converters.architectures.sanitize import sanitized_names
 from mlxq.converters.architectures.saved_names import as_saved
 from mlxq.converters.checkpoint import LazyTensor
@@ -39,6 +42,11 @@ class Fitting:
         wanted, given = self._names(tensors)
         return [name for name in wanted if name not in given]
 
+    def misfit(self, tensors: Mapping[str, LazyTensor]) -> tuple[int, int]:
+        """Return how many parameters are missing, and how many tensors are left over."""
+        wanted, given = self._names(tensors)
+        return len(set(wanted) - given), len(given.difference(wanted))
+
     def takes(self, tensors: Mapping[str, LazyTensor], name: str) -> bool:
         """Whether the tensor `name` becomes one of the model's parameters."""
         others = {key: tensor for key, tensor in tensors.items() if key != name}
@@ -61,20 +69,37 @@ def is_stored_transposed(config: Mapping[str, Any], name: str) -> bool:
 
 def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
     """`tensors` under whichever naming leaves the fewest of the model's parameters missing."""
-    best, fewest = tensors, len(fitting.missing(tensors))
-    if fewest == 0:
+    model_type = str(fitting.config["model_type"])
+    if has_litgpt_names(tensors):
+        tensors = from_litgpt(fitting.config, tensors)
+    if not fitting.missing(tensors) and not has_misplaced_tower(tensors):
         return tensors
-    for prefixed in _prefix_choices(tensors):
-        for choice in (prefixed, as_saved(str(fitting.config["model_type"]), prefixed)):
-            if choice.keys() != tensors.keys() and (count := len(fitting.missing(choice))) < fewest:
-                best, fewest = choice, count
-        if fewest <= 1:  # only the head, perhaps
-            break
-    return best
+
+    def best_of(choices: Iterable[Tensors]) -> tuple[tuple[int, int], Tensors]:
+        best = fitting.misfit(tensors), tensors
+        for prefixed in choices:
+            for choice in (prefixed, as_saved(model_type, prefixed)):
+                if choice.keys() != tensors.keys() and (misfit := fitting.misfit(choice)) < best[0]:
+                    best = misfit, choice
+            if best[0] == (0, 0):
+                break
+        return best
+
+    roots = language_roots(tensors)
+    if len(roots) > 1:
+        whole = [root for root in roots if best_of(layouts(tensors, root))[0][0] <= 1]
+        if len(whole) > 1:
+            raise MlxqError(
+                f"{next(iter(tensors.values())).file} holds two models that fit its config, under "
+                f"{whole[0]!r} and {whole[1]!r}. Save the one that you want by itself."
+            )
+    return best_of(
+        chain([tensors], *(layouts(tensors, root) for root in roots), _prefix_choices(tensors))
+    )[1]
 
 
 def _prefix_choices(tensors: Tensors) -> list[Tensors]:
-    """Give the names as they are, without each wrapper's prefix, and with a body's prefix."""
+    """Give the names without each wrapper's prefix, and with a body's prefix."""
     choices = [tensors]
     for _ in range(_DEEPEST_WRAPPER):
         deepest = max(choices[-1], key=lambda name: name.count("."))
@@ -83,7 +108,7 @@ def _prefix_choices(tensors: Tensors) -> list[Tensors]:
         if len(shorter) < len(tensors):
             break
         choices.append(shorter)
-    return choices + [{body + name: t for name, t in tensors.items()} for body in _BODIES]
+    return choices[1:] + [{body + name: t for name, t in tensors.items()} for body in _BODIES]
 
 
 def draft_tensors_in(config: Mapping[str, Any], tensors: Tensors) -> Tensors:

@@ -57,6 +57,13 @@ def read_weights(path: Path, listener: Listener) -> Weights:
     suffix, unread = weights.files[0].suffix, [f for f in candidates if f not in weights.files]
     if stale := [f.name for f in unread if f.suffix == suffix or not _COPY.fullmatch(f.name)]:
         listener.warn(f"{path}: {chosen.name} gives the model; not read: {listed(stale)}.")
+    if _is_there(path / INDEX) and chosen.name != INDEX and suffix == ".safetensors":
+        read = [file.name for file in weights.files]
+        if others := sorted(set(read_index(path / INDEX).values()).difference(read)):
+            listener.warn(
+                f"{path / INDEX} names {listed(others, 2)}, but {listed(read, 2)} gives the model. "
+                "The index is of another save."
+            )
     return weights
 
 

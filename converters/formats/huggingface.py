@@ -7,6 +7,7 @@ from mlxq import models
 from mlxq.converters.architectures.class_quirks import refuse_known_differences
 from mlxq.converters.architectures.config_translation import mlx_folder_config, translated
 from mlxq.converters.architectures.heads import head_in, says_tied, settle_head
+from mlxq.converters.architectures.long_rope import for_ordinary_lengths
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
 from mlxq.converters.architectures.tensor_names import Fitting, draft_tensors_in, fitted_names
 from mlxq.converters.architectures.tower_config import language_part
@@ -31,6 +32,7 @@ def read(source: Source) -> Checkpoint:
     if not source.config:
         problem = "is empty" if source.config_file.exists() else "is missing"
         raise MlxqError(f"{source.config_file} {problem}. Give a config with --config FILE.")
+    _refuse_partitioned(source)
     config, files = _with_code(source, _without_dropped_keys(source.config))
     files |= source.tokenizer_files()
     if claims_vision(config) and not source.options.text_only:
@@ -63,12 +65,22 @@ def read(source: Source) -> Checkpoint:
     tensors = expand_quantized(source)
     if is_unwrapped:
         config, tensors = language_part(config, tensors, source.config_file)
+    config = for_ordinary_lengths(config, source.config_file, source.listener)
     config = translated(config, source.config_file, source.listener, source.options.settings)
     refuse_known_differences(config, tensors, source.config_file, source.options.settings)
     fitting, drafts = Fitting(config, code), draft_tensors_in(config, tensors)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in drafts}
     settled, tensors = settle_head(fitting, fitted_names(fitting, tensors), listener)
     return Checkpoint("Hugging Face", settled, tensors, files, origin, draft_tensors=drafts)
+
+
+def _refuse_partitioned(source: Source) -> None:
+    for name, tensor in source.tensors.items():
+        if tensor.shape == (0,) and name.endswith(".weight"):
+            raise MlxqError(
+                f"{tensor.file}: {name} is empty, as DeepSpeed's ZeRO stage 3 leaves a weight that "
+                "it has spread over its ranks. Gather them with the run's zero_to_fp32.py."
+            )
 
 
 def _without_dropped_keys(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,13 +44,16 @@ class LlamaSizes:
     vocabulary: int
     context: int
     tied: bool
+    own_head_size: int | None = None  # where the heads do not add up to the width
+    has_mlp: bool = True  # else it has experts, which are not described here
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.own_head_size or self.width // self.heads
 
     def check(self, file: Path) -> None:
-        if self.width % (2 * self.heads) or self.heads % self.kv_heads:
+        uneven = not self.own_head_size and self.width % self.heads
+        if uneven or self.head_size % 2 or self.heads % self.kv_heads:
             raise MlxqError(
                 f"{file}: a width of {self.width} cannot have {self.heads} query "
                 f"and {self.kv_heads} key heads."
@@ -59,10 +62,12 @@ class LlamaSizes:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor under Meta's name, in the order of llama2.c's first format."""
         d, h, kv = self.width, self.hidden, self.kv_heads * self.head_size
-        in_layer = [(d,), (d, d), (kv, d), (kv, d), (d, d), (d,), (h, d), (d, h), (h, d)]
+        q = self.heads * self.head_size
+        in_layer = [(d,), (q, d), (kv, d), (kv, d), (d, q), (d,), (h, d), (d, h), (h, d)]
         shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocabulary, d)}
         for kind, shape in zip(_IN_LAYER, in_layer, strict=True):
-            shapes |= {f"layers.{n}.{kind}.weight": shape for n in range(self.layers)}
+            if self.has_mlp or not kind.startswith("feed_forward"):
+                shapes |= {f"layers.{n}.{kind}.weight": shape for n in range(self.layers)}
         return shapes | {NORM: (d,)} | ({} if self.tied else {OUTPUT: (self.vocabulary, d)})
 
     def config(self, eps: float, theta: float) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """Finds the tokenizer of a format that does not say which file it is, and checks that it fits."""
 
 import json
+import re
 from pathlib import Path
 
 from mlxq.converters.containers import side_files
 from mlxq.converters.source_files import Source
+from mlxq.converters.tokenizers import tekken
 from mlxq.converters.tokenizers.conversion import convert_tokenizer, load_tokenizer_json
 from mlxq.errors import MlxqError
 from mlxq.wording import listed
 
 _USUAL = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
+_SUFFIX = re.compile(r"\.(model(\.v\d+\w*)?|tiktoken|bin)$", re.IGNORECASE)
 _CONFIG = "tokenizer_config.json"
 _PADDING = 256  # rows that an embedding may have beyond its tokenizer
 
@@ -37,18 +40,19 @@ def find_tokenizer(source: Source, vocabulary: int) -> dict[str, bytes]:
         names = listed(other.name for other in rivals)
         raise MlxqError(f"{names} all fit the model. Choose one with --tokenizer PATH.")
     _check_fit(source, path, sizes[path], vocabulary)
-    if not given and (path.name not in _USUAL or path.parent != source.folder):
+    if not given and (path.name not in (*_USUAL, tekken.FILE) or path.parent != source.folder):
         source.listener.note(f"Tokenizer: {path}")
     return found[path]
 
 
 def _candidates(folder: Path) -> list[Path]:
-    if (folder / _USUAL[0]).exists():
-        return [folder / _USUAL[0]]
+    for name in (_USUAL[0], tekken.FILE):
+        if (folder / name).exists():
+            return [folder / name]
     paths = [
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in (".model", ".tiktoken", ".bin")
+        if _SUFFIX.search(path.name)
         and (path.suffix.lower() != ".bin" or path.name.lower().startswith("tok"))
         and not path.name.startswith(".")
     ]

@@ -6,6 +6,7 @@ the outputs, in an order of its own.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -13,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.cpu.arrays import floats, view
+from mlxq.converters.quantized.grids import fitting_format, from_grid, with_grid
+from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.errors import MlxqError
-from mlxq.quantize.packing import unpack
+from mlxq.quantize.packing import Codes, Quantized, unpack
 
 Tensors = dict[str, LazyTensor]
-Codes = NDArray[np.uint8]
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 
@@ -39,41 +40,83 @@ def expand_gptq(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
 
 def _awq_layer(tensors: Tensors, layer: str) -> LazyTensor:
     weight, zeros, scales, bits = _take(tensors, layer)
-    inputs, count = weight.shape[0], zeros.shape[0]
-    if bits != 4 or weight.shape[1] != zeros.shape[1] or inputs % count:
-        raise _misfit(layer, weight)
+    count, outputs = scales.shape
+    if bits != 4 or weight.shape[1] != zeros.shape[1]:
+        raise misfit(layer, weight)
 
-    def codes(tensor: LazyTensor) -> Codes:
-        packed = unpack(_words(tensor), 4)
-        return packed.reshape(len(packed), -1, 8)[..., _AWQ_ORDER].reshape(packed.shape)
+    def codes(tensor: LazyTensor, rows: slice) -> Codes:
+        start, stop, _ = rows.indices(outputs)
+        packed = unpack(words_of(tensor)[:, start // 8 : -(-stop // 8)], 4)
+        ordered = packed.reshape(len(packed), -1, 8)[..., _AWQ_ORDER].reshape(packed.shape)
+        return ordered.T[start % 8 :][: stop - start]
 
-    def parts() -> tuple[Codes, Codes, NDArray[Any]]:
-        return codes(weight), codes(zeros), np.arange(inputs) // (inputs // count)
+    def grid(rows: slice) -> tuple[Floats, Codes]:
+        return floats(scales.load()).T[rows], codes(zeros, rows)
 
-    return _expanded(parts, scales, inputs, "4-bit AWQ")
+    shape = (outputs, weight.shape[0])
+    return integer_layer(layer, shape, 4, count, None, partial(codes, weight), grid, scales, "AWQ")
 
 
 def _gptq_layer(tensors: Tensors, layer: str, settings: Mapping[str, Any]) -> LazyTensor:
     weight, zeros, scales, bits = _take(tensors, layer)
     order, (count, outputs) = tensors.pop(f"{layer}.g_idx", None), scales.shape
-    if bits not in (2, 3, 4, 8) or weight.shape[1] != outputs or weight.shape[0] * 32 % bits:
-        raise _misfit(layer, weight)
-    inputs = weight.shape[0] * 32 // bits
+    inputs = weight.shape[0] * 32 // max(bits, 1)
+    if bits not in (2, 3, 4, 8) or weight.shape != (inputs * bits / 32, outputs):
+        raise misfit(layer, weight)
     if order is None and ((settings.get("desc_act") and count > 1) or inputs % count):
         raise MlxqError(f"{weight.file} lacks {layer}.g_idx, which gives each input's group.")
-    if order and (order.shape != (inputs,) or not mx.issubdtype(order.dtype, mx.integer)):
-        raise _misfit(layer, weight)
+    if inputs % 8 or outputs % 8:
+        raise misfit(layer, weight)
     # The first format stores each zero less one.
     first = str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2"
 
-    def parts() -> tuple[Codes, Codes, NDArray[Any]]:
-        groups = view(order.load()) if order else np.arange(inputs) // (inputs // count)
-        if groups.min() < 0 or groups.max() >= count:
-            raise _misfit(layer, weight)
-        starts = (unpack(_words(zeros), bits) + np.uint8(first)) & np.uint8(2**bits - 1)
-        return unpack(_words(weight).T, bits).T, starts, groups
+    def codes(rows: slice) -> Codes:
+        return unpack(words_of(weight).T[rows], bits)
 
-    return _expanded(parts, scales, inputs, f"{bits}-bit GPTQ")
+    def grid(rows: slice) -> tuple[Floats, Codes]:
+        starts = (unpack(words_of(zeros), bits) + np.uint8(first)) & np.uint8(2**bits - 1)
+        return floats(scales.load()).T[rows], starts.T[rows]
+
+    return integer_layer(layer, (outputs, inputs), bits, count, order, codes, grid, scales, "GPTQ")
+
+
+def integer_layer(
+    layer: str,
+    shape: tuple[int, int],
+    bits: int,
+    group_count: int,
+    order: LazyTensor | None,
+    codes: Callable[[slice], Codes],
+    grid: Callable[[slice], tuple[Floats, Any]],
+    scales: LazyTensor,
+    tool: str,
+) -> LazyTensor:
+    """Return a weight from its rows' `codes`, and their groups' scales and zeros.
+
+    `order` gives each input's group. Unless those come in turn, no MLX format fits.
+    """
+    size, groups = shape[1] // group_count, None
+    if order:
+        if order.shape != shape[1:] or not mx.issubdtype(order.dtype, mx.integer):
+            raise misfit(layer, order)
+        groups = view(order.load())
+        if groups.min() < 0 or groups.max() >= group_count:
+            raise misfit(layer, order)
+        if size and np.array_equal(groups, np.arange(shape[1]) // size):
+            groups = None
+    elif shape[1] % group_count:
+        raise misfit(layer, scales)
+
+    def read(rows: slice) -> Quantized:
+        steps, zeros = grid(rows)
+        with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
+            biases = -steps * zeros
+        if groups is not None:
+            steps, biases = steps[:, groups], biases[:, groups]
+        return Quantized(codes(rows), steps, biases)
+
+    weight = from_grid(shape, scales.dtype, read, scales.file, f"{bits}-bit {tool}")
+    return with_grid(weight, fitting_format(bits, size) if groups is None else None, read)
 
 
 def _layers(tensors: Tensors) -> list[str]:
@@ -93,34 +136,15 @@ def _take(tensors: Tensors, layer: str) -> tuple[LazyTensor, LazyTensor, LazyTen
         and zeros.shape[0] == scales.shape[0]
         and zeros.shape[1] * 32 % scales.shape[1] == 0
     ):
-        raise _misfit(layer, weight)
+        raise misfit(layer, weight)
     return weight, zeros, scales, zeros.shape[1] * 32 // scales.shape[1]
 
 
-def _words(tensor: LazyTensor) -> NDArray[np.uint32]:
+def words_of(tensor: LazyTensor) -> NDArray[np.uint32]:
     return view(tensor.load()).view(np.uint32)
 
 
-def _expanded(
-    parts: Callable[[], tuple[Codes, Codes, NDArray[Any]]],
-    scales: LazyTensor,
-    inputs: int,
-    stored_as: str,
-) -> LazyTensor:
-    """`parts` gives the codes [inputs, outputs], zeros [groups, outputs] and each input's group."""
-
-    def load() -> mx.array:
-        codes, zeros, groups = parts()
-        values = codes.astype(np.float32)
-        values -= zeros[groups]
-        with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
-            values *= floats(scales.load())[groups]
-        return mx.array(values).astype(scales.dtype).T
-
-    return LazyTensor.whole((scales.shape[1], inputs), scales.dtype, load, scales.file, stored_as)
-
-
-def _misfit(layer: str, weight: LazyTensor) -> MlxqError:
+def misfit(layer: str, weight: LazyTensor) -> MlxqError:
     return MlxqError(
         f"{weight.file}: the packed tensors of {layer} do not fit each other, or the method that "
         "the config's quantization_config names."

@@ -7,7 +7,10 @@ import mlx.core as mx
 
 from mlxq.converters.architectures.tensor_names import is_stored_transposed
 from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.lazy_ops import transposed
 from mlxq.converters.quantized.awq_gptq import expand_awq, expand_gptq
+from mlxq.converters.quantized.bitsandbytes import expand_bitsandbytes
+from mlxq.converters.quantized.compressed_tensors import expand_packed
 from mlxq.converters.quantized.scaled_floats import expand_fp8, expand_mxfp4, is_fp8
 from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
@@ -19,6 +22,8 @@ Settings = Mapping[str, Any]
 _METHODS: dict[str, Callable[[Tensors, Settings], Tensors]] = {
     "awq": expand_awq,
     "gptq": expand_gptq,
+    "compressed-tensors": expand_packed,
+    "bitsandbytes": expand_bitsandbytes,
     "fp8": expand_fp8,
     "fbgemm_fp8": expand_fp8,
     "mxfp4": expand_mxfp4,
@@ -41,14 +46,14 @@ def expand_quantized(source: Source) -> Tensors:
         )
     expanded = _METHODS[method](tensors, settings)
     changed = [name for name, tensor in expanded.items() if tensors.get(name) is not tensor]
-    if changed or any(map(is_fp8, tensors.values())):
+    if any(not expanded[name].packing for name in changed) or any(map(is_fp8, tensors.values())):
         source.listener.warn(
             f"{source.path} is already quantized ({method.upper()}). It is expanded first, so the "
             "two losses add up, and the report sees only the second. Float weights are better."
         )
-    for name in changed if method in ("awq", "gptq") else ():
+    for name in changed if method != "fp8" else ():
         if is_stored_transposed(source.config, name):
-            expanded[name] = expanded[name].then(lambda w: w.T, expanded[name].shape[::-1])
+            expanded[name] = transposed(expanded[name])
     return expanded
 
 
@@ -88,6 +93,8 @@ def _method(settings: Settings) -> str:
         if settings.get("transform_config"):
             return f"{method} and rotations"
         kind = settings.get("format")
+        if kind == "pack-quantized":
+            return method
         return "fp8" if kind in ("float-quantized", "naive-quantized") else f"{method} ({kind})"
     if method == "modelopt":
         return "fp8" if settings.get("quant_algo") == "FP8" else method

@@ -5,15 +5,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.checkpoint import LazyTensor, Packing
+from mlxq.converters.quantized.grids import with_grid
+from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
-from mlxq.quantize.formats import GLOBAL_SCALE, PARTS, format_of
+from mlxq.quantize.formats import GLOBAL_SCALE, PARTS, WeightFormat, format_of
+from mlxq.quantize.packing import Quantized
 
 
 def expand_mlx(
     tensors: Mapping[str, LazyTensor], quantization: Any, widths: Mapping[str, int]
-) -> tuple[dict[str, LazyTensor], dict[str, tuple[int, int]]]:
-    """`tensors` with no packed layer left, and the bits and group size that each layer had.
+) -> tuple[dict[str, LazyTensor], dict[str, WeightFormat]]:
+    """`tensors` with no packed layer left, and the format that each layer had.
 
     `widths` has the last axis of each of the model's parameters. As in stock mlx-lm, it settles
     the precision of a layer that the config's `quantization` does not name.
@@ -27,8 +30,9 @@ def expand_mlx(
         parts = {part: expanded.pop(name) for part, name in names.items() if name in tensors}
         width = widths.get(f"{layer}.weight")
         bits, group = _precision(layer, words, parts["scales"], quantization, width)
-        expanded[f"{layer}.weight"] = unpacked(layer, parts, bits, group)
-        precisions[layer] = bits, group
+        expanded[f"{layer}.weight"] = weight = unpacked(layer, parts, bits, group)
+        assert weight.packing is not None
+        precisions[layer] = weight.packing.format
     return expanded, precisions
 
 
@@ -56,10 +60,16 @@ def unpacked(layer: str, parts: Mapping[str, LazyTensor], bits: int, group: int)
     def read(rows: slice) -> mx.array:
         return format_.decode(**{part: tensor.read(rows) for part, tensor in parts.items()})
 
+    def grid(rows: slice) -> Quantized:
+        return format_.unpacked([view(parts[part].read(rows)) for part in wanted])
+
     stored_as = f"{bits}-bit {format_.mode}"
-    return LazyTensor(
+    weight = LazyTensor(
         shape, mx.float32, read, words.file, stored_as, words.read_ahead, words.divisible
     )
+    if GLOBAL_SCALE in parts:
+        return weight.packed_as(Packing(format_, None))
+    return with_grid(weight, format_, grid)
 
 
 def _precision(

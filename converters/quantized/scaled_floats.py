@@ -30,12 +30,18 @@ def is_fp8(tensor: LazyTensor) -> bool:
     return (tensor.stored_as or "").startswith("float8")
 
 
+def without_activation_scales(tensors: Tensors) -> Tensors:
+    return {
+        name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)
+    }
+
+
 def expand_fp8(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
     """Each 8-bit weight times its scale, which may be one number, one a row or one a block.
 
     Despite its name, `weight_scale_inv` is multiplied by too.
     """
-    expanded = {n: t for n, t in tensors.items() if not n.endswith(_ACTIVATION_SCALES)}
+    expanded = without_activation_scales(tensors)
     for name, weight in tensors.items():
         if not is_fp8(weight) or name not in expanded or len(weight.shape) < 2:
             continue
@@ -58,7 +64,9 @@ def expand_mxfp4(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
         words = blocks.rowwise(lambda array: array.view(mx.uint32).flatten(-2), shape, mx.uint32)
         weight = unpacked(layer, {"weight": words, "scales": scales}, 4, 32)
         narrow = cast(weight, mx.bfloat16)  # exact
-        expanded[f"{layer}.weight"] = replace(narrow, stored_as=weight.stored_as)
+        expanded[f"{layer}.weight"] = replace(narrow, stored_as=weight.stored_as).packed_as(
+            weight.packing
+        )
     return expanded
 
 

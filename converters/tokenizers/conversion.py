@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
 
-from mlxq.converters.tokenizers import scored_vocabulary, tiktoken
+from mlxq.converters.tokenizers import scored_vocabulary, tekken, tiktoken
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import decode_text, parse_json, read_bytes
 
@@ -24,16 +24,17 @@ def convert_tokenizer(path: Path) -> dict[str, bytes]:
     """Return transformers' files for a SentencePiece, tiktoken, llama2.c or JSON tokenizer."""
     data = read_bytes(path)
     if scored_vocabulary.is_tokenizer_bin(data):
-        return _files(*scored_vocabulary.from_tokenizer_bin(data, path))
+        return tokenizer_files(*scored_vocabulary.from_tokenizer_bin(data, path))
     if scored_vocabulary.is_sentencepiece(data):
-        return _files(*scored_vocabulary.from_sentencepiece(data, path))
+        return tokenizer_files(*scored_vocabulary.from_sentencepiece(data, path))
     text = decode_text(data, path)
     if re.match(r"\s*[A-Za-z0-9+/]+=* +\d+\s", text):
-        return _files(*tiktoken.from_tiktoken(text, path))
+        return tokenizer_files(*tiktoken.from_tiktoken(text, path))
     if re.match(r"\s*(\{|<|version https|$)", text):  # JSON, or a fault that parse_json names
-        parse_json(text, path)
+        if tekken.is_tekken(value := parse_json(text, path)):
+            return tokenizer_files(*tekken.from_tekken(value, path))
         tokenizer = _parse_tokenizer(text, path)
-        return _files(tokenizer, _usual_roles(tokenizer))
+        return tokenizer_files(tokenizer, _usual_roles(tokenizer))
     raise MlxqError(f"{path} is not a SentencePiece, tiktoken, llama2.c or JSON tokenizer.")
 
 
@@ -42,10 +43,10 @@ def charset_tokenizer(charset: str) -> dict[str, bytes]:
     vocabulary = {character: token for token, character in enumerate(charset)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?" if "?" in charset else None))
     tokenizer.decoder = decoders.Fuse()
-    return _files(tokenizer, {})
+    return tokenizer_files(tokenizer, {})
 
 
-def special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
+def special_ids(files: Mapping[str, bytes], more_ends: Sequence[str] = ()) -> dict[str, Any]:
     """The config's `bos_token_id` and `eos_token_id` (a list), where the tokenizer names them."""
     if not {"tokenizer.json", "tokenizer_config.json"} <= files.keys():
         return {}
@@ -59,7 +60,10 @@ def special_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
         found = [tokenizer.token_to_id(text) for text in valid]
         return sorted({token for token in found if token is not None})
 
-    begin, ends = ids(roles.get("bos_token")), ids(roles.get("eos_token"), *_END_OF_TURN)
+    begin, ends = (
+        ids(roles.get("bos_token")),
+        ids(roles.get("eos_token"), *_END_OF_TURN, *more_ends),
+    )
     return ({"bos_token_id": begin[0]} if begin else {}) | ({"eos_token_id": ends} if ends else {})
 
 
@@ -85,7 +89,7 @@ def _parse_tokenizer(text: str, name: Path | str) -> Tokenizer:
         raise MlxqError(f"{name} is not a valid tokenizer: {error}.") from error
 
 
-def _files(tokenizer: Tokenizer, roles: Mapping[str, str]) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, roles: Mapping[str, str]) -> dict[str, bytes]:
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,

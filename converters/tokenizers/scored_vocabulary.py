@@ -9,20 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
+from mlxq.converters.tokenizers.byte_level import begin_with
 from mlxq.converters.tokenizers.merges import MAX_PIECES, merges_by_rank
 from mlxq.errors import MlxqError
 
 SPACE = "▁"
 BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 PIECE_HEADER = struct.Struct("<fI")  # tokenizer.bin: score, length
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # SentencePiece's kinds
+NORMAL, _UNKNOWN, _CONTROL, USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # SentencePiece's kinds
+ADDED = (_UNKNOWN, _CONTROL, USER_DEFINED)  # matched as they are, before any merging
 _UNIGRAM, _BPE = 1, 2
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     text: str
     score: float
     kind: int
@@ -49,7 +51,7 @@ def from_tokenizer_bin(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
     repeated, count = Counter(piece.text for piece in pieces).most_common(1)[0]
     if count > 1:
         raise MlxqError(f"{path} is damaged: the piece {repeated!r} is there {count} times.")
-    return _assemble(_bpe(pieces, path), pieces, [], dummy_prefix=True, begin=1, end=2)
+    return _with_ends(assemble(bpe(pieces, path), pieces, [], dummy_prefix=True), pieces, 1, 2)
 
 
 def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, str]]:
@@ -63,7 +65,7 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
         processor = SentencePieceProcessor(model_proto=data)
     except (DecodeError, RuntimeError, ValueError) as error:
         raise damaged from error
-    pieces = [_Piece(piece.piece, piece.score, piece.type) for piece in proto.pieces]
+    pieces = [Piece(piece.piece, piece.score, piece.type) for piece in proto.pieces]
     sound = all(isinstance(piece.text, str) and math.isfinite(piece.score) for piece in pieces)
     unknown = [token for token, piece in enumerate(pieces) if piece.kind == _UNKNOWN]
     has_its_end = proto.HasField("normalizer_spec")  # the specs follow the pieces
@@ -73,7 +75,7 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
     if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
         raise MlxqError(f"{path}: only BPE and unigram models with leading spaces are supported.")
     model = (
-        _bpe(pieces, path)
+        bpe(pieces, path)
         if trainer.model_type == _BPE
         else models.Unigram(
             [(piece.text, piece.score) for piece in pieces],
@@ -89,12 +91,11 @@ def from_sentencepiece(data: bytes, path: Path) -> tuple[Tokenizer, dict[str, st
             raise damaged from error
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    return _assemble(
-        model, pieces, steps, spec.add_dummy_prefix, processor.bos_id(), processor.eos_id()
-    )
+    tokenizer = assemble(model, pieces, steps, spec.add_dummy_prefix)
+    return _with_ends(tokenizer, pieces, processor.bos_id(), processor.eos_id())
 
 
-def _read_bin_pieces(data: bytes, path: Path) -> Iterator[_Piece]:
+def _read_bin_pieces(data: bytes, path: Path) -> Iterator[Piece]:
     at = 4
     for token in range(MAX_PIECES + 1):
         if at == len(data):
@@ -111,28 +112,28 @@ def _read_bin_pieces(data: bytes, path: Path) -> Iterator[_Piece]:
         if not text or not math.isfinite(score):
             raise MlxqError(f"{path} is damaged at piece {token}. Download it again.")
         if token < 3:
-            yield _Piece(text.strip("\n") or text, score, _CONTROL if token else _UNKNOWN)
+            yield Piece(text.strip("\n") or text, score, _CONTROL if token else _UNKNOWN)
         else:
-            kind = _BYTE if BYTE_PIECE.fullmatch(text) else _NORMAL
-            yield _Piece(text.replace(" ", SPACE), score, kind)
+            kind = _BYTE if BYTE_PIECE.fullmatch(text) else NORMAL
+            yield Piece(text.replace(" ", SPACE), score, kind)
     raise MlxqError(f"{path} is over the limit of {MAX_PIECES:,} pieces.")
 
 
-def _bpe(pieces: Sequence[_Piece], path: Path) -> models.BPE:
-    ranks = {piece.text: -piece.score for piece in pieces if piece.kind == _NORMAL}
+def bpe(pieces: Sequence[Piece], path: Path) -> models.BPE:
+    ranks = {piece.text: -piece.score for piece in pieces if piece.kind == NORMAL}
     return models.BPE(
         {piece.text: token for token, piece in enumerate(pieces)},
         merges_by_rank(ranks, path),
-        unk_token=next(piece.text for piece in pieces if piece.kind == _UNKNOWN),
+        unk_token=next((piece.text for piece in pieces if piece.kind == _UNKNOWN), None),
         fuse_unk=True,
         byte_fallback=any(piece.kind == _BYTE for piece in pieces),
     )
 
 
-def _assemble(
-    model: Any, pieces: Sequence[_Piece], steps: list[Any], dummy_prefix: bool, begin: int, end: int
-) -> tuple[Tokenizer, dict[str, str]]:
-    """`steps` normalize the text first. `begin` and `end` are token ids, or -1."""
+def assemble(
+    model: Any, pieces: Sequence[Piece], steps: list[Any], dummy_prefix: bool
+) -> Tokenizer:
+    """`steps` normalize the text first."""
     tokenizer = Tokenizer(model)
     prefix = [normalizers.Prepend(SPACE)] if dummy_prefix else []
     tokenizer.normalizer = normalizers.Sequence([*steps, *prefix, normalizers.Replace(" ", SPACE)])
@@ -143,16 +144,19 @@ def _assemble(
     )
     tokenizer.add_tokens(
         [
-            AddedToken(piece.text, special=piece.kind != _USER_DEFINED, normalized=False)
+            AddedToken(piece.text, special=piece.kind != USER_DEFINED, normalized=False)
             for piece in pieces
-            if piece.kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if piece.kind in ADDED
         ]
     )
+    return tokenizer
+
+
+def _with_ends(
+    tokenizer: Tokenizer, pieces: Sequence[Piece], begin: int, end: int
+) -> tuple[Tokenizer, dict[str, str]]:
+    """`begin` and `end` are token ids, or -1."""
     if begin >= 0:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single="begin $A",
-            pair="begin $A begin $B",
-            special_tokens=[{"id": "begin", "ids": [begin], "tokens": [pieces[begin].text]}],
-        )
+        begin_with(tokenizer, begin)
     roles = {"bos_token": begin, "eos_token": end}
     return tokenizer, {role: pieces[token].text for role, token in roles.items() if token >= 0}

@@ -3,15 +3,17 @@
 import base64
 from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer
 
+from mlxq.converters.tokenizers.byte_level import (
+    BYTE_CHARACTERS,
+    begin_with,
+    byte_level_tokenizer,
+    plain_words,
+)
 from mlxq.converters.tokenizers.merges import merges_by_rank
 from mlxq.errors import MlxqError
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _SPECIAL_COUNT = 256
 _NAMED_SPECIALS = {
     0: "<|begin_of_text|>",
@@ -24,31 +26,16 @@ _NAMED_SPECIALS = {
     10: "<|python_tag|>",
 }
 
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
-# The character that stands for each byte in a byte-level vocabulary.
-BYTE_CHARACTERS = [chr(b if b in _VISIBLE else 256 + _INVISIBLE.index(b)) for b in range(256)]
-
 
 def from_tiktoken(text: str, path: Path) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and its special tokens by role."""
     ranks = _read_ranks(text, path)
-    tokenizer = Tokenizer(models.BPE(ranks, merges_by_rank(ranks, path), ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_level_tokenizer(ranks, merges_by_rank(ranks, path), [plain_words(3)], True)
     reserved = (f"<|reserved_special_token_{n}|>" for n in range(_SPECIAL_COUNT))
     specials = [_NAMED_SPECIALS.get(n) or next(reserved) for n in range(_SPECIAL_COUNT)]
     tokenizer.add_special_tokens(specials)
-    begin, end = specials[:2]
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{begin} $A", pair=f"{begin} $A {begin} $B", special_tokens=[(begin, len(ranks))]
-    )
-    return tokenizer, {"bos_token": begin, "eos_token": end}
+    begin_with(tokenizer, len(ranks))
+    return tokenizer, {"bos_token": specials[0], "eos_token": specials[1]}
 
 
 def _read_ranks(text: str, path: Path) -> dict[str, int]:

@@ -26,10 +26,17 @@ def command(
         Option("-o", "--output", "--mlx-path", help="The folder to write. [default: NAME-4bit]"),
     ] = None,
     bits: Annotated[
-        int | None, Option("--bits", "--q-bits", help="2, 3, 4, 5, 6 or 8. [default: 4]")
+        int | None,
+        Option(
+            "--bits", "--q-bits", help="2, 3, 4, 5, 6 or 8. [default: 4, or a quantized source's]"
+        ),
     ] = None,
     group_size: Annotated[
         int | None, Option("--group-size", "--q-group-size", help="32, 64 or 128. [default: 64]")
+    ] = None,
+    mode: Annotated[
+        str | None,
+        Option("--mode", "--q-mode", help="affine, mxfp4, nvfp4 or mxfp8. [default: affine]"),
     ] = None,
     method: Annotated[
         str, Option(help="imatrix; gptq, slower and better; or rtn, mlx-lm's plain rounding.")
@@ -96,8 +103,9 @@ def command(
         layers[glob] = _bits(glob, value)
     recipe = Recipe(
         quantize=not no_quantize,
-        bits=Recipe.bits if bits is None else bits,
-        group_size=Recipe.group_size if group_size is None else group_size,
+        bits=bits,
+        group_size=group_size,
+        mode=mode and mode.lower(),
         method=method_named(method.lower()),
         bpw=bpw,
         max_size=None if max_size is None else parse_size(max_size),

@@ -1,12 +1,14 @@
 """What `mlxq convert --dry-run` prints."""
 
 from collections import Counter
+from dataclasses import astuple
 
 from mlxq.cli.console import printable
 from mlxq.cli.summary import print_facts, towers_fact
 from mlxq.conversion.draft_head import draft_output
 from mlxq.conversion.job import Job
 from mlxq.layer_names import in_any_block
+from mlxq.quantize.formats import AFFINE
 from mlxq.sizes import format_size
 from mlxq.tables import aligned
 
@@ -27,20 +29,22 @@ def print_plan(job: Job) -> None:
     ]
     if plan.sight:
         facts.insert(3, towers_fact(plan.sight.parameters, plan.vision_bytes))
+    if plan.carried:
+        facts.append(("Carried", f"the source's codes in {len(plan.carried):,} layers"))
     if job.draft_head:
         facts.append(("Drafter", f"{draft_output(job.output)}, {format_size(job.draft_head.size)}"))
     print_facts(f"Would write {job.output}", facts)
-    kinds: dict[str, Counter[tuple[int, int]]] = {}
+    kinds: dict[str, Counter[tuple[int, int, str]]] = {}
     for name, precision in plan.precisions.items():
         counts = kinds.setdefault(in_any_block(name), Counter())
-        counts[(precision.bits, precision.group_size) if precision else (0, 0)] += 1
+        counts[astuple(precision) if precision else (0, 0, AFFINE)] += 1
     print("Layers, as bits/group")
     for line in aligned([[kind, _shares(counts)] for kind, counts in kinds.items()], labels=2):
         print(printable(f"  {line}"))
 
 
-def _shares(counts: Counter[tuple[int, int]]) -> str:
+def _shares(counts: Counter[tuple[int, int, str]]) -> str:
     return ", ".join(
-        f"{count} at {bits}/{group}" if bits else f"{count} float"
-        for (bits, group), count in sorted(counts.items())
+        f"{count} at {f'{bits}/{group}' if mode == AFFINE else mode}" if bits else f"{count} float"
+        for (bits, group, mode), count in sorted(counts.items())
     )

@@ -31,7 +31,7 @@ from mlxq.network.build import build_network
 from mlxq.network.sight import build_sight
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.record import Calibration, LayerRecord, Report, SourceRecord, write_report
+from mlxq.report.record import CARRIED, Calibration, LayerRecord, Report, SourceRecord, write_report
 from mlxq.report.verdict import DAMAGED_KL, damage_warning
 from mlxq.text.windows import held_out_windows
 
@@ -125,7 +125,7 @@ def _journal_key(job: Job, sources: list[Path]) -> str:
     files = [f for f in (*sources, *(adapter.glob("*") if adapter else ())) if f.is_file()]
     stamps = [(file.name, file.stat().st_mtime_ns) for file in files]
     content = sampled_digest([*files, *filter(Path.is_file, beside)])
-    facts = (job.fingerprint, job.request.command(origin), stamps, content)
+    facts = (job.fingerprint, job.command, stamps, content)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -141,15 +141,16 @@ def _write_side_files(job: Job, folder: Path) -> None:
 def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
     plan, recipe, origin = job.plan, job.request.recipe, job.checkpoint.origin
     calibration = None
-    if job.windows is not None:
+    is_carried = all(layer.method in (None, CARRIED) for layer in layers)
+    if job.windows is not None and not is_carried:
         file = recipe.calibration.name if recipe.calibration else None
         pictures = len(job.seeing.chats) if job.seeing else 0
         calibration = Calibration(file=file, tokens=job.windows.size, pictures=pictures)
     usual = plan.usual
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
-        command=job.request.command(origin),
-        method=recipe.method.name if usual else None,
+        command=job.command,
+        method=(CARRIED if is_carried else recipe.method.name) if usual else None,
         bits=usual.bits if usual else None,
         group_size=usual.group_size if usual else None,
         dtype=plan.storage,

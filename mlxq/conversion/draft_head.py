@@ -80,7 +80,9 @@ def plan_draft_head(
     recipe = Recipe(quantize=False)
     if usual:
         routers = {name: None for name in layers if not splitter.quantizes(name)}
-        recipe = Recipe(bits=usual.bits, group_size=usual.group_size, layers=routers)
+        recipe = Recipe(
+            bits=usual.bits, group_size=usual.group_size, mode=usual.mode, layers=routers
+        )
     return replace(plan_layers(network, layers, recipe, Quiet()), storage=model.storage)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.conversion.budget.fitting import fit_budget
+from mlxq.conversion.carrying import kept_packings, other_format
 from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
 from mlxq.conversion.float_type import choose_storage
 from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
@@ -20,6 +21,7 @@ from mlxq.files.staging import check_output
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
+from mlxq.network.layers import quantizable_layers
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.report.card import edited_card
 from mlxq.text.portable import portable_files
@@ -28,6 +30,7 @@ from mlxq.text.user_file import read_user_file
 from mlxq.text.validation import with_unseen_validation
 from mlxq.text.windows import Windows, calibration_windows
 from mlxq.version import __version__
+from mlxq.wording import listed
 
 _WINDOW_TOKENS = 256
 _RANGE_TOKENS = 512  # enough to see how large a model's values get
@@ -46,10 +49,8 @@ class Job:
     memory: int  # the bytes that it is expected to need
     seeing: Seeing | None  # if the folder is to hold towers
     draft_head: Plan | None
-
-    @property
-    def output(self) -> Path:
-        return self.request.output_for(self.checkpoint.origin)
+    output: Path
+    command: str
 
     @property
     def fingerprint(self) -> str:
@@ -66,22 +67,20 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     recipe = request.recipe
     checkpoint = open_checkpoint(request.source, request.options, listener)
     origin = checkpoint.origin
-    output = request.output_for(origin)
+    network = build_network(checkpoint, listener)
+    kept = kept_packings(checkpoint, network, quantizable_layers(network.model), recipe)
+    output = request.output_for(origin, other_format(kept, network.weights, recipe))
     if writes:
         check_output(output, force=request.force, sources=request.inputs(origin))
-    if checkpoint.quantized:
-        listener.warn(
-            f"{request.source} is already quantized, so its loss is kept and is not in the report. "
-            "Convert the original if you can."
-        )
-    network = build_network(checkpoint, listener)
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
     streamed = StreamedNetwork(network)
     _warn_of_chat_faults(tokenizer, streamed, listener)
     length = network.window_length(_WINDOW_TOKENS)
     windows = None
-    file = read_user_file(recipe.calibration, recipe.tokens) if recipe.calibration else None
+    file = (
+        read_user_file(recipe.calibration, recipe.tokens, listener) if recipe.calibration else None
+    )
     if recipe.calibrates:
         windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
         if recipe.method.feedback and file is not None:
@@ -99,22 +98,42 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
         return _some(windows, _RANGE_TOKENS)
 
     float_only = streamed.wiring.float_only
-    plan = plan_layers(network, streamed.layers, recipe, listener, float_only, seeing)
+    plan = plan_layers(network, streamed.layers, recipe, listener, float_only, seeing, kept)
+    _warn_of_second_loss(request, checkpoint, plan, listener)
     storage = choose_storage(
         streamed, seeing.streamed if seeing else None, plan.weights, recipe.dtype, sample, listener
     )
     plan = replace(plan, storage=storage)
     if recipe.has_budget and windows is not None:
-        kept = {**checkpoint.files, CARD: edited_card(output) or b""}
+        small_files = {**checkpoint.files, CARD: edited_card(output) or b""}
         probed = _some(windows, _PROBE_TOKENS)
-        plan = fit_budget(plan, recipe, kept, streamed, probed, seeing, listener)
+        plan = fit_budget(plan, recipe, small_files, streamed, probed, seeing, listener)
         memory = max(memory, peak_bytes_so_far())
     draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
     if writes:
         check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
     return Job(
-        request, checkpoint, streamed, tokenizer, windows, length, plan, memory, seeing, draft_head
-    )
+        request, checkpoint, streamed, tokenizer, windows, length, plan, memory, seeing, draft_head,
+        output, request.command(origin, keeps_formats=bool(kept)),
+    )  # fmt: skip
+
+
+def _warn_of_second_loss(
+    request: Request, checkpoint: Checkpoint, plan: Plan, listener: Listener
+) -> None:
+    if checkpoint.quantized:
+        listener.warn(
+            f"{request.source} is already quantized, so its loss is kept and is not in the report. "
+            "Convert the original if you can."
+        )
+        return
+    packed = (name for name in plan.precisions if plan.weights[f"{name}.weight"].packing)
+    if again := [name for name in packed if plan.precisions[name] and name not in plan.carried]:
+        listener.warn(
+            f"{request.source} is already quantized, and {len(again):,} of its layers are expanded "
+            f"and rounded again: {listed(again, 2)}. The two losses add up, and the report sees "
+            "only the second."
+        )
 
 
 def _warn_of_chat_faults(

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,12 +19,10 @@ from mlxq.converters.lazy_ops import cast
 from mlxq.converters.pieces import spans
 from mlxq.converters.quantized.mlx_packed import unpacked
 from mlxq.cpu.arrays import Floats, view
-from mlxq.cpu.backend import dequantize
 from mlxq.files.shards import ShardWriter
 from mlxq.files.staging import journal_of, write_atomically
-from mlxq.quantize.formats import PARTS, WeightFormat
+from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.methods import IMATRIX
-from mlxq.quantize.packing import Words
 from mlxq.ranks import Ranks
 from mlxq.report.layer_stats import LayerMeter, measure_layer
 from mlxq.report.record import POOLED, LayerRecord
@@ -38,9 +36,7 @@ class Piece:
     """The next rows of a layer, as they were and as they are stored."""
 
     weight: Floats
-    words: Words
-    scales: NDArray[Any]  # as `view` gives the stored type
-    biases: NDArray[Any]
+    parts: Sequence[NDArray[Any]]  # as `view` gives them
 
 
 class LayerWriter:
@@ -70,7 +66,7 @@ class LayerWriter:
         write_atomically(self._journal, journal)
         for line in (ranks.all_gather(journal)[0] if ranks else journal).splitlines():
             _, record = msgspec.json.decode(line, type=_Entry)
-            for name in _part_names(record.name):
+            for name in self.part_names(record.name):
                 for values in self._pieces(name) if ranks else ():
                     assert ranks is not None
                     data = ranks.all_gather(b"" if ranks.rank else values.tobytes())[0]
@@ -84,6 +80,10 @@ class LayerWriter:
     @property
     def is_complete(self) -> bool:
         return not any(map(self.is_due, self._plan.precisions))
+
+    def part_names(self, layer: str) -> list[str]:
+        precision = self._plan.precisions[layer]
+        return [f"{layer}.{part}" for part in (precision.parts if precision else ())]
 
     def open(self, name: str) -> "OpenLayer":
         precision = self._plan.precisions[name]
@@ -108,7 +108,7 @@ class LayerWriter:
         """Return the values of a quantized layer that is already written."""
         precision = self._plan.precisions[name]
         assert precision is not None
-        parts = {part: self._on_disk(f"{name}.{part}") for part in PARTS}
+        parts = {part: self._on_disk(f"{name}.{part}") for part in precision.parts}
         return unpacked(name, parts, precision.bits, precision.group_size)
 
     def finish(self) -> dict[str, LayerRecord]:
@@ -122,9 +122,7 @@ class LayerWriter:
                 self.shards.write(name, view(cast(source, spec.dtype).read(span)))
             if layer in self._plan.precisions:
                 stored = None if spec.dtype == source.dtype else self._on_disk(name)
-                records[layer] = measure_layer(
-                    layer, source, stored, bits=None, group_size=None, stored_bytes=spec.nbytes
-                )
+                records[layer] = measure_layer(layer, source, stored, None, spec.nbytes)
         for name, original in self._plan.copies.items():
             for values in self._pieces(original):
                 self.shards.write(name, values)
@@ -150,8 +148,8 @@ class LayerWriter:
             return False
         if not self._plan.precisions.get(record.name):
             return False
-        found = [0] * len(PARTS)
-        for place, name in enumerate(_part_names(record.name)):
+        found = [0] * len(names := self.part_names(record.name))
+        for place, name in enumerate(names):
             for values in self._pieces(name):
                 found[place] = zlib.crc32(values.data, found[place])
         return found == checksums
@@ -167,14 +165,14 @@ class OpenLayer:
         self.methods: Counter[str] = Counter()  # how many of its matrices got each
         self.output_squares = np.zeros(2)  # of the output's error, and of the output
         self._writer, self._meter = writer, LayerMeter(name, source)
-        self._checksums, self._bytes = [0] * len(PARTS), 0
+        self._checksums, self._bytes = [0] * len(precision.parts), 0
 
     def add(self, piece: Piece) -> None:
         def store() -> None:
-            parts = [np.ascontiguousarray(a) for a in (piece.words, piece.scales, piece.biases)]
-            dense = dequantize(piece.words, piece.scales, piece.biases, self.precision.bits)
-            self._meter.add(piece.weight, dense)
-            for place, (name, part) in enumerate(zip(_part_names(self.name), parts, strict=True)):
+            parts = [np.ascontiguousarray(part) for part in piece.parts]
+            self._meter.add(piece.weight, self.precision.dense(parts))
+            names = self._writer.part_names(self.name)
+            for place, (name, part) in enumerate(zip(names, parts, strict=True)):
                 self._writer.shards.write(name, part)
                 self._checksums[place] = zlib.crc32(part.data, self._checksums[place])
                 self._bytes += part.nbytes
@@ -183,8 +181,7 @@ class OpenLayer:
 
     def close(self) -> None:
         self._writer.wait()
-        bits, group_size = self.precision.bits, self.precision.group_size
-        record = self._meter.record(bits=bits, group_size=group_size, stored_bytes=self._bytes)
+        record = self._meter.record(self.precision, self._bytes)
         (error, norm), usual = self.output_squares.tolist(), Counter(self.methods)
         usual[IMATRIX.name] += usual.pop(POOLED, 0)
         record = replace(
@@ -194,7 +191,3 @@ class OpenLayer:
             output_error=(error / norm) ** 0.5 if norm else None,
         )
         self._writer.note_finished(record, self._checksums)
-
-
-def _part_names(layer: str) -> list[str]:
-    return [f"{layer}.{part}" for part in PARTS]

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.conversion.carrying import other_format
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.seeing import Seeing
 from mlxq.converters.architectures.tower_config import without_towers
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.converters.checkpoint import LazyTensor, Packing
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import TensorSpec, shard_bytes
@@ -27,8 +28,7 @@ from mlxq.network.build import Network
 from mlxq.network.layers import Layer
 from mlxq.network.sight import Sight
 from mlxq.network.unpadding import parameter_count
-from mlxq.quantize.formats import PARTS, WeightFormat
-from mlxq.quantize.packing import group_size_for
+from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.storage import Storage
 from mlxq.wording import listed
 
@@ -44,6 +44,7 @@ class Plan:
     storage: Storage = "float16"
     losses: Mapping[str, float] = field(default_factory=dict)  # as a budget foresaw them
     sight: Sight | None = None
+    carried: Mapping[str, LazyTensor] = field(default_factory=dict)  # tables of the source's codes
 
     @cached_property
     def weights(self) -> dict[str, LazyTensor]:
@@ -58,7 +59,8 @@ class Plan:
         """The tensors that are another's bytes again, with the name of that one."""
         if not (self.sight and (table := self.sight.copied_to_head)):
             return {}
-        parts = PARTS if self.precisions[table] else ("weight",)
+        precision = self.precisions[table]
+        parts = precision.parts if precision else ("weight",)
         return {f"{HEAD}.{part}": f"{table}.{part}" for part in parts}
 
     @property
@@ -118,7 +120,9 @@ class Plan:
             if self.sight and self.sight.copied_to_head:
                 precisions[HEAD] = precisions[self.sight.copied_to_head]
             exceptions = {
-                spelling: {"group_size": precision.group_size, "bits": precision.bits}
+                spelling: precision.settings
+                if {precision.mode, usual.mode} != {AFFINE}
+                else {"group_size": precision.group_size, "bits": precision.bits}
                 for name, precision in precisions.items()
                 if precision and precision != usual
                 for spelling in (name, name.removeprefix(LANGUAGE))  # as mlx-swift-lm looks it up
@@ -138,11 +142,18 @@ def plan_layers(
     listener: Listener,
     float_only: frozenset[str] = frozenset(),
     seeing: Seeing | None = None,
+    kept: Mapping[str, Packing] | None = None,
 ) -> Plan:
+    """Return the plan before any budget. Layers in `kept` have the source's format."""
     sight, towers = (seeing.sight, seeing.layers) if seeing else (None, {})
     if not recipe.quantize:
         return Plan(network, dict.fromkeys(layers), frozenset(), sight=sight)
-    set_apart = _class_rules(network, layers, recipe) | _user_rules(layers, towers, recipe)
+    kept, set_apart = kept or {}, _class_rules(network, layers, recipe)
+    set_apart |= {name: each.format for name, each in kept.items() if set_apart.get(name, True)}
+    for name, rule in _user_rules(layers, towers, recipe).items():
+        if not (rule and name in kept and rule.bits == kept[name].format.bits):
+            set_apart[name] = rule
+    others = other_format(kept, network.weights, recipe)
     usual = seeing.connectors if seeing and not recipe.has_budget else frozenset()
     chosen = {name: towers[name] for name in towers if set_apart.get(name, name in usual)}
     if float_only:
@@ -152,13 +163,12 @@ def plan_layers(
     precisions: dict[str, WeightFormat | None] = dict.fromkeys(layers)
     narrowed, unfit, layers = [], [], {**layers, **chosen}
     for name, layer in layers.items():
-        if wanted := set_apart.get(name, WeightFormat(recipe.bits, recipe.group_size)):
-            group_size = group_size_for(layer.shape[-1], wanted.group_size)
-            if group_size is None:
+        if wanted := set_apart.get(name, others):
+            if (fitting := wanted.for_width(layer.shape[-1])) is None:
                 unfit.append(name)
                 continue
-            precisions[name] = WeightFormat(wanted.bits, group_size)
-            if group_size != wanted.group_size and not recipe.has_budget:
+            precisions[name] = fitting
+            if fitting != wanted and not recipe.has_budget:
                 narrowed.append(name)
     if not any(precisions.values()):
         widths = ", ".join(map(str, sorted({layers[name].shape[-1] for name in unfit})))
@@ -168,12 +178,13 @@ def plan_layers(
         )
     if narrowed:
         listener.warn(
-            f"Groups of {recipe.group_size} do not divide the width of {listed(narrowed, 3)}, "
+            f"Groups of {others.group_size} do not divide the width of {listed(narrowed, 3)}, "
             "so smaller groups are used there."
         )
     if unfit:
         listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
-    return Plan(network, precisions, frozenset({*set_apart, *unfit}), sight=sight)
+    carried = {n: p.table for n, p in kept.items() if p.table and p.format == precisions[n]}
+    return Plan(network, precisions, frozenset({*set_apart, *unfit}), sight=sight, carried=carried)
 
 
 def _class_rules(
@@ -187,13 +198,12 @@ def _class_rules(
         # A table of positions is small, and every error in it reaches each layer after it.
         is_positions = layer.kind == "embedding" and POSITION_TABLE.search(name)
         if isinstance(answer, dict):
-            rules[name] = WeightFormat(
-                answer.get("bits", recipe.bits), answer.get("group_size", recipe.group_size)
-            )
+            usual = recipe.affine(answer.get("bits", recipe.format.bits))
+            rules[name] = replace(usual, group_size=answer.get("group_size", usual.group_size))
         elif not answer:
             rules[name] = None
         elif is_positions or (weighs_routers and _ROUTER.fullmatch(name)):
-            rules[name] = WeightFormat(8, recipe.group_size)
+            rules[name] = recipe.affine(8)
     return rules
 
 
@@ -216,5 +226,5 @@ def _user_rules(
             if stems := sorted({name.partition(".")[0] + ".*" for name in towers}):
                 kinds += f"; and in the towers {listed(stems)}"
             raise MlxqError(f"--layer {pattern!r} matches no layer. There are {kinds}.")
-        rules |= dict.fromkeys(names, WeightFormat(bits, recipe.group_size) if bits else None)
+        rules |= dict.fromkeys(names, recipe.affine(bits) if bits else None)
     return rules

@@ -7,16 +7,21 @@ from pathlib import Path
 
 from mlxq import limits
 from mlxq.errors import MlxqError
+from mlxq.quantize.formats import AFFINE, FLOAT_FORMATS, WeightFormat
 from mlxq.quantize.methods import IMATRIX, METHODS, Method
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.storage import STORAGES
+
+DEFAULT = WeightFormat(4, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     quantize: bool = True
-    bits: int = 4
-    group_size: int = 64
+    # Where these three are None, a source that is already quantized keeps its own.
+    bits: int | None = None
+    group_size: int | None = None
+    mode: str | None = None
     method: Method = IMATRIX
     bpw: float | None = None
     max_size: int | None = None
@@ -27,8 +32,7 @@ class Recipe:
     calibration_pictures: int | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("--bits", self.bits, BITS)
-        _check_choice("--group-size", self.group_size, GROUP_SIZES)
+        self._check_format()
         if self.dtype is not None:
             _check_choice("--dtype", self.dtype, STORAGES)
         for pattern, bits in self.layers.items():
@@ -54,6 +58,38 @@ class Recipe:
         if not self.calibrates and any(asked):
             without = "--method rtn" if self.quantize else "--no-quantize"
             raise MlxqError(f"{without} uses no calibration text. Leave out one or the other.")
+
+    def _check_format(self) -> None:
+        if self.mode is not None:
+            _check_choice("--mode", self.mode, (AFFINE, *FLOAT_FORMATS))
+        if fixed := FLOAT_FORMATS.get(self.mode or AFFINE):
+            if not self.allows(fixed):
+                raise MlxqError(
+                    f"--mode {self.mode} always has {fixed.bits} bits in groups of "
+                    f"{fixed.group_size}. Leave out --bits and --group-size."
+                )
+            if self.has_budget or not self.quantize:
+                raise MlxqError(
+                    f"--mode {self.mode} cannot go with --bpw, --max-size or --no-quantize."
+                )
+            return
+        if self.bits is not None:
+            _check_choice("--bits", self.bits, BITS)
+        if self.group_size is not None:
+            _check_choice("--group-size", self.group_size, GROUP_SIZES)
+
+    @property
+    def format(self) -> WeightFormat:
+        return FLOAT_FORMATS.get(self.mode or AFFINE) or self.affine(self.bits or DEFAULT.bits)
+
+    def affine(self, bits: int) -> WeightFormat:
+        group_size = self.group_size if self.group_size in GROUP_SIZES else None
+        return WeightFormat(bits, group_size or DEFAULT.group_size)
+
+    def allows(self, other: WeightFormat) -> bool:
+        """Return whether `other` has all that was asked of bits, groups and mode."""
+        asked = {"bits": self.bits, "group_size": self.group_size, "mode": self.mode}
+        return all(asked[key] in (None, value) for key, value in other.settings.items())
 
     @property
     def has_budget(self) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlxq.conversion.recipe import Recipe
 from mlxq.converters.checkpoint import Origin, SourceOptions
+from mlxq.quantize.formats import AFFINE, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,17 @@ class Request:
     options: SourceOptions
     force: bool = False
 
-    def output_for(self, origin: Origin) -> Path:
+    def output_for(self, origin: Origin, usual: WeightFormat) -> Path:
         """Return the output folder. The default is like `gpt2-4bit`, in this directory."""
         recipe = self.recipe
-        name = re.sub(r"\.(safetensors|pth|pt|bin|json)$", "", origin.name.rpartition("/")[2])
+        name = re.sub(
+            r"(?i)\.(safetensors|pth|pt|bin|json)$|(-\d+-of-\d+)?\.gguf$",
+            "",
+            origin.name.rpartition("/")[2],
+        )
         size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
-        kind = size or (f"{recipe.bits}bit" if recipe.quantize else "mlx")
+        width = f"{usual.bits}bit" if usual.mode == AFFINE else usual.mode
+        kind = size or (width if recipe.quantize else "mlx")
         return self.output or Path(f"{name}-{kind}")
 
     def inputs(self, origin: Origin) -> list[Path]:
@@ -33,14 +39,16 @@ class Request:
         paths = [Path(name) for name in (*named, self.recipe.calibration) if name]
         return [*origin.weight_files, *(path for path in paths if path.exists())]
 
-    def command(self, origin: Origin) -> str:
+    def command(self, origin: Origin, keeps_formats: bool) -> str:
         """The command line that does this, with each local path cut to its last part."""
         recipe, options = self.recipe, self.options
+        bits = recipe.bits if keeps_formats or recipe.mode else recipe.format.bits
         pictures = recipe.calibration_pictures
         flags: list[tuple[str, object]] = [
             ("--revision", options.revision),
-            ("--bits", recipe.quantize and not recipe.has_budget and recipe.bits),
-            ("--group-size", recipe.group_size != Recipe.group_size and recipe.group_size),
+            ("--bits", recipe.quantize and not recipe.has_budget and bits),
+            ("--group-size", recipe.group_size),
+            ("--mode", recipe.mode),
             ("--method", recipe.quantize and recipe.method.name),
             ("--bpw", recipe.bpw),
             ("--max-size", recipe.max_size),

@@ -13,18 +13,18 @@ from mlxq.conversion.statistics import Statistics
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.pieces import float_pieces, spans, take_rows
 from mlxq.cpu.arrays import Floats, floats, view
-from mlxq.cpu.backend import dequantize
 from mlxq.device import product
+from mlxq.errors import MlxqError
 from mlxq.network.layers import Layer
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
 from mlxq.quantize.methods import GPTQ, IMATRIX, RTN
-from mlxq.quantize.packing import Quantized, Words, pack
+from mlxq.quantize.packing import Quantized, Words
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.ranks import Ranks
-from mlxq.report.record import POOLED, UNWEIGHTED
+from mlxq.report.record import CARRIED, POOLED, UNWEIGHTED
 
 # Rows are solved in shares that depend on the layer alone, so any number of ranks gives the same.
 _SHARE_WEIGHTS = 2**23
@@ -57,8 +57,27 @@ class Solver:
         for span in spans(tensor):
             weight = tensor.read(span)
             packed = precision.encode(weight.astype(dtype))
-            layer.add(Piece(floats(weight), *map(view, packed)))
+            layer.add(Piece(floats(weight), [*map(view, packed)]))
         layer.methods[RTN.name] += 1
+        layer.close()
+
+    def carry(self, name: str) -> None:
+        """Write a layer with the codes that its source has."""
+        layer, table = self.writer.open(name), self.plan.carried[name]
+        tensor = self.plan.weights[f"{name}.weight"]
+        for span in spans(tensor):
+            rows = view(table.read(span)).reshape(-1, table.shape[-1])
+            parts = layer.precision.parts_of(rows, self.plan.dtype)
+            weight = floats(tensor.read(span))
+            first = weight.reshape(len(rows), -1)[0]
+            miss = layer.precision.dense([part[:1] for part in parts])[0] - first
+            if np.abs(miss).max() > np.abs(first).max() / 2 + 1e-6:
+                raise MlxqError(
+                    f"{tensor.file}: the codes of {name} cannot be carried over. "
+                    "Ask for other --bits or another --group-size."
+                )
+            layer.add(Piece(weight, parts))
+        layer.methods[CARRIED] += 1
         layer.close()
 
     def solve(self, names: Sequence[str], statistics: Statistics | None) -> None:
@@ -126,16 +145,14 @@ class Solver:
         for piece in float_pieces(matrix):
             weight = piece.reshape(-1, piece.shape[-1])
             table = self._shared_out(partial(quantize, weight, start), weight.shape, precision)
-            groups = weight.shape[1] // precision.group_size
-            scales, biases = np.split(table[:, : 2 * groups].view(np.float32), 2, axis=1)
-            words = table[:, 2 * groups :]
-            layer.add(Piece(weight, words, *map(self._in_stored_type, (scales, biases))))
+            parts = precision.parts_of(table, self.plan.dtype)
+            layer.add(Piece(weight, parts))
             if examples is not None and len(examples):
                 # What gptq adds to a weight to correct earlier layers is no error of this one.
                 step = max(1, len(weight) // _ERROR_ROWS)
                 rows = slice(start, start + len(weight), step)
                 target = fit.target(weight[::step], rows) if fit else weight[::step]
-                dense = dequantize(words[::step], scales[::step], biases[::step], precision.bits)
+                dense = precision.dense([part[::step] for part in parts])
                 outputs = (product(examples, each.T) for each in (dense - target, target))
                 layer.output_squares += [
                     step * np.square(y, dtype=np.float64).sum() for y in outputs
@@ -149,18 +166,13 @@ class Solver:
         # Every row of a table is read alike, so there the unweighted search is no fallback.
         return IMATRIX.name if self.layers[name].kind == "embedding" else UNWEIGHTED
 
-    def _in_stored_type(self, values: Floats) -> np.ndarray:
-        return view(mx.array(values).astype(getattr(mx, self.storage)))
-
     def _shared_out(
         self, solver: Callable[[slice], Quantized], shape: tuple[int, ...], precision: WeightFormat
     ) -> Words:
-        """Return for each row its scales, biases and packed codes. Each rank solves some."""
+        """Return the rows as `precision.table` has them. Each rank solves some."""
 
         def solved(share: slice) -> Words:
-            found = solver(share)
-            grid = (found.scales.view(np.uint32), found.biases.view(np.uint32))
-            return np.hstack([*grid, pack(found.codes, precision.bits)])
+            return precision.table(solver(share))
 
         rows, columns = shape
         count = max(_FEWEST_SHARES, rows * columns // _SHARE_WEIGHTS)

@@ -24,15 +24,20 @@ def write_weights(
     def advance(name: str) -> None:
         listener.progress(QUANTIZING, len(writer.written), len(quantized))
 
+    def turn(name: str) -> tuple[bool, bool]:
+        return name not in plan.carried, name == streamed.head
+
     with LayerWriter(folder, plan, advance) as writer:
         writer.resume(ranks)
         if writer.written:
             listener.note(f"Resuming: {len(writer.written)} of {len(quantized)} layers are done.")
-        due = sorted(filter(writer.is_due, quantized), key=lambda name: name == streamed.head)
+        due = sorted(filter(writer.is_due, quantized), key=turn)
         sizes = [plan.weights[f"{name}.weight"].size for name in due]
         listener.begin(QUANTIZING, [0] * len(writer.written) + sizes)
         solver = Solver(streamed.layers | towers, plan, writer, ranks)
-        if job.windows is not None:
+        for name in filter(plan.carried.__contains__, due):
+            solver.carry(name)
+        if job.windows is not None and not writer.is_complete:
             if not native.IS_NATIVE:
                 listener.warn("The C search was not built, so its slower NumPy fallback runs.")
             feedback = job.request.recipe.method.feedback

@@ -46,7 +46,7 @@ def compare_models(
     fitting = min(model.network.window_length(length) for model in (source, *models))
     if fitting < length:
         listener.warn(f"The model's context is {fitting:,} tokens, so the windows are cut to that.")
-    file = read_user_file(text, count * fitting) if text else None
+    file = read_user_file(text, count * fitting, listener) if text else None
     windows = evaluation_windows(source.tokenizer, file, count, fitting, listener)
     for model in models:
         check_same_tokens(source, model, windows)

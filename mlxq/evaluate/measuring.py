@@ -79,17 +79,9 @@ def _measure_layers(
     records = []
     for name in names:
         tensor = after.weights[f"{name}.weight"]
-        bits, group_size = model.checkpoint.quantized.get(name, (None, None))
-        records.append(
-            measure_layer(
-                name,
-                before.weights[f"{name}.weight"],
-                tensor,
-                bits=bits,
-                group_size=group_size,
-                stored_bytes=stored[name] if bits and stored[name] else tensor.nbytes,
-            )
-        )
+        format_ = model.checkpoint.quantized.get(name)
+        size = stored[name] if format_ and stored[name] else tensor.nbytes
+        records.append(measure_layer(name, before.weights[f"{name}.weight"], tensor, format_, size))
         listener.progress("Comparing weights", len(records), len(names))
     return tuple(records)
 

@@ -86,7 +86,7 @@ def open_source(
     """Open the source of `models`, which is its language model alone if none of them sees."""
     text_only = not any(claims_vision(model.network.config) for model in models)
     source = open_model(name, replace(options, text_only=text_only), listener)
-    if source.checkpoint.quantized:
+    if any(weight.packing for weight in source.network.weights.values()):
         listener.warn(f"The source {name} is itself quantized, so its own loss is not counted.")
     return source
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from mlxq.converters.architectures.long_rope import with_both_lengths
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.formats import olmo
 from mlxq.converters.formats.own_class import TOKEN_IDS
-from mlxq.converters.lazy_ops import item_of, rows_of, transposed
+from mlxq.converters.lazy_ops import concatenated, item_of, rows_of, transposed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network
@@ -22,7 +23,7 @@ Form = tuple[dict[str, Any], dict[str, LazyTensor]]  # a config and its tensors
 
 # Classes whose `sanitize` only drops tensors.
 _UNCHANGED = (
-    *("bitnet", "gemma3_text", "gemma4_text", "glm", "granite", "hunyuan_v1_dense", "internlm2"),
+    *("bitnet", "gemma3_text", "glm", "granite", "hunyuan_v1_dense", "internlm2"),
     *("internlm3", "llama", "mimo", "olmo2", "phi3small", "qwen2", "qwen3", "seed_oss", "smollm3"),
 )
 # Qwen3.5's norms multiply by one plus their weight, and `sanitize` adds the one.
@@ -30,7 +31,7 @@ _ZERO_CENTRED_NORM = re.compile(r"(layernorm|model\.norm|\.[qk]_norm)\.weight$")
 
 
 def in_transformers_form(network: Network, listener: Listener) -> Form:
-    config, tensors = dict(network.config), dict(network.weights)
+    config, tensors = with_both_lengths(network.config), dict(network.weights)
     module = type(network.model).__module__
     kind = module.rpartition(".")[2]
     if module == "mlxq.models.olmo":
@@ -43,8 +44,7 @@ def in_transformers_form(network: Network, listener: Listener) -> Form:
         return _qwen3_5(network, kind)
     if kind in _RESTORERS:
         return config, _RESTORERS[kind](tensors)
-    has_experts = any(".switch_glu." in name for name in tensors)
-    if hasattr(network.model, "sanitize") and (kind not in _UNCHANGED or has_experts):
+    if hasattr(network.model, "sanitize") and kind not in _UNCHANGED:
         raise MlxqError(
             f"mlx-lm rearranges the tensors of this {config['model_type']} model, and mlxq cannot "
             "put them back in transformers' form. Use the model that it was converted from."
@@ -112,8 +112,24 @@ def _experts(tensors: Tensors, roles: Mapping[str, str] | None = None) -> dict[s
     return restored
 
 
+def _gemma4(tensors: Tensors) -> dict[str, LazyTensor]:
+    """transformers holds a layer's experts in two stacks, the first with gate and up together."""
+    restored = {name: tensor for name, tensor in tensors.items() if ".switch_glu." not in name}
+    ending = ".switch_glu.gate_proj.weight"
+    for owner in (name.removesuffix(ending) for name in tensors if name.endswith(ending)):
+        gate, up, down = (
+            tensors[f"{owner}.switch_glu.{n}_proj.weight"] for n in ("gate", "up", "down")
+        )
+        restored |= {
+            f"{owner}.gate_up_proj": concatenated([gate, up], 1),
+            f"{owner}.down_proj": down,
+        }
+    return restored
+
+
 _numbered_experts = partial(_experts, roles={"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"})
 _RESTORERS: dict[str, Callable[[Tensors], dict[str, LazyTensor]]] = {
+    "gemma4_text": _gemma4,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
     "lfm2": _convolutions,

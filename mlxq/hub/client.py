@@ -12,20 +12,23 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, get_token
 from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils._http import http_backoff
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.patches import ProcessWide
+from mlxq.patches import ProcessWide, patched
 
 T = TypeVar("T")
 
 TIMEOUT = 10  # seconds, for a question that the Hub answers at once
+SLOW_TIMEOUT = 120  # of silence, in any call for which the client sets no limit of its own
 WAITS = (1, 3, 9)  # seconds before each new try
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
 
 _PASSING_STATUSES = (408, 412, 429, 500, 502, 503, 504)  # 412: someone else committed meanwhile
 _STATUS_IN_TEXT = re.compile(r"HTTP status \w+ error \((\d{3})")  # hf_xet gives only words
+_WAITING = re.compile(r"(Rate limited\. Waiting|Retrying in) ([\d.]+)s")
 
 
 @ProcessWide
@@ -47,9 +50,10 @@ def _without_bars() -> Iterator[None]:
 
 
 @contextmanager
-def explained(advice: Callable[[Exception], str]) -> Iterator[None]:
+def explained(advice: Callable[[Exception], str], listener: Listener) -> Iterator[None]:
     """Turn the client's failures into `advice`, and silence its log, which holds signed URLs."""
-    with _silenced, progress_bars(True):
+    bounded = patched((httpx2.Client, "send", _with_a_timeout))
+    with _silenced, bounded, _telling_of_waits(listener), progress_bars(True):
         try:
             yield
         except MlxqError:
@@ -141,6 +145,32 @@ def shortened(said: str) -> str:
 
 def _never(record: logging.LogRecord) -> bool:
     return False
+
+
+def _with_a_timeout(session: httpx2.Client, request: httpx2.Request, **_: object) -> None:
+    """Most of the client's calls would wait for ever on a server that is silent."""
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {kind: limit or SLOW_TIMEOUT for kind, limit in limits.items()}
+
+
+@contextmanager
+def _telling_of_waits(listener: Listener) -> Iterator[None]:
+    """The client only logs that it is about to sleep, which a rate limit makes minutes."""
+
+    def tell(record: logging.LogRecord) -> bool:
+        if wait := _WAITING.match(record.getMessage()):
+            cause = (
+                "limits the rate of requests" if wait[1].startswith("Rate") else "did not answer"
+            )
+            listener.note(f"The Hub {cause}. Waiting {float(wait[2]):.0f} s.")
+        return True
+
+    logger = logging.getLogger(http_backoff.__module__)
+    logger.addFilter(tell)
+    try:
+        yield
+    finally:
+        logger.removeFilter(tell)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import (
@@ -22,6 +23,7 @@ from mlxq.listener import Listener
 
 Choose = Callable[[list[str]], list[str]]
 
+_BAD_TOKEN = "Your token is wrong or has expired."
 _DOCUMENT = re.compile(r"README|LICEN[CS]E|NOTICE|COPYING|POLICY", re.IGNORECASE)
 
 
@@ -29,7 +31,7 @@ def fetch_snapshot(
     repo: str, revision: str | None, listener: Listener, choose: Choose
 ) -> tuple[str, Path]:
     """The repo's id as the Hub spells it, and its snapshot, which is named for its commit."""
-    with client.explained(lambda error: _advice(repo, revision, error)):
+    with client.explained(lambda error: _advice(repo, revision, error), listener):
         client.saved_token()
         try:
             info = client.retrying(
@@ -38,6 +40,9 @@ def fetch_snapshot(
                 first_contact=True,
             )
         except Exception as error:
+            if client.status_of(error) == 401 and client.saved_token():
+                with suppress(MlxqError):  # then the token is the fault to report
+                    return repo, _cached(repo, revision, listener, choose, _BAD_TOKEN)
             if not (client.is_unreachable(error) or client.is_passing(error)):
                 raise
             return repo, _cached(repo, revision, listener, choose, client.why(error))
@@ -150,7 +155,7 @@ def _advice(repo: str, revision: str | None, error: Exception) -> str:
             f"If it is private, log in. {client.LOG_IN}"
         )
     remedy = {
-        401: f"Your token is wrong or has expired. {client.LOG_IN}",
+        401: f"{_BAD_TOKEN} {client.LOG_IN}",
         403: "Your token may not read it: see its settings on the Hub.",
     }.get(client.status_of(error) or 0, "Run this again: the files that arrived whole are kept.")
     return f"Cannot download {_at(repo, revision)}. {client.why(error)} {remedy}"

@@ -64,9 +64,10 @@ def _survey_of(checkpoint: Checkpoint) -> Survey:
     for name, tensor in checkpoint.tensors.items():
         if tensor.stored_as not in (None, "float64"):
             entries[name] = replace(entries[name], quantized=tensor.stored_as)
-    for layer, (bits, group_size) in checkpoint.quantized.items():
+    for layer, format_ in checkpoint.quantized.items():
         if entry := entries.get(f"{layer}.weight"):
-            how = f"{bits} bits in groups of {group_size}"
+            bits = format_.bits
+            how = f"{bits} bits in groups of {format_.group_size}"
             entries[f"{layer}.weight"] = replace(entry, stored_as=f"uint{bits}", quantized=how)
     size = sum(map(file_size, checkpoint.origin.weight_files))
     return Survey(checkpoint.family, entries, checkpoint.config, stored_bytes=size)

@@ -163,7 +163,7 @@ def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None
             on_zeros(tensor.file, name)
         return array
 
-    return replace(tensor, read=read)
+    return replace(tensor, read=read).packed_as(tensor.packing)
 
 
 def _is_zeros(array: mx.array) -> bool:

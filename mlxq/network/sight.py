@@ -32,6 +32,7 @@ from mlxq.text.windows import Windows
 from mlxq.wording import listed
 
 _WRAPPERS = ("model", "vision_model")  # parts of a name that transformers' versions add and drop
+_SYNONYMS = {"visual": "vision_tower"}
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _renamed(
     tensors: Mapping[str, LazyTensor], parameters: Mapping[str, mx.array]
 ) -> dict[str, LazyTensor]:
     def bare(name: str) -> tuple[str, ...]:
-        return tuple(part for part in name.split(".") if part not in _WRAPPERS)
+        return tuple(_SYNONYMS.get(part, part) for part in name.split(".") if part not in _WRAPPERS)
 
     names = {bare(name): name for name in parameters}
     return {names.get(bare(name), name): tensor for name, tensor in tensors.items()}

@@ -28,7 +28,7 @@ def users_chats(text: UserText) -> Iterator[PictureChat]:
             raise MlxqError(f"{file} has a picture in a message that is not the user's.")
         try:
             pictures = [
-                (owner, open_picture(name, file.parent, _LONGEST_SIDE))
+                (owner, open_picture(name, chat.folder, _LONGEST_SIDE))
                 for owner, name in chat.pictures
             ]
         except MlxqError as error:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mlxq.cpu.arrays import Floats
+from mlxq.quantize.levels import Levels
 from mlxq.quantize.packing import Codes
 from mlxq.quantize.storage import STORAGES, Storage, stored
 
@@ -78,22 +79,22 @@ def search_groups(
 
 def round_with_feedback(
     values: Floats, targets: Floats, scales: Floats, biases: Floats, spread: Floats, codes: Floats,
-    count: int, rows: int, bits: int,
+    count: int, rows: int, levels: Levels,
 ) -> None:  # fmt: skip
     errors = np.empty((count, rows), np.float32)
     for i in range(count):
         value = targets[i] + spread[i, :i] @ errors[:i]
-        codes[i] = _nearest_code((value - biases[i]) * _reciprocal(scales[i]), 2**bits - 1)
+        codes[i] = levels.nearest((value - biases[i]) * _reciprocal(scales[i]))
         errors[i] = values[i] - (codes[i] * scales[i] + biases[i])
 
 
 def descend_codes(
     gradient: Floats, scales: Floats, hessian: Floats, codes: Floats,
-    count: int, rows: int, bits: int,
+    count: int, rows: int, levels: Levels,
 ) -> None:  # fmt: skip
     moves = np.empty((count, rows), np.float32)
     for i in range(count):
         slope = gradient[i] + hessian[i, :i] @ moves[:i]
-        code = _nearest_code(codes[i] - slope * _reciprocal(hessian[i, i] * scales), 2**bits - 1)
+        code = levels.nearest(codes[i] - slope * _reciprocal(hessian[i, i] * scales))
         moves[i] = (code - codes[i]) * scales
         codes[i] = code

@@ -9,7 +9,8 @@ import numpy as np
 from mlxq.cpu.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize import native
-from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.float_scales import nearest_scale
+from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.hessian import Hessian, panels
 from mlxq.quantize.packing import Quantized
 from mlxq.quantize.search import search
@@ -36,7 +37,7 @@ def quantize_with_feedback(
     for _ in range(sweeps):
         _improve_groups(values, codes, scales, biases, errors, hessian, precision, storage)
     return Quantized(
-        np.ascontiguousarray(codes.astype(np.uint8).T[:rows]),
+        np.ascontiguousarray(codes.astype(precision.code_type).T[:rows]),
         np.ascontiguousarray(scales.T[:rows]),
         np.ascontiguousarray(biases.T[:rows]),
     )
@@ -61,7 +62,7 @@ def _round_in_order(
             found, steps, starts = np.empty_like(own), scales[groups], biases[groups]
             spread = np.ascontiguousarray(upper[block, block][::-1, ::-1])
             native.loops.round_with_feedback(
-                own, targets, steps, starts, spread, found, len(own), rows, precision.bits
+                own, targets, steps, starts, spread, found, len(own), rows, precision.levels
             )
             codes[chosen] = found
             residuals[block] = (own - found * steps - starts)[::-1]
@@ -80,7 +81,7 @@ def _improve_groups(
     storage: Storage,
 ) -> None:
     """With all else fixed, refit each group's scale and bias and then revisit its codes."""
-    size = precision.group_size
+    size, levels = precision.group_size, precision.levels
     for panel in panels(len(values)):
         gradients = (
             product(hessian.gram[panel], errors) + hessian.added[panel, None] * errors[panel]
@@ -92,19 +93,28 @@ def _improve_groups(
             group, local = part.start // size, np.ascontiguousarray(corner[inner, inner])
             done = slice(0, inner.start)
             gradient = gradients[inner] + product(corner[inner, done], changes[done])
-            _improve_group(codes[part], scales[group], biases[group], gradient, local, storage)
+            state = (codes[part], scales[group], biases[group], gradient, local)
+            refit = (
+                _refit(*state, storage) if precision.mode == AFFINE else _rescale(*state, precision)
+            )
+            _improve_group(*state, *refit)
             native.loops.descend_codes(
-                gradient, scales[group], local, codes[part], size, values.shape[1], precision.bits
+                gradient, scales[group], local, codes[part], size, values.shape[1], levels
             )
             left = codes[part] * scales[group] + biases[group] - values[part]
             changes[inner], errors[part] = left - errors[part], left
 
 
 def _improve_group(
-    codes: Floats, scales: Floats, biases: Floats, gradient: Floats, local: Floats, storage: Storage
+    codes: Floats,
+    scales: Floats,
+    biases: Floats,
+    gradient: Floats,
+    local: Floats,
+    scale: Floats,
+    bias: Floats,
 ) -> None:
-    """Move each row's scale and bias where that helps, and keep `gradient` true to them."""
-    scale, bias = _refit(codes, scales, biases, gradient, local, storage)
+    """Give each row its new `scale` and `bias` where that helps, and keep `gradient` true."""
     move = codes * (scale - scales) + (bias - biases)
     response = local @ move
     better = np.einsum("cr,cr->r", move, 2 * gradient + response) < 0
@@ -126,3 +136,18 @@ def _refit(
     new_scale = stored(scale - step, storage)
     new_bias = bias - gradient.sum(axis=0) / total - (new_scale - scale) * mean_code
     return new_scale, stored(new_bias, storage)
+
+
+def _rescale(
+    codes: Floats,
+    scale: Floats,
+    bias: Floats,
+    gradient: Floats,
+    local: Floats,
+    precision: WeightFormat,
+) -> tuple[Floats, Floats]:
+    """As `_refit`, for a mode that has no bias."""
+    curvature = np.einsum("cr,cr->r", codes, local @ codes)
+    slope = np.einsum("cr,cr->r", codes, gradient)
+    step = np.divide(slope, curvature, out=np.zeros_like(slope), where=curvature > 0)
+    return nearest_scale(scale - step, precision), bias

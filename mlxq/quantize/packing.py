@@ -21,7 +21,7 @@ _STEPS = ((8, 0x0001000100010001), (16, 0x0000000100000001), (32, 1))
 class Quantized:
     """A matrix on its grid. Scales and biases are already rounded to the type they are kept in."""
 
-    codes: Codes  # [rows, columns]
+    codes: Codes  # [rows, columns]; a mode of small floats has them in that type
     scales: Floats  # [rows, groups]
     biases: Floats  # [rows, groups]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from mlxq.cpu.arrays import Floats
 from mlxq.quantize import native
-from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.float_scales import search_scales
+from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.packing import Quantized
 from mlxq.quantize.storage import STORAGES, Storage
 
@@ -47,13 +48,17 @@ def search(
     rows, columns = weight.shape
     bits, group = precision.bits, precision.group_size
     usable = np.ones(columns, np.float32) if importance is None else _usable(importance)
-    codes = np.empty((rows, columns), np.uint8)
+    codes = np.empty((rows, columns), precision.code_type)
     scales, biases = np.empty((2, rows, columns // group), np.float32)
     step, trims = max(1, _PIECE // columns // native.ROWS) * native.ROWS, _trims(bits)
 
     def search_piece(start: int) -> None:
         part = slice(start, start + step)
         piece = np.ascontiguousarray(weight[part], np.float32)
+        if precision.mode != AFFINE:
+            found = search_scales(piece, usable, precision)
+            codes[part], scales[part], biases[part] = found.codes, found.scales, found.biases
+            return
         native.loops.search_groups(
             piece, usable, trims, codes[part], scales[part], biases[part],
             len(piece), columns, group, bits, STORAGES.index(storage), _REFITS,

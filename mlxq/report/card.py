@@ -133,6 +133,8 @@ def _table(report: Report) -> str:
             f"{count} at {bits} bits" if bits else f"{count} left float"
             for bits, count in widths.most_common()
         )
+    if report.carried:
+        rows["From the source"] = f"Its own quantized codes, in {_text(report.carried)}"
     if calibration := report.calibration:
         text = _text(Path(calibration.file).name) if calibration.file else "mlxq's own mixed text"
         rows["Calibration"] = f"{calibration.tokens:,} tokens of {text}"
@@ -156,8 +158,11 @@ def _quality(report: Report) -> str:
         if score
     ]
     material = "mixed text and drawn pictures that come" if rows[1:] else "mixed text that comes"
+    meaning = verdict.meaning
+    if report.carried:
+        meaning += " That source was itself quantized, and what it had lost is not measured here."
     return (
-        f"## Quality\n\n**{verdict.name.capitalize()}.** {verdict.meaning}\n\n"
+        f"## Quality\n\n**{verdict.name.capitalize()}.** {meaning}\n\n"
         "| Against the source | Mean KL divergence | Top-1 agreement | Tokens |\n"
         "|---|---|---|---|\n"
         + "\n".join(rows)

@@ -12,6 +12,7 @@ from mlxq.converters.lazy_ops import shared_spans
 from mlxq.converters.pieces import float_pieces
 from mlxq.cpu.arrays import Floats, floats
 from mlxq.errors import DamagedModel, MlxqError
+from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.report.record import Histogram, LayerRecord
 
 OUTLIER_DEVIATIONS = 6  # standard deviations from the mean; a normal layer has no weight so far
@@ -64,15 +65,16 @@ class LayerMeter:
             if self._min < self._low or self._max > self._high:
                 self._add_outliers(values[(values < self._low) | (values > self._high)])
 
-    def record(self, *, bits: int | None, group_size: int | None, stored_bytes: int) -> LayerRecord:
+    def record(self, format_: WeightFormat | None, stored_bytes: int) -> LayerRecord:
         if not math.isfinite(self._error):
             raise MlxqError(f"{self._name} holds NaN or infinite weights once quantized.")
         norm = math.sqrt(self._norm) * self._unit or 1.0
         return LayerRecord(
             name=self._name,
             shape=self._shape,
-            bits=bits,
-            group_size=group_size,
+            bits=format_.bits if format_ else None,
+            group_size=format_.group_size if format_ else None,
+            mode=format_.mode if format_ else AFFINE,
             method=None,
             bytes=stored_bytes,
             min=self._min,
@@ -109,16 +111,14 @@ def measure_layer(
     name: str,
     weight: LazyTensor,
     stored: LazyTensor | None,
-    *,
-    bits: int | None,
-    group_size: int | None,
+    format_: WeightFormat | None,
     stored_bytes: int,
 ) -> LayerRecord:
     """Compare a layer's `weight` with what was `stored` for it. None means the same values."""
     meter = LayerMeter(name, weight)
     for span in shared_spans(weight, stored or weight):
         meter.add(floats(weight.read(span)), None if stored is None else floats(stored.read(span)))
-    return meter.record(bits=bits, group_size=group_size, stored_bytes=stored_bytes)
+    return meter.record(format_, stored_bytes)
 
 
 def _squares(values: Floats) -> float:

@@ -16,10 +16,13 @@ import msgspec
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import REPORT_FILE
 from mlxq.files.textfiles import read_json_object
+from mlxq.quantize.formats import AFFINE
 from mlxq.version import __version__
+from mlxq.wording import listed
 
 FORMAT_VERSION = 1
 UNWEIGHTED = "unweighted"  # the method of a layer that the calibration text never reached
+CARRIED = "carried"  # of a layer that has the codes of its already quantized source
 POOLED = "pooled"  # of an expert that no token reached: imatrix, by its whole layer's statistics
 
 # The bounds are checked on reading. They also keep out NaN and the infinities.
@@ -71,6 +74,7 @@ class LayerRecord:
     shape: Annotated[tuple[Positive, ...], msgspec.Meta(max_length=8)]
     bits: Positive | None  # None when left float
     group_size: Positive | None
+    mode: str = AFFINE
     method: str | None  # as really used; None when left float, or quantized by another tool
     bytes: Count  # as stored, with scales and biases
     min: Number
@@ -129,7 +133,21 @@ class Report:
         bits = _span({layer.bits for layer in self.layers}, self.bits)
         groups = _span({layer.group_size for layer in self.layers}, self.group_size)
         settings = f"{bits} bits, groups of {groups}, {self.dtype}"
+        if (modes := {layer.mode for layer in self.layers if layer.bits}) - {AFFINE}:
+            settings = f"{' and '.join(sorted(modes, reverse=True))}, {settings}"
         return f"{self.method}, {settings}" if self.method else settings
+
+    @property
+    def carried(self) -> str | None:
+        """Which layers have their source's codes, in words."""
+        names = [layer.name for layer in self.layers if layer.method == CARRIED]
+        if not names:
+            return None
+        quantized = sum(layer.bits is not None for layer in self.layers)
+        if len(names) == quantized:
+            return f"all {quantized:,} layers"
+        kinds = dict.fromkeys(name.rpartition(".")[2] for name in names)
+        return f"{len(names):,} of {quantized:,} layers ({listed(kinds, 8)})"
 
 
 def _span(values: set[int | None], usual: int | None) -> str:

@@ -2,15 +2,25 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mlxq.errors import MlxqError
+from mlxq.text.chat_layouts import (
+    CHAT_KEYS,
+    PAIR_KEYS,
+    given_fields,
+    is_message,
+    messages_in,
+    parsed_if_json,
+)
 from mlxq.text.tokenizer import Tokenizer
 
 _ASK_FOR_CAPTION = "Describe this picture."
+_PICTURES = ("image", "image_url", "input_image")
 _LLAVA_MARK = re.compile(r"\n?<image>$|<image>\n?")
 
 
@@ -19,6 +29,7 @@ class Chat:
     messages: tuple[Mapping[str, Any], ...]
     tools: list[Any] | None = None
     pictures: tuple[tuple[int, str], ...] = ()  # a message's place, and a file name or data URL
+    folder: Path = Path()  # from which those names start
 
 
 Record = str | Chat
@@ -28,13 +39,10 @@ def parse_record(value: Any, where: str) -> Record:
     """The text or chat in a JSON value. `where` is for the message."""
     if isinstance(value, str):
         return value
-    fields = _given_fields(value)
-    tools = fields["tools"] if isinstance(fields.get("tools"), list) else None
-    if "messages" in fields:
-        return _chat(_messages(fields["messages"], where), tools, fields)
-    if "prompt" in fields and "completion" in fields:
-        prompt = _turns(fields["prompt"], "user", where)
-        return _chat(prompt + _turns(fields["completion"], "assistant", where), tools, fields)
+    fields = given_fields({"messages": value} if isinstance(value, list) else value)
+    if (messages := messages_in(fields, where)) is not None:
+        tools = parsed_if_json(fields.get("tools"))
+        return _chat(messages, tools if isinstance(tools, list) else None, fields)
     if "text" in fields:
         if not isinstance(fields["text"], str):
             raise MlxqError(f'"text" in {where} must be a string.')
@@ -43,7 +51,8 @@ def parse_record(value: Any, where: str) -> Record:
         return ""  # a null: an empty cell of an exported table
     found = f" It has {', '.join(map(repr, list(fields)[:8]))[:200]}." if fields else ""
     raise MlxqError(
-        f'{where} must be an object with "text", "messages", or "prompt" and "completion".{found}'
+        f'{where} must be an object with "text", "messages" or "conversations", or with a pair '
+        f'such as "prompt" and "completion" or "instruction" and "output".{found}'
     )
 
 
@@ -51,13 +60,20 @@ def picture_chat(value: Any, where: str) -> Chat | None:
     """Return a record as a chat about its pictures, if it has any. A text is their caption."""
     record = parse_record(value, where)
     if isinstance(record, str):
-        turns = _turns(_ASK_FOR_CAPTION, "user", where) + _turns(record, "assistant", where)
-        record = _chat(turns, None, _given_fields(value))
+        turns = [
+            {"role": "user", "content": _ASK_FOR_CAPTION},
+            {"role": "assistant", "content": record},
+        ]
+        record = _chat(turns, None, given_fields(value))
     return record if record.pictures else None
 
 
 def is_record(value: Any) -> bool:
-    return not _given_fields(value).keys().isdisjoint({"text", "messages", "prompt"})
+    if isinstance(value, list):
+        return bool(value) and all(map(is_message, value))
+    keys = given_fields(value).keys()
+    has_pair = any(set(pair) <= keys for pair in PAIR_KEYS)
+    return has_pair or not keys.isdisjoint({"text", "prompt", *CHAT_KEYS})
 
 
 def render(record: Record, tokenizer: Tokenizer) -> str:
@@ -70,26 +86,30 @@ def render(record: Record, tokenizer: Tokenizer) -> str:
     return "\n".join(_plain_turn(message) for message in record.messages)
 
 
-def _given_fields(value: Any) -> dict[str, Any]:
-    """Drop the nulls that a table exported as JSONL has in the columns that a row does not use."""
-    items = value.items() if isinstance(value, dict) else ()
-    return {key.lower(): item for key, item in items if item is not None}
-
-
-def _turns(value: Any, role: str, where: str) -> tuple[Mapping[str, Any], ...]:
-    if isinstance(value, str):
-        return ({"role": role, "content": value},)
-    return _messages(value, where)
-
-
-def _messages(value: Any, where: str) -> tuple[Mapping[str, Any], ...]:
-    if not isinstance(value, list) or not all(map(_is_message, value)):
-        raise MlxqError(f'The chat in {where} must be a list of objects with "role" and "content".')
-    return tuple({**message, "role": message["role"].strip().lower()} for message in value)
+def with_tool_turns_shown(record: Record, tokenizer: Tokenizer) -> Record:
+    """Return the record, or if the template would leave out its calls, one with them as text."""
+    if isinstance(record, str):
+        return record
+    said = [m["content"].strip()[:20] for m in record.messages if m["role"] == "tool"]
+    without = [{k: v for k, v in m.items() if k != "tool_calls"} for m in record.messages]
+    has_calls = any(message.get("tool_calls") for message in record.messages)
+    if not (said or has_calls):
+        return record
+    text = render(record, tokenizer)
+    shows_calls = not has_calls or text != render(replace(record, messages=(*without,)), tokenizer)
+    if shows_calls and all(
+        s in text or json.dumps(s, ensure_ascii=False)[1:-1] in text for s in said
+    ):
+        return record
+    messages = (
+        {"role": "user" if m["role"] == "tool" else m["role"], "content": _with_calls(m)}
+        for m in record.messages
+    )
+    return replace(record, messages=(*messages,))
 
 
 def _chat(
-    messages: tuple[Mapping[str, Any], ...],
+    messages: Sequence[Mapping[str, Any]],
     tools: list[Any] | None,
     fields: Mapping[str, Any],
 ) -> Chat:
@@ -99,7 +119,7 @@ def _chat(
     pictures = []
     for place, message in enumerate(messages):
         for part in content if isinstance(content := message.get("content"), list) else ():
-            if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
+            if isinstance(part, dict) and part.get("type") in _PICTURES:
                 pictures.append((place, _picture_name(part) or (waiting and waiting.pop(0))))
     first = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
     pictures = sorted(pictures + [(first, name) for name in waiting], key=lambda pair: pair[0])
@@ -112,30 +132,35 @@ def _chat(
 def _picture_name(value: Any) -> str:
     """Return "" for a picture that has no name. Only a model that sees will miss it."""
     if isinstance(value, dict):
-        names = (_picture_name(value.get(key)) for key in ("image", "image_url", "url", "path"))
+        names = (
+            _picture_name(value.get(key)) for key in ("image", "image_url", "url", "bytes", "path")
+        )
         return next(filter(None, names), "")
     return value if isinstance(value, str) else ""
-
-
-def _is_message(value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and isinstance(value.get("role"), str)
-        and ("content" in value or "tool_calls" in value)
-    )
 
 
 def _text_of(content: Any) -> str:
     """Return a message's text. It may be absent beside a tool call, or among other parts."""
     if isinstance(content, list):
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        return "\n".join(part for part in parts if isinstance(part, str))
+        return "\n".join(filter(None, map(_text_of_part, content)))
     if isinstance(content, str | None):
         return content or ""
     return json.dumps(content, ensure_ascii=False)
 
 
-def _plain_turn(message: Mapping[str, Any]) -> str:
+def _text_of_part(part: Any) -> str:
+    if not isinstance(part, dict):
+        return _text_of(part)
+    if part.get("type") in (*_PICTURES, "audio", "input_audio", "video", "redacted_thinking"):
+        return ""
+    texts = [part[key] for key in ("text", "thinking", "refusal") if isinstance(part.get(key), str)]
+    return texts[0] if texts else _text_of(part)
+
+
+def _with_calls(message: Mapping[str, Any]) -> str:
     calls = message.get("tool_calls")
-    called = json.dumps(calls, ensure_ascii=False) if calls else ""
-    return f"{message['role'].capitalize()}: {message['content']}{called}"
+    return f"{message['content']}{json.dumps(calls, ensure_ascii=False) if calls else ''}"
+
+
+def _plain_turn(message: Mapping[str, Any]) -> str:
+    return f"{message['role'].capitalize()}: {_with_calls(message)}"

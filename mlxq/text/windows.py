@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.text.records import Record, render
+from mlxq.text.records import Record, render, with_tool_turns_shown
 from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import CHARACTERS_PER_TOKEN, UserText
@@ -16,6 +16,8 @@ from mlxq.text.user_file import CHARACTERS_PER_TOKEN, UserText
 Windows = NDArray[np.int32]  # (windows, length)
 
 _SEPARATOR = "\n\n"
+# Characters. Up to here, windows are spaced by tokens, as other tools space WikiText-2's.
+_TOKENIZED_WHOLE = 2**21
 
 
 def calibration_windows(
@@ -27,7 +29,7 @@ def calibration_windows(
     if file is None:
         windows = _shipped_windows(tokenizer, CALIBRATION, count, length)
     else:
-        windows = _file_windows(tokenizer, file, count, length)
+        windows = _file_windows(tokenizer, file, count, length, listener)
     if windows.size < count * length:
         more = "Give more with --calibration FILE." if file is None else "More would fit better."
         listener.warn(
@@ -56,12 +58,15 @@ def evaluation_windows(
     if file is None:
         windows = held_out_windows(tokenizer, count, length)
         distinct = windows.size
-    elif isinstance(content := file.content, str):
+    elif isinstance(content := file.content, str) and len(content) > _TOKENIZED_WHOLE:
+        windows = _stretches(tokenizer, content, [], count, length, file.path)
+        distinct = windows.size
+    elif isinstance(content, str):
         ids = _encode(tokenizer, content) if content.strip() else []
         windows = _evenly_spaced(ids, count if len(ids) > length else 1, length, file.path)
         distinct = len(ids)
     else:
-        windows = _file_windows(tokenizer, file, count, length)
+        windows = _file_windows(tokenizer, file, count, length, listener or Listener())
         distinct = windows.size
     if listener is not None and distinct < count * length:
         listener.warn(
@@ -85,19 +90,33 @@ def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -
     return _cut(even_mix(kinds, wanted), opening, count, length, "The shipped text")
 
 
-def _file_windows(tokenizer: Tokenizer, file: UserText, count: int, length: int) -> Windows:
+def _file_windows(
+    tokenizer: Tokenizer, file: UserText, count: int, length: int, listener: Listener
+) -> Windows:
+    opening, content = tokenizer.opening_ids[: length - 1], file.content
+    if not isinstance(content, str):
+        shown = [with_tool_turns_shown(record, tokenizer) for record in content]
+        if changed := sum(new is not old for new, old in zip(shown, content, strict=True)):
+            listener.warn(
+                f"The model's chat template leaves out tool calls or their results, so in "
+                f"{changed:,} chats of {file.path} they are written as plain text."
+            )
+        content = _joined(shown, tokenizer, opening)
+    return _stretches(tokenizer, content.strip(), opening, count, length, file.path)
+
+
+def _stretches(
+    tokenizer: Tokenizer, text: str, opening: list[int], count: int, length: int, name: Path
+) -> Windows:
     """One window from each of `count` equal stretches, of which only the start is tokenized."""
-    opening = tokenizer.opening_ids[: length - 1]
-    body, content = length - len(opening), file.content
-    text = (content if isinstance(content, str) else _joined(content, tokenizer, opening)).strip()
-    rows = []
+    body, rows = length - len(opening), []
     for index in range(count):
         stretch = text[len(text) * index // count : len(text) * (index + 1) // count]
         if index and (space := re.search(r"\s", stretch[:40])):
             stretch = stretch[space.start() :]  # not from the middle of a word
         rows.append(opening + _first_tokens(tokenizer, stretch, body))
         if len(rows[-1]) < length:
-            return _cut(_encode(tokenizer, text), opening, count, length, file.path)
+            return _cut(_encode(tokenizer, text), opening, count, length, name)
     return np.array(rows, np.int32)
 
 

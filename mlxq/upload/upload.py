@@ -43,7 +43,7 @@ class _Changes:
 def check_destination(repo: str, private: bool, listener: Listener | None = None) -> None:
     """Refuse a repo that the upload would refuse. It is quick, and makes nothing."""
     check_repo_id(repo)
-    with client.explained(partial(_advice, repo)):
+    with client.explained(partial(_advice, repo), listener or Listener()):
         find_destination(repo, private, listener or Listener())
 
 
@@ -52,7 +52,7 @@ def upload_folder(
 ) -> Upload:
     """Make `repo` hold the model in `folder`. The folder is only read."""
     check_repo_id(repo)
-    with client.explained(partial(_advice, repo)):
+    with client.explained(partial(_advice, repo), listener):
         model = read_payload(folder, listener)
         destination = _checked(model, folder, repo, private, dry_run, listener)
         if dry_run:

@@ -36,6 +36,17 @@ PEFT = {
     ),
     "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "fused_qkv": ("gpt_neox", {"intermediate_size": 256}, {}),
+    **{
+        f"{kind}_experts_{len(stacks)}": (
+            kind, config,
+            {"target_modules": [], "target_parameters": [f"mlp.experts.{s}" for s in stacks]},
+        )
+        for kind, config in [
+            ("gpt_oss", {"sliding_window": 8}), ("qwen3_moe", {}), ("mixtral", {}),
+            ("qwen3_5_moe_text", {"num_hidden_layers": 4}),
+        ]
+        for stacks in (["down_proj"], ["gate_up_proj", "down_proj"])
+    },
 }  # fmt: skip
 
 

@@ -1,11 +1,15 @@
 """The formats that are not Hugging Face's, and the tokenizer files."""
 
+import json
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
 import tiny_families as tiny
+import torch
 from fuzzing import Target
+from packed_layers import KEY, SETTINGS, packed, save_with
 from tiny_checkpoints import llama, write_tokenizer
 
 from mlxq.cli.inspect import planned_bytes
@@ -35,6 +39,8 @@ def read_model(path):
             inspect(path.parent)
     network = build_network(open_checkpoint(str(path.parent), SourceOptions(), Quiet()), Quiet())
     network.model.load_weights([(name, t.load()) for name, t in network.weights.items()])
+    packings = filter(None, (tensor.packing for tensor in network.weights.values()))
+    mx.eval([packing.table.load() for packing in packings if packing.table])
     mx.eval(network.model(mx.array([[0]])))
 
 
@@ -51,6 +57,29 @@ def _llama2c(version, **options):
 
 def _tokenizer(name, make):
     return Target(lambda folder: (folder / name).write_bytes(make()), read_tokenizer)
+
+
+def _gguf(name):
+    data = (Path(__file__).parents[1] / "converters/gguf" / f"{name}.gguf").read_bytes()
+    return Target(lambda folder: (folder / "a.gguf").write_bytes(data), read_model)
+
+
+def _packed(name):
+    def write(folder):
+        save_with(folder, KEY, packed(name)[0], SETTINGS[name], hidden=64)
+
+    return Target(write, read_model, ("model.safetensors", "config.json"))
+
+
+def _write_mistral(folder):
+    tiny.write_meta(folder, shards=1)
+    params = json.loads((folder / "params.json").read_text())
+    hidden = torch.load(folder / "consolidated.00.pth")["layers.0.feed_forward.w1.weight"].shape[0]
+    vocabulary = torch.load(folder / "consolidated.00.pth")["output.weight"].shape[0]
+    params |= {"head_dim": params["dim"] // params["n_heads"], "hidden_dim": hidden}
+    yarn = {"factor": 4, "original_max_position_embeddings": 64, "apply_scale": False}
+    params |= {"vocab_size": vocabulary, "sliding_window": [None, 8], "yarn": yarn}
+    (folder / "params.json").write_text(json.dumps(params))
 
 
 def _write_pasted(folder):
@@ -81,6 +110,10 @@ TARGETS = {
     "tokenizer-unigram": _tokenizer("tokenizer.model", _unigram),
     "tokenizer-tiktoken": _tokenizer("tokenizer.model", tiny.tiktoken_model),
     "tokenizer-json": Target(write_tokenizer, read_tokenizer, ("tokenizer.json",)),
+    "tokenizer-tekken": _tokenizer("tekken.json", tiny.tekken),
+    **{f"gguf-{name}": _gguf(name) for name in ("llama", "gpt_oss", "gemma4_moe", "qwen3_5")},
+    **{f"packed-{name}": _packed(name) for name in ("awq", "gptq4", "int4_zeros", "int8", "nf4")},
+    "config-mistral": Target(_write_mistral, read_model, ("params.json",)),
     "config-meta": Target(partial(tiny.write_meta, shards=2), read_model, ("params.json",)),
     "config-olmo": Target(tiny.write_olmo, read_model, ("*config.json",)),
     "config-plain-gpt": Target(

@@ -1,5 +1,7 @@
 import math
+from pathlib import Path
 
+import httpx2
 import pytest
 from huggingface_hub import close_session, constants
 
@@ -160,3 +162,45 @@ def test_a_download_that_stays_broken_leaves_nothing_wrong(hub, repo, fetch, fau
 def test_a_cached_file_that_was_cut_short_is_fetched_again(repo, fetch):
     (fetch().path / WEIGHTS).write_bytes(b"half")
     assert held(fetch()) == FILES
+
+
+def test_a_rate_limit_says_that_it_is_waiting(hub, repo, fetch, listener):
+    hub.fail("GET .*/tree/", status=429, headers={"Retry-After": "240"})
+    assert held(fetch()) == FILES
+    assert listener.notes == ["The Hub limits the rate of requests. Waiting 241 s."]
+
+
+def test_every_call_has_a_timeout(repo, fetch, monkeypatch):
+    send, limits = httpx2.HTTPTransport.handle_request, []
+
+    def noting(self, request):
+        limits.append(request.extensions["timeout"]["read"])
+        return send(self, request)
+
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", noting)
+    fetch()
+    assert len(limits) > 4
+    assert None not in limits
+
+
+def test_an_expired_token_stops_only_what_is_not_downloaded(hub, repo, fetch, listener):
+    first = fetch(only=["config.json"])
+    hub.fail(".", status=401, times=math.inf, message="Invalid credentials in Authorization header")
+    assert fetch(only=["config.json"]).path == first.path
+    assert "expired" in listener.notes[0]
+    with pytest.raises(MlxqError, match="hf auth login"):
+        fetch()
+
+
+def test_one_gguf_of_a_repo_is_picked_by_its_type_or_name(hub, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = (Path(__file__).parents[1] / "converters/gguf/llama.gguf").read_bytes()
+    hub.put("them/one", {"tiny.Q8_0.gguf": data, "mmproj-F16.gguf": b"", "config.json": b"{}"})
+    hub.put("them/many", {"tiny-Q8_0.gguf": data, "big/tiny-BF16.gguf": data, "tiny-F16.gguf": b""})
+    assert "them/many:TYPE: big/tiny-BF16.gguf" in cli("convert", "them/many").err
+    assert "no GGUF model called Q2_K" in cli("convert", "them/many:Q2_K").err
+    assert hub.count("GET .*/resolve/") == 0
+    for name in ("them/one", "them/many:q8_0", "them/many/big/tiny-BF16.gguf"):
+        assert cli("convert", name, "--method", "rtn").status == 0
+    assert hub.count("GET .*(-F16|mmproj)") == 0
+    assert "convert them/many/tiny-Q8_0.gguf" in Path("tiny-Q8_0-8bit/README.md").read_text()

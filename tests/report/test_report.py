@@ -22,7 +22,7 @@ def measured(weight, stored):
         return LazyTensor(values.shape, mx.float32, mx.array(values).__getitem__, Path("file"))
 
     stored = None if stored is None else lazy(stored)
-    return measure_layer("a", lazy(weight), stored, bits=None, group_size=None, stored_bytes=1)
+    return measure_layer("a", lazy(weight), stored, None, 1)
 
 
 def as_json(cli, *arguments):

@@ -66,6 +66,7 @@ class Fault:
     status: int | None = None
     times: float = 1
     after: bool = False  # do the work, and only then answer with `status`
+    headers: dict | None = None
     damage: str | None = None  # "cut" the answer short, "flip" a byte of it, or "drop" the line
     message: str = "injected"
 
@@ -138,7 +139,7 @@ class Handler(BaseHTTPRequestHandler):
             if fault.after or not (fault.status or fault.damage == "drop"):
                 answer = self.route(hub, path)
         if fault.status:
-            answer = fault.status, {"error": fault.message}
+            answer = fault.status, {"error": fault.message}, fault.headers
         self.close_connection = fault.damage in ("cut", "drop")
         if fault.damage != "drop":
             self.answer(*answer, damage=fault.damage)

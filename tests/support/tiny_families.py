@@ -272,3 +272,21 @@ def write_olmo(folder, model=None):
     settings = dict(tokenizer_class="OLMoTokenizer", auto_map=own_class, eos_token="<|endoftext|>")
     write_json(folder / "tokenizer_config.json", settings)
     return weights
+
+
+def tekken():
+    """40 special tokens, the bytes, and a few pieces, of which the last lies past the vocabulary."""
+    words = [b"he", b" t", b" the", b"in", *(b"q" + bytes([byte]) for byte in range(97, 118))]
+    pieces = [bytes([byte]) for byte in range(256)] + words
+    config = {
+        "pattern": r" ?\p{L}+| ?\p{N}| ?[^\s\p{L}\p{N}]+|\s+",
+        "num_vocab_tokens": len(pieces),
+        "default_vocab_size": 320,
+        "default_num_special_tokens": 40,
+        "version": "v3",
+    }
+    vocab = [
+        {"rank": rank, "token_bytes": base64.b64encode(piece).decode(), "token_str": None}
+        for rank, piece in enumerate(pieces)
+    ]
+    return json.dumps({"config": config, "vocab": vocab}, indent=1).encode()

@@ -7,7 +7,7 @@
 VECTORIZED
 void round_with_feedback(const float *values, const float *targets, const float *scales,
                          const float *biases, const float *spread, size_t count, size_t rows,
-                         float top, float *codes) {
+                         Levels levels, float *codes) {
     float errors[MAX_GROUP][ROWS];
     for (size_t row = 0; row < rows; row += ROWS) {
         for (size_t i = 0; i < count; i++) {
@@ -17,7 +17,7 @@ void round_with_feedback(const float *values, const float *targets, const float 
             for (size_t j = 0; j < i; j++) EACH_ROW value[l] += spread[i * count + j] * errors[j][l];
             EACH_ROW {
                 float scale = scales[at + l], bias = biases[at + l];
-                code[l] = nearest_code((value[l] - bias) * reciprocal(scale), top);
+                code[l] = nearest_level((value[l] - bias) * reciprocal(scale), levels);
                 errors[i][l] = values[at + l] - (code[l] * scale + bias);
             }
             EACH_ROW codes[at + l] = code[l];
@@ -27,7 +27,7 @@ void round_with_feedback(const float *values, const float *targets, const float 
 
 VECTORIZED
 void descend_codes(const float *gradient, float *codes, const float *scales, const float *hessian,
-                   size_t count, size_t rows, float top) {
+                   size_t count, size_t rows, Levels levels) {
     float moves[MAX_GROUP][ROWS];
     for (size_t row = 0; row < rows; row += ROWS) {
         for (size_t i = 0; i < count; i++) {
@@ -37,7 +37,7 @@ void descend_codes(const float *gradient, float *codes, const float *scales, con
             for (size_t j = 0; j < i; j++) EACH_ROW slope[l] += hessian[i * count + j] * moves[j][l];
             EACH_ROW {
                 float scale = scales[row + l], step = reciprocal(hessian[i * count + i] * scale);
-                code[l] = nearest_code(codes[at + l] - slope[l] * step, top);
+                code[l] = nearest_level(codes[at + l] - slope[l] * step, levels);
                 moves[i][l] = (code[l] - codes[at + l]) * scale;
             }
             EACH_ROW codes[at + l] = code[l];

@@ -28,6 +28,24 @@ INLINE float nearest_code(float x, float top) {
     return (x + 12582912.0f) - 12582912.0f;
 }
 
+/* As in levels.py. */
+typedef struct {
+    float low, top, precision, least_step;
+} Levels;
+
+INLINE float nearest_level(float x, Levels levels) {
+    x = x > levels.low ? x : levels.low;
+    x = x < levels.top ? x : levels.top;
+    uint32_t u;
+    float step;
+    memcpy(&u, &x, sizeof u);
+    u &= 0x7f800000u;
+    memcpy(&step, &u, sizeof u);
+    step *= levels.precision;
+    float shift = (step > levels.least_step ? step : levels.least_step) * 12582912.0f;
+    return (x + shift) - shift;
+}
+
 INLINE float reciprocal(float x) { return x > 1e-30f || x < -1e-30f ? 1.0f / x : 0.0f; }
 
 INLINE float drop_mantissa_bits(float x, int count) {
@@ -53,9 +71,9 @@ void search_groups(const float *weight, const float *importance, size_t rows, si
 
 void round_with_feedback(const float *values, const float *targets, const float *scales,
                          const float *biases, const float *spread, size_t count, size_t rows,
-                         float top, float *codes);
+                         Levels levels, float *codes);
 
 void descend_codes(const float *gradient, float *codes, const float *scales, const float *hessian,
-                   size_t count, size_t rows, float top);
+                   size_t count, size_t rows, Levels levels);
 
 #endif

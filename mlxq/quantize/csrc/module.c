@@ -50,17 +50,17 @@ static PyObject *py_round_with_feedback(PyObject *self, PyObject *args) {
     enum { VALUES, TARGETS, SCALES, BIASES, SPREAD, CODES, COUNT };
     Py_buffer b[COUNT];
     Py_ssize_t count, rows;
-    int bits;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*nni", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5],
-                          &count, &rows, &bits))
+    Levels l;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*nn(ffff)", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5],
+                          &count, &rows, &l.low, &l.top, &l.precision, &l.least_step))
         return NULL;
-    int valid = valid_bits(bits) && count <= MAX_GROUP && rows % ROWS == 0 &&
+    int valid = count <= MAX_GROUP && rows % ROWS == 0 &&
                 holds(&b[VALUES], count, rows, 4) && holds(&b[SCALES], count, rows, 4) &&
                 holds(&b[BIASES], count, rows, 4) && holds(&b[SPREAD], count, count, 4) &&
                 holds(&b[TARGETS], count, rows, 4) && holds(&b[CODES], count, rows, 4);
     if (valid)
         round_with_feedback(b[VALUES].buf, b[TARGETS].buf, b[SCALES].buf, b[BIASES].buf,
-                            b[SPREAD].buf, count, rows, top_code(bits), b[CODES].buf);
+                            b[SPREAD].buf, count, rows, l, b[CODES].buf);
     return finish(valid, b, COUNT);
 }
 
@@ -68,15 +68,15 @@ static PyObject *py_descend_codes(PyObject *self, PyObject *args) {
     enum { GRADIENT, SCALES, HESSIAN, CODES, COUNT };
     Py_buffer b[COUNT];
     Py_ssize_t count, rows;
-    int bits;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*nni", &b[0], &b[1], &b[2], &b[3], &count, &rows, &bits))
+    Levels l;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*nn(ffff)", &b[0], &b[1], &b[2], &b[3], &count, &rows,
+                          &l.low, &l.top, &l.precision, &l.least_step))
         return NULL;
-    int valid = valid_bits(bits) && count <= MAX_GROUP && rows % ROWS == 0 &&
+    int valid = count <= MAX_GROUP && rows % ROWS == 0 &&
                 holds(&b[GRADIENT], count, rows, 4) && holds(&b[SCALES], 1, rows, 4) &&
                 holds(&b[HESSIAN], count, count, 4) && holds(&b[CODES], count, rows, 4);
     if (valid)
-        descend_codes(b[GRADIENT].buf, b[CODES].buf, b[SCALES].buf, b[HESSIAN].buf, count, rows,
-                      top_code(bits));
+        descend_codes(b[GRADIENT].buf, b[CODES].buf, b[SCALES].buf, b[HESSIAN].buf, count, rows, l);
     return finish(valid, b, COUNT);
 }
 

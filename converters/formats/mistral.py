@@ -1,0 +1,160 @@
+"""Mistral's own layout: consolidated.safetensors, params.json and tekken.json."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlxq import limits
+from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.formats import meta_layout
+from mlxq.converters.formats.meta_chat import chat_template
+from mlxq.converters.formats.meta_layout import OUTPUT, LlamaSizes
+from mlxq.converters.formats.tokenizer_search import find_tokenizer
+from mlxq.converters.quantized.scaled_floats import expand_fp8, is_fp8
+from mlxq.converters.source_files import Source
+from mlxq.converters.tokenizers.conversion import special_ids
+from mlxq.errors import MlxqError
+from mlxq.files.textfiles import read_json_object
+from mlxq.wording import listed
+
+Tensors = dict[str, LazyTensor]
+
+FAMILY = "Mistral"
+_READ = (
+    *("dim", "n_layers", "head_dim", "hidden_dim", "n_heads", "n_kv_heads", "vocab_size"),
+    *("norm_eps", "rope_theta", "max_seq_len", "max_position_embeddings", "sliding_window"),
+    *("tied_embeddings", "moe", "yarn", "llama_4_scaling"),
+)
+_HARMLESS = ("vision_encoder", "multimodal", "quantization", "use_biases", "causal", "model_type")
+_TOWERS = (
+    *("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm."),
+    "mm_whisper_embeddings.",
+)
+_OF_EXPERTS = re.compile(r"layers\.(\d+)\.feed_forward\.(gate|experts\.\d+\.w[123])\.weight")
+
+
+def recognises(source: Source) -> bool:
+    """Meta's params.json never gives the sizes of both a head and the MLP."""
+    if not (path := _params_file(source)).is_file() or any(source.folder.glob("consolidated.01.*")):
+        return False
+    if not meta_layout.has_meta_names(source.tensors):
+        return False
+    stated = read_json_object(path)
+    return {"head_dim", "hidden_dim"} <= stated.keys() and "use_scaled_rope" not in stated
+
+
+def read(source: Source) -> Checkpoint:
+    refuse_other_settings(source, _READ)
+    path = _params_file(source)
+    params = Fields(source.with_settings(read_json_object(path)), path)
+    if unknown := [k for k, v in params.values.items() if v and k not in (*_READ, *_HARMLESS)]:
+        source.listener.warn(f"{path}: ignoring {listed(unknown)}.")
+    tensors = _language_model(source)
+    sizes = LlamaSizes(
+        width=params.count("dim"),
+        hidden=params.count("hidden_dim"),
+        layers=params.count("n_layers", most=limits.LAYER_COUNT),
+        heads=params.count("n_heads"),
+        kv_heads=params.count("n_kv_heads", params.count("n_heads")),
+        vocabulary=params.count("vocab_size"),
+        context=params.count("max_position_embeddings", params.count("max_seq_len", 32768)),
+        tied=params.flag("tied_embeddings", False) and OUTPUT not in tensors,
+        own_head_size=params.count("head_dim"),
+        has_mlp=not params.has("moe"),
+    )
+    sizes.check(path)
+    experts = {
+        f"model.layers.{match[1]}.block_sparse_moe.{match[2]}.weight": tensors.pop(match[0])
+        for match in map(_OF_EXPERTS.fullmatch, list(tensors))
+        if match and params.has("moe")
+    }
+    converted = meta_layout.to_hugging_face(tensors, sizes, source.folder) | experts
+    files = find_tokenizer(source, sizes.vocabulary)
+    files |= chat_template(source, files)
+    config = translated(_config(params, sizes) | special_ids(files), path, source.listener)
+    return Checkpoint(FAMILY, config, converted, files, source.origin(source.weights.files))
+
+
+def _params_file(source: Source) -> Path:
+    return source.options.config or source.folder / "params.json"
+
+
+def _language_model(source: Source) -> Tensors:
+    stored = meta_layout.without_buffers(source.tensors)
+    tensors = {
+        name.replace(".qscale_weight", ".weight_scale"): tensor
+        for name, tensor in stored.items()
+        if not (
+            name.startswith(_TOWERS) or name.endswith((".qscale_act", ".fake_quantizer.qscale"))
+        )
+    }
+    if any(name.startswith(_TOWERS) for name in stored) and not source.options.text_only:
+        source.listener.warn(
+            f"The towers of {source.path} are left out, so this folder is for text only. "
+            "To keep them, convert the model's Hugging Face form."
+        )
+    if not any(map(is_fp8, tensors.values())):
+        return tensors
+    source.listener.warn(
+        f"{source.path} is already quantized (FP8). It is expanded first, so the two losses add "
+        "up, and the report sees only the second. Float weights are better."
+    )
+    return expand_fp8(tensors, {"quant_method": "fp8"})
+
+
+def _config(params: Fields, sizes: LlamaSizes) -> dict[str, Any]:
+    theta = params.number("rope_theta", 10000)
+    config = sizes.config(params.number("norm_eps", 1e-5), theta) | {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "head_dim": sizes.head_size,
+        "sliding_window": params.values.get("sliding_window"),
+    }
+    if isinstance(windows := config["sliding_window"], list):
+        config |= _by_turns(windows, sizes.layers, params.file)
+    if params.has("moe"):
+        moe = params.inner("moe")
+        config |= {
+            "architectures": ["MixtralForCausalLM"],
+            "model_type": "mixtral",
+            "num_local_experts": moe.count("num_experts", most=limits.EXPERT_COUNT),
+            "num_experts_per_tok": moe.count("num_experts_per_tok"),
+        }
+    rope = _yarn(params.inner("yarn")) if params.has("yarn") else {"rope_type": "default"}
+    if params.has("llama_4_scaling"):
+        scaling = params.inner("llama_4_scaling")
+        length = scaling.count("original_max_position_embeddings")
+        if rope.setdefault("original_max_position_embeddings", length) != length:
+            raise MlxqError(f"{params.file}: yarn and llama_4_scaling start at different lengths.")
+        rope["llama_4_scaling_beta"] = scaling.number("beta")
+        config |= {"architectures": ["Ministral3ForCausalLM"], "model_type": "ministral3"}
+    return config | {"rope_parameters": rope | {"rope_theta": theta}}
+
+
+def _yarn(yarn: Fields) -> dict[str, Any]:
+    unscaled = {} if yarn.flag("apply_scale", True) else {"mscale": 1.0, "mscale_all_dim": 1.0}
+    return unscaled | {
+        "rope_type": "yarn",
+        "factor": yarn.number("factor"),
+        "original_max_position_embeddings": yarn.count("original_max_position_embeddings"),
+        "beta_fast": yarn.number("beta", 32),
+        "beta_slow": yarn.number("alpha", 1),
+    }
+
+
+def _by_turns(windows: list[Any], layers: int, file: Path) -> Mapping[str, Any]:
+    """Return the settings for windows that the layers take in turn, None being the whole text."""
+    sizes = [size for size in windows if size is not None]
+    if not sizes or any(size != sizes[0] for size in sizes):
+        raise MlxqError(f"{file}: mlx-lm cannot give layers sliding windows of different sizes.")
+    turns = (windows[layer % len(windows)] for layer in range(layers))
+    kinds = ["sliding_attention" if size else "full_attention" for size in turns]
+    return {
+        "architectures": ["MinistralForCausalLM"],
+        "model_type": "ministral",
+        "sliding_window": sizes[0],
+        "layer_types": kinds,
+    }

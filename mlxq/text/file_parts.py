@@ -1,0 +1,138 @@
+"""The blocks of text or the records in a file or folder: plain, JSON, JSONL, gzip or Parquet."""
+
+import base64
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from mlxq import limits
+from mlxq.errors import MlxqError
+from mlxq.files.textfiles import parse_json, refuse_lfs_pointer
+from mlxq.listener import Listener
+from mlxq.sizes import format_size
+from mlxq.text.records import is_record
+from mlxq.wording import listed
+
+_JSON_NAME = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"readme.*|licen[cs]e.*|(dataset_\w+|state)\.json", re.IGNORECASE)
+_BLOCK = 2**14  # characters: plain text is thinned in blocks, as it may have no line breaks
+_PARQUET_ROWS = 64
+
+
+class Part(NamedTuple):
+    text: str  # plain, or a record as JSON
+    file: Path
+    unit: str | None = None  # what the file calls a record
+    number: int = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self.unit} {self.number} of {self.file}"
+
+
+class _NotText(MlxqError):
+    pass
+
+
+def parts_of(path: Path, listener: Listener) -> Iterator[Part]:
+    if not path.is_dir():
+        yield from _file_parts(path)
+        return
+    passed_over = []
+    for file in sorted(filter(Path.is_file, path.rglob("*"))):
+        name = file.relative_to(path)
+        if any(part.startswith(".") for part in name.parts):
+            continue
+        parts = iter(()) if _ABOUT_THE_DATA.fullmatch(file.name) else _file_parts(file)
+        try:
+            yield next(parts)
+        except (_NotText, StopIteration):
+            passed_over.append(str(name))
+        yield from parts
+    if passed_over:
+        listener.warn(f"{path}: not read as text: {listed(passed_over)}.")
+
+
+def _file_parts(path: Path) -> Iterator[Part]:
+    try:
+        with path.open("rb") as raw:
+            if raw.peek(4)[:4] == b"PAR1" or path.suffix.lower() == ".parquet":
+                yield from _parquet_rows(raw, path)
+                return
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            yield from _text_parts(io.TextIOWrapper(stream, encoding), path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise MlxqError(f"{path} is a damaged or cut-short gzip file.") from error
+    except OSError as error:
+        raise MlxqError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise _NotText(
+            f"{path} is not UTF-8 or UTF-16 text. Save it as plain text or JSONL in UTF-8."
+        ) from error
+
+
+def _text_parts(file: TextIO, path: Path) -> Iterator[Part]:
+    head, is_json = file.read(_BLOCK), bool(_JSON_NAME.fullmatch(path.name))
+    if "\0" in head:
+        raise UnicodeError
+    refuse_lfs_pointer(head, path)
+    if is_json or re.match(r"\s*(\[\s*)?\{", head):
+        head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
+        if _starts_with_record(head) or (is_json and not head.lstrip().startswith(("[", "{\n"))):
+            yield from _lines(head, file, path)
+            return
+    if is_json:  # one document, not one to a line
+        value = parse_json(_bounded(head + file.read(limits.TEXT_FILE_BYTES), path), path)
+        items = value if isinstance(value, list) and not is_record(value) else [value]
+        yield from (Part(json.dumps(item), path, "item", n) for n, item in enumerate(items, 1))
+        return
+    blocks = itertools.chain([head], iter(lambda: file.read(_BLOCK), ""))
+    yield from (Part(block, path) for block in blocks)
+
+
+def _starts_with_record(head: str) -> bool:
+    try:
+        return is_record(json.loads(head.lstrip().partition("\n")[0]))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _lines(head: str, file: TextIO, path: Path) -> Iterator[Part]:
+    rest = iter(lambda: _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path), "")
+    for number, line in enumerate(itertools.chain(io.StringIO(head), rest), 1):
+        if line := line.lstrip("\ufeff").strip():  # files joined with `cat` have a BOM each
+            yield Part(line, path, "line", number)
+
+
+def _parquet_rows(raw: io.BufferedReader, path: Path) -> Iterator[Part]:
+    import pyarrow
+    from pyarrow import parquet
+
+    def as_text(value: Any) -> str:
+        """A table holds a picture as its bytes."""
+        is_bytes = isinstance(value, bytes)
+        return f"data:image/*;base64,{base64.b64encode(value).decode()}" if is_bytes else str(value)
+
+    refuse_lfs_pointer(raw.peek(256)[:256].decode("latin-1"), path)
+    try:
+        batches = parquet.ParquetFile(raw, buffer_size=2**20).iter_batches(_PARQUET_ROWS)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Part(json.dumps(row, default=as_text), path, "row", number)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise MlxqError(f"{path} is a damaged or cut-short Parquet file, or a pipe.") from error
+
+
+def _bounded(text: str, path: Path) -> str:
+    if len(text) > limits.TEXT_FILE_BYTES:
+        raise MlxqError(
+            f"{path} has a JSON value over the limit of {format_size(limits.TEXT_FILE_BYTES)}. "
+            "Save it as JSONL, with one record to a line."
+        )
+    return text

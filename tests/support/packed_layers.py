@@ -1,0 +1,46 @@
+"""Random 32 x 64 layers as other tools packed them, with what each tool's own code makes of them.
+
+The tools are AutoGPTQ 0.7.1, AutoAWQ 0.2.9, compressed-tensors 0.21.0 and bitsandbytes 0.51.0.
+"""
+
+from pathlib import Path
+
+import tiny_checkpoints as tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+PACKED = load_file(Path(__file__).parents[1] / "converters/packed/layers.safetensors")
+KEY = "model.layers.0.self_attn.k_proj"
+
+
+def _compressed(**weights):
+    groups = {"group_0": {"weights": weights}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": groups,
+    }
+
+
+SETTINGS = {
+    "awq": {"quant_method": "awq"},
+    **{f"gptq{kind}": {"quant_method": "gptq"} for kind in (2, 3, 4, 8, "4_act_order")},
+    "int4": _compressed(num_bits=4),
+    "int4_zeros": _compressed(num_bits=4, symmetric=False),
+    "int8_rows": _compressed(num_bits=8),
+    **{kind: {"quant_method": "bitsandbytes"} for kind in ("int8", "nf4", "fp4")},
+}
+
+
+def save_with(folder, layer, parts, quantization, hidden=128):
+    config, arrays = tiny.llama(hidden, quantization_config=quantization)
+    tiny.save(folder, (config, arrays), shards=0)
+    tensors = {k: torch.tensor(v) for k, v in arrays.items() if k != f"{layer}.weight"}
+    tensors |= {f"{layer}.{name}": part for name, part in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def packed(name):
+    parts = {k.partition(".")[2]: v for k, v in PACKED.items() if k.startswith(f"{name}.")}
+    return parts, parts.pop("expected").float().numpy()
