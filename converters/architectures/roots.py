@@ -19,7 +19,7 @@ _LAYOUTS = (
     ("model.language_model.", "", "model."),
     ("language_model.model.", "language_model.", ""),
     ("model.text_model.", "", "model."),
-    *((body, "", "") for body in ("transformer.", "backbone.", "gpt_neox.")),
+    *((body, "", "") for body in ("transformer.", "backbone.", "gpt_neox.", "")),
 )
 _MOST_ROOTS = 8
 

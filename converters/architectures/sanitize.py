@@ -135,12 +135,17 @@ class _Sanitizer:
                 module.pop(key, None)
 
 
-def sanitized_names(model: nn.Module, tensors: Mapping[str, LazyTensor]) -> set[str]:
+def sanitized_shapes(
+    model: nn.Module, tensors: Mapping[str, LazyTensor]
+) -> dict[str, tuple[int, ...]]:
     if not hasattr(model, "sanitize"):
-        return set(tensors)
-    return set(
-        _run(model, {name: _stand_in(t.shape, t.dtype) for name, t in tensors.items()}, tensors)
-    )
+        return {name: tensor.shape for name, tensor in tensors.items()}
+    stand_ins = {name: _stand_in(t.shape, t.dtype) for name, t in tensors.items()}
+    return {name: array.shape for name, array in _run(model, stand_ins, tensors).items()}
+
+
+def sanitized_names(model: nn.Module, tensors: Mapping[str, LazyTensor]) -> set[str]:
+    return set(sanitized_shapes(model, tensors))
 
 
 def _run(

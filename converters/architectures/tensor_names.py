@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.converters.architectures.litgpt_names import from_litgpt, has_litgpt_names
 from mlxq.converters.architectures.roots import has_misplaced_tower, language_roots, layouts
-from mlxq.converters.architectures.sanitize import sanitized_names
+from mlxq.converters.architectures.sanitize import sanitized_shapes
 from mlxq.converters.architectures.saved_names import as_saved
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
 from mlxq.models.mlx_lm_bridge import build_model
 
 Tensors = dict[str, LazyTensor]
+Shapes = dict[str, tuple[int, ...]]
+Misfit = tuple[int, int, int]
 
 _BODIES = ("model.", "transformer.", "backbone.", "gpt_neox.")  # what a bare base model lacks
 _DEEPEST_WRAPPER = 3
@@ -33,33 +36,37 @@ class Fitting:
     def with_config(self, config: dict[str, Any]) -> "Fitting":
         return replace(self, config=config)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        parameters = tree_flatten(build_model(self.config, self.code).parameters())
-        return {name: array.shape for name, array in dict(parameters).items()}
+    def shapes(self) -> Shapes:
+        return _shapes_of(build_model(self.config, self.code))
 
     def missing(self, tensors: Mapping[str, LazyTensor]) -> list[str]:
         """The model's parameters that `tensors` do not give."""
         wanted, given = self._names(tensors)
         return [name for name in wanted if name not in given]
 
-    def misfit(self, tensors: Mapping[str, LazyTensor]) -> tuple[int, int]:
-        """Return how many parameters are missing, and how many tensors are left over."""
+    def misfit(self, tensors: Mapping[str, LazyTensor]) -> Misfit:
+        """Return how many parameters are missing and misshapen, and how many tensors are spare."""
         wanted, given = self._names(tensors)
-        return len(set(wanted) - given), len(given.difference(wanted))
+        misshapen = sum(given.get(name, shape) != shape for name, shape in wanted.items())
+        return len(wanted.keys() - given), misshapen, len(given.keys() - wanted)
 
     def takes(self, tensors: Mapping[str, LazyTensor], name: str) -> bool:
         """Whether the tensor `name` becomes one of the model's parameters."""
         others = {key: tensor for key, tensor in tensors.items() if key != name}
         (wanted, given), (_, without) = self._names(tensors), self._names(others)
-        return not (given - without).isdisjoint(wanted)
+        return not (given.keys() - without).isdisjoint(wanted)
 
-    def _names(self, tensors: Mapping[str, LazyTensor]) -> tuple[list[str], set[str]]:
+    def _names(self, tensors: Mapping[str, LazyTensor]) -> tuple[Shapes, Shapes]:
         model = build_model(self.config, self.code)
         try:
-            given = sanitized_names(model, tensors)
+            given = sanitized_shapes(model, tensors)
         except MlxqError:
-            given = set()
-        return list(dict(tree_flatten(model.parameters()))), given
+            given = {}
+        return _shapes_of(model), given
+
+
+def _shapes_of(model: nn.Module) -> Shapes:
+    return {name: array.shape for name, array in dict(tree_flatten(model.parameters())).items()}
 
 
 def is_stored_transposed(config: Mapping[str, Any], name: str) -> bool:
@@ -75,13 +82,13 @@ def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
     if not fitting.missing(tensors) and not has_misplaced_tower(tensors):
         return tensors
 
-    def best_of(choices: Iterable[Tensors]) -> tuple[tuple[int, int], Tensors]:
+    def best_of(choices: Iterable[Tensors]) -> tuple[Misfit, Tensors]:
         best = fitting.misfit(tensors), tensors
         for prefixed in choices:
             for choice in (prefixed, as_saved(model_type, prefixed)):
                 if choice.keys() != tensors.keys() and (misfit := fitting.misfit(choice)) < best[0]:
                     best = misfit, choice
-            if best[0] == (0, 0):
+            if not any(best[0]):
                 break
         return best
 
@@ -93,9 +100,8 @@ def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
                 f"{next(iter(tensors.values())).file} holds two models that fit its config, under "
                 f"{whole[0]!r} and {whole[1]!r}. Save the one that you want by itself."
             )
-    return best_of(
-        chain([tensors], *(layouts(tensors, root) for root in roots), _prefix_choices(tensors))
-    )[1]
+    found = chain.from_iterable(layouts(tensors, root) for root in roots)
+    return best_of(chain([tensors], _prefix_choices(tensors), found))[1]
 
 
 def _prefix_choices(tensors: Tensors) -> list[Tensors]:

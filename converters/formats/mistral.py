@@ -153,8 +153,6 @@ def _by_turns(windows: list[Any], layers: int, file: Path) -> Mapping[str, Any]:
     turns = (windows[layer % len(windows)] for layer in range(layers))
     kinds = ["sliding_attention" if size else "full_attention" for size in turns]
     return {
-        "architectures": ["MinistralForCausalLM"],
-        "model_type": "ministral",
         "sliding_window": sizes[0],
         "layer_types": kinds,
     }

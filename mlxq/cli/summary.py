@@ -37,7 +37,7 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
         facts.insert(1, towers_fact(report.vision_parameters, report.vision_bytes))
     if report.carried:
         facts.append(
-            ("Carried", f"the source's codes in {report.carried}; their loss is not scored")
+            ("Carried", f"the source's codes in {report.carried}. Its own loss is not scored")
         )
     if unweighted := sum(layer.method == UNWEIGHTED for layer in report.layers):
         facts.append(("", f"unweighted search for {unweighted} of {len(report.layers)} layers"))

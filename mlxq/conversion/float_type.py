@@ -22,6 +22,7 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import FLOAT16_MAX, STORAGES, Storage
 
 _HEADROOM = 4  # other text may drive a value this many times higher
+_HEADROOM_TO_CARRY = 2  # bfloat16 would round the float16 scales that come with a source's codes
 _LOGIT_ROWS = 64
 
 
@@ -30,6 +31,7 @@ def choose_storage(
     sight: StreamedSight | None,
     weights: Mapping[str, LazyTensor],
     asked: str | None,
+    carries: bool,
     sample: Callable[[], NDArray[np.int32]],
     listener: Listener,
 ) -> Storage:
@@ -49,11 +51,12 @@ def choose_storage(
         window, pixels = window_of(sight.sample), sight.sample.inputs
         peaks.append(_largest_activation(sight.towers, window, pixels, listener))
     peak = float(np.max(peaks))
-    if peak * _HEADROOM < FLOAT16_MAX:
+    if peak * (_HEADROOM_TO_CARRY if carries else _HEADROOM) < FLOAT16_MAX:
         return "float16"
     reach = f"the model's values reach {peak:.3g}, and float16 ends at {FLOAT16_MAX:.0f}"
     if not asked:
-        listener.note(f"Storing bfloat16: {reach}.")
+        cost = " That rounds the source's scales by up to 0.4%." if carries else ""
+        listener.note(f"Storing bfloat16: {reach}.{cost}")
         return "bfloat16"
     if not peak < FLOAT16_MAX:
         raise MlxqError(f"--dtype float16 would overflow: {reach}. Use --dtype bfloat16.")

@@ -100,9 +100,8 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     float_only = streamed.wiring.float_only
     plan = plan_layers(network, streamed.layers, recipe, listener, float_only, seeing, kept)
     _warn_of_second_loss(request, checkpoint, plan, listener)
-    storage = choose_storage(
-        streamed, seeing.streamed if seeing else None, plan.weights, recipe.dtype, sample, listener
-    )
+    sight, carries = seeing.streamed if seeing else None, bool(plan.carried)
+    storage = choose_storage(streamed, sight, plan.weights, recipe.dtype, carries, sample, listener)
     plan = replace(plan, storage=storage)
     if recipe.has_budget and windows is not None:
         small_files = {**checkpoint.files, CARD: edited_card(output) or b""}
@@ -127,7 +126,8 @@ def _warn_of_second_loss(
             "Convert the original if you can."
         )
         return
-    packed = (name for name in plan.precisions if plan.weights[f"{name}.weight"].packing)
+    packings = {name: plan.weights[f"{name}.weight"].packing for name in plan.precisions}
+    packed = (name for name, packing in packings.items() if packing and packing.table)
     if again := [name for name in packed if plan.precisions[name] and name not in plan.carried]:
         listener.warn(
             f"{request.source} is already quantized, and {len(again):,} of its layers are expanded "

@@ -150,6 +150,8 @@ def plan_layers(
         return Plan(network, dict.fromkeys(layers), frozenset(), sight=sight)
     kept, set_apart = kept or {}, _class_rules(network, layers, recipe)
     set_apart |= {name: each.format for name, each in kept.items() if set_apart.get(name, True)}
+    if kept:  # the source's quantizer left them float for a reason, and they are tiny
+        set_apart = dict.fromkeys(filter(_ROUTER.fullmatch, layers)) | set_apart
     for name, rule in _user_rules(layers, towers, recipe).items():
         if not (rule and name in kept and rule.bits == kept[name].format.bits):
             set_apart[name] = rule

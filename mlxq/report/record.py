@@ -143,11 +143,12 @@ class Report:
         names = [layer.name for layer in self.layers if layer.method == CARRIED]
         if not names:
             return None
-        quantized = sum(layer.bits is not None for layer in self.layers)
-        if len(names) == quantized:
-            return f"all {quantized:,} layers"
-        kinds = dict.fromkeys(name.rpartition(".")[2] for name in names)
-        return f"{len(names):,} of {quantized:,} layers ({listed(kinds, 8)})"
+        others = [layer.name for layer in self.layers if layer.bits and layer.method != CARRIED]
+        if not others:
+            return f"all {len(names):,} quantized layers"
+        word, fewer = ("only", names) if len(names) < len(others) else ("not", others)
+        kinds = listed(dict.fromkeys(name.rpartition(".")[2] for name in fewer), 4)
+        return f"{len(names):,} of {len(names) + len(others):,} layers, {word} in {kinds}"
 
 
 def _span(values: set[int | None], usual: int | None) -> str:

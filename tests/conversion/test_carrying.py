@@ -36,10 +36,10 @@ def source_with(name, folder):
 )
 def test_packed_integers_keep_their_codes(name, tmp_path, listener, monkeypatch):
     monkeypatch.setattr("mlxq.converters.pieces.PIECE_WEIGHTS", 13 * 64)
-    source, parts, expected = source_with(name, tmp_path)
+    source, _, expected = source_with(name, tmp_path)
     out = mlxq.convert(source, tmp_path / "out", method="rtn", listener=listener)
-    step = (parts["scales"] if "scales" in parts else parts["weight_scale"]).abs().min().item()
-    assert np.abs(values(out, KEY) - expected).max() < step / 4
+    # float16 rounds the biases, by less than half a step even at 8 bits.
+    assert np.abs(values(out, KEY) - expected).max() < np.abs(expected).max() / 1000
     assert layers(out)[KEY]["method"] == "carried"
     assert listener.warnings == []
     assert np.isfinite(stock_logits(out)).all()

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from converted import layers
 from mlx_lm import convert as stock_convert
-from stock_mlx_lm import stock_error
-from tiny_transformers import save_model, tiny_model
+from stock_mlx_lm import distance, stock_error, stock_logits
+from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
 
 import mlxq
 from mlxq.errors import MlxqError
@@ -60,7 +60,7 @@ def test_the_other_commands_take_a_mixture_of_modes(cli, tmp_path, monkeypatch):
     found = layers(out := tmp_path / "src-nvfp4")
     assert found["model.layers.0.mlp.switch_mlp.up_proj"]["mode"] == "nvfp4"
     assert (found["lm_head"]["mode"], found["lm_head"]["bits"]) == ("affine", 6)
-    assert stock_error(out, source) < 0.3
+    assert distance(stock_logits(out, TOKENS), torch_logits(tiny_model("qwen3_moe"))) < 0.3
     assert cli("generate", out, "-p", "a", "-m", 2).status == 0
     (out / "mlxq-report.json").unlink()
     assert "nvfp4 and affine" in cli("report", out, "--source", source).out

@@ -92,7 +92,7 @@ def test_an_index_of_other_files_is_warned_of(tmp_path, read, listener):
 @pytest.mark.parametrize("by_group", [False, True])
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "gemma3_text"])
 def test_litgpt(model_type, by_group, tmp_path, read):
-    model = tiny_model(model_type)
+    model = tiny_model(model_type, num_hidden_layers=6)
     saved(model, tmp_path)
     tensors = dict(model.state_dict())
     for name in [name for name in tensors if "q_proj" in name]:
@@ -146,10 +146,13 @@ def test_nanogpt(bias, tmp_path, read):
         (
             "ministral3",
             {"rope_parameters": YARN | SHORT | {"llama_4_scaling_beta": 0.5}},
-            {"yarn": SHORT | {"factor": 16, "apply_scale": False}, "llama_4_scaling": SHORT | {"beta": 0.5}},
+            {
+                "yarn": SHORT | {"factor": 16, "apply_scale": False},
+                "llama_4_scaling": SHORT | {"beta": 0.5},
+            },
         ),
     ],
-)  # fmt: skip
+)
 def test_mistrals_own_layout(model_type, config, params, tmp_path, read, listener):
     model = tiny_model(model_type, **config)
     tensors, size = saved(model, tmp_path / "hf"), model.config.head_dim

@@ -66,6 +66,7 @@ def _gguf(name):
 
 def _packed(name):
     def write(folder):
+        folder.rmdir()
         save_with(folder, KEY, packed(name)[0], SETTINGS[name], hidden=64)
 
     return Target(write, read_model, ("model.safetensors", "config.json"))

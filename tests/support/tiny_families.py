@@ -8,6 +8,7 @@ import base64
 import functools
 import hashlib
 import io
+import json
 import struct
 
 import numpy as np
@@ -275,7 +276,7 @@ def write_olmo(folder, model=None):
 
 
 def tekken():
-    """40 special tokens, the bytes, and a few pieces, of which the last lies past the vocabulary."""
+    """40 special tokens, the bytes, and a few pieces, of which one lies past the vocabulary."""
     words = [b"he", b" t", b" the", b"in", *(b"q" + bytes([byte]) for byte in range(97, 118))]
     pieces = [bytes([byte]) for byte in range(256)] + words
     config = {

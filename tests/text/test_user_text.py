@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlxq.errors import MlxqError
+from mlxq.listener import Listener
 from mlxq.text.user_file import read_user_file
 from mlxq.text.windows import calibration_windows, evaluation_windows
 
@@ -22,7 +23,7 @@ def seen(tmp_path, listener, tokenizer):
     def call(content, name="text.jsonl", tokens=4096, by=tokenizer):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        text = read_user_file(path, tokens)
+        text = read_user_file(path, tokens, Listener())
         return by.decode(calibration_windows(by, text, tokens, 512, listener).ravel().tolist())
 
     return call
@@ -78,7 +79,7 @@ def test_a_short_file_is_used_once_with_a_warning(seen, listener):
 def test_a_large_file_is_thinned_evenly(tmp_path):
     path = tmp_path / "a.txt"
     path.write_text("".join(letter * 2**19 for letter in "abcd"))
-    kept = read_user_file(path, 100, 2**19).content
+    kept = read_user_file(path, 100, Listener(), 2**19).content
     assert [kept.count(letter) for letter in "abcd"] == [2**17] * 4
 
 
@@ -87,7 +88,10 @@ def test_plain_text_is_scored_in_evenly_spaced_windows_with_no_bos(tmp_path, cha
     path.write_bytes(data)
     starts = np.linspace(0, len(data) - 64, 5).astype(int)
     expected = [list(data[start : start + 64]) for start in starts]
-    assert evaluation_windows(chat_tokenizer, read_user_file(path, 320), 5, 64).tolist() == expected
+    assert (
+        evaluation_windows(chat_tokenizer, read_user_file(path, 320, Listener()), 5, 64).tolist()
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,14 +123,14 @@ def test_half_of_an_emoji_in_json_spoils_nothing_else(seen):
 def test_a_missing_file_or_a_folder_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "gone.txt"):
         with pytest.raises(MlxqError, match="cannot be read"):
-            read_user_file(path, 64)
+            read_user_file(path, 64, Listener())
 
 
 def test_chats_about_pictures_outlast_the_thinning(tmp_path):
     inline = [{"image": f"data:,{n}" + "x" * 2**17, "messages": TURNS} for n in range(40)]
     rows = [{"text": "word " * 200}] * 5001 + inline + [{"Image": "a.png", "text": "A cat."}]
     (path := tmp_path / "a.jsonl").write_text(jsonl(rows))
-    text = read_user_file(path, 64)
+    text = read_user_file(path, 64, Listener())
     assert len(text.content) < 2000 and len(text.picture_chats) == 41
     caption = text.picture_chats[-1]
     assert caption.pictures == ((0, "a.png"),) and caption.messages[1]["content"] == "A cat."

@@ -108,8 +108,8 @@ def _warn_of_losses(source: Source, file: Path, tensors: Mapping[str, LazyTensor
     if unfit:
         kinds = listed(sorted({str(tensor.stored_as) for tensor in unfit}))
         source.listener.warn(
-            f"{file}: no MLX format fits {kinds}, so {len(unfit):,} tensors are expanded. Unless "
-            "you give --bits, they get more bits than they had, to lose little again."
+            f"{file}: no MLX format fits {kinds}, so {len(unfit):,} tensors are expanded and "
+            "rounded again. Unless you give --bits, they get more bits, so as to lose little."
         )
     if not source.options.text_only and any(file.parent.glob("*mmproj*")):
         source.listener.warn(

@@ -84,8 +84,17 @@ def written(folder, layer=UP):
 
 @pytest.mark.parametrize(
     ("kind", "bits", "error"),
-    [("Q4_0", 4, 0), ("Q4_1", 4, 0), ("Q5_0", 5, 0), ("Q5_1", 5, 0), ("Q8_0", 8, 0), ("MXFP4", 4, 0), ("Q4_K", 4, 1e-3), ("Q5_K", 5, 1e-3)],
-)  # fmt: skip
+    [
+        ("Q4_0", 4, 0),
+        ("Q4_1", 4, 0),
+        ("Q5_0", 5, 0),
+        ("Q5_1", 5, 0),
+        ("Q8_0", 8, 0),
+        ("MXFP4", 4, 0),
+        ("Q4_K", 4, 1e-3),
+        ("Q5_K", 5, 1e-3),
+    ],
+)
 def test_a_type_that_fits_is_carried_over(kind, bits, error, tmp_path, listener, monkeypatch):
     monkeypatch.setattr("mlxq.converters.pieces.PIECE_WEIGHTS", 100 * 256)
     out = mlxq.convert(
@@ -183,9 +192,12 @@ def test_a_scored_vocabulary_cuts_text_as_sentencepiece_does():
         ({"change": lambda w: w.add_head_count_kv(2)}, "attn_k.weight does not fit"),
         ({"change": lambda w: w.add_array("nested", [[1]])}, "nested list"),
         ({"change": lambda w: w.add_tensor("blk.0.ffn_up.scale", np.ones(1, "f"))}, "no place"),
-        ({"change": lambda w: w.add_tensor("rope_freqs.weight", np.arange(1, 33, dtype="f"))}, "no RoPE scaling"),
+        (
+            {"change": lambda w: w.add_tensor("rope_freqs.weight", np.arange(1, 33, dtype="f"))},
+            "no RoPE scaling",
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_computed_is_refused_by_name(options, words, tmp_path, read):
     with pytest.raises(MlxqError, match=words):
         read(write(tmp_path / "a.gguf", **options))
