@@ -17,7 +17,9 @@ TOKENS = np.random.RandomState(0).randint(0, 256, (1, 24))
 
 @pytest.mark.parametrize("name", LOGITS.files)
 def test_stock_mlx_lm_computes_what_the_original_did(name, tmp_path, listener):
-    out = mlxq.convert(HERE / f"{name}.gguf", tmp_path / "out", method="rtn", listener=listener)
+    out = mlxq.convert(
+        HERE / f"{name}.gguf", tmp_path / "out", method="rtn", dtype="float32", listener=listener
+    )
     assert distance(stock_logits(out, TOKENS, mx.float32)[0, :, :32], LOGITS[name]) < 0.006
     rounded = {n.rpartition(".")[2] for n, layer in layers(out).items() if layer["method"] == "rtn"}
     assert rounded <= {"gate", "router", "proj", "shared_expert_gate", "per_layer_model_projection"}
