@@ -20,7 +20,8 @@ SAMPLING = f"""{RUNNING} --system-prompt --temp --top-p --top-k --min-p --repeti
 FLAGS = {
     "convert": f"""{WHOLE_SOURCE} -o --output --bits --group-size --method --bpw --max-size --layer
         --no-quantize --dtype --calibration --calibration-tokens --dry-run --force --upload-repo
-        --private --hf-path --model --mlx-path -q --quantize --q-bits --q-group-size""",
+        --private --hf-path --model --mlx-path -q --quantize --q-bits --q-group-size
+        --mode --q-mode""",
     "generate": f"{SAMPLING} --prompt -p --raw --ignore-chat-template --json",
     "chat": SAMPLING,
     "inspect": f"{SOURCE} --stats --json",
@@ -53,7 +54,7 @@ FIELDS = {
 PARAMETERS = {
     "convert": """source output bits group_size method bpw max_size layers quantize dtype
         calibration calibration_tokens adapter base tokenizer config settings revision
-        trust_remote_code force listener""",
+        trust_remote_code force listener mode""",
     "load": "model revision draft kv_bits trust_remote_code listener",
     "generate": "model prompt system_prompt raw listener",
 }

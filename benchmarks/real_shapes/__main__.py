@@ -19,6 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from benchmarks.real_shapes.published import MODELS
@@ -122,6 +123,15 @@ class Bench:
         figures["parameters"] += report["vision_parameters"]
         return figures | self.mlxq("generate", "generate", self.out, *asked)
 
+    def packed(self, form: str) -> Figures:
+        writer = [sys.executable, "-m", "benchmarks.real_shapes.packed"]
+        subprocess.run([*writer, self.source("shallow"), form, self.folder / form], check=True)
+        return self.default(form)
+
+    def nvfp4(self) -> Figures:
+        flags = ("--mode", "nvfp4")
+        return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags)
+
     def longer(self) -> Figures:
         return self.convert("shallow", "--calibration-tokens", 20480)
 
@@ -146,9 +156,16 @@ CASES: dict[str, tuple[str, Callable[[Bench], Figures]]] = {
         (Bench.towers, ["gemma4-26b", "qwen3.5-35b"]),
         (Bench.default, MODELS),
         (Bench.longer, ["qwen3-8b"]),
+        (Bench.nvfp4, ["qwen3-8b"]),
         (Bench.headers, MODELS),
     ]
     for model in models
+} | {
+    f"{form}/{model}": (model, partial(Bench.packed, form=form))
+    for form, model in [
+        ("gguf", "qwen3-30b"),
+        *((form, "qwen3-8b") for form in ("awq", "compressed-tensors", "bitsandbytes")),
+    ]
 }
 
 

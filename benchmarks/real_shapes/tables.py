@@ -13,6 +13,11 @@ _CONVERSIONS = {
     "longer": "ten times the text",
     "gptq": "`gptq`",
     "tools": "`--bpw 4`",
+    "nvfp4": "`--mode nvfp4`",
+    "gguf": "from Q4_K GGUF",
+    "awq": "from AWQ",
+    "compressed-tensors": "from compressed-tensors",
+    "bitsandbytes": "from NF4",
 }
 
 

@@ -56,7 +56,7 @@ def command(
         str | None, Option(help="float16, bfloat16 or float32, for scales and float tensors.")
     ] = None,
     calibration: Annotated[
-        Path | None, Option(metavar="FILE", help="Your own text to fit on, plain or JSONL.")
+        Path | None, Option(metavar="FILE", help="Your own text to fit on: a file or a folder.")
     ] = None,
     calibration_tokens: Annotated[
         int | None, Option(help="How much text to fit on. [default: 2048; for gptq, 16384]")
