@@ -87,7 +87,7 @@ def _merged_experts(
     def find(name: str) -> str | None:
         return found[0] if len(found := names[_bare(name)]) == 1 else None
 
-    merged = {}
+    merged: Tensors = {}
     for (module, stack), parts in fused_experts.expert_updates(adapter, targets).items():
         rank, scale = _rank_and_scale(settings, f"{module}.{stack}")
         merged |= fused_experts.merge_into_experts(

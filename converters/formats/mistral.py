@@ -123,7 +123,9 @@ def _config(params: Fields, sizes: LlamaSizes) -> dict[str, Any]:
             "num_local_experts": moe.count("num_experts", most=limits.EXPERT_COUNT),
             "num_experts_per_tok": moe.count("num_experts_per_tok"),
         }
-    rope = _yarn(params.inner("yarn")) if params.has("yarn") else {"rope_type": "default"}
+    rope: dict[str, Any] = {"rope_type": "default"}
+    if params.has("yarn"):
+        rope = _yarn(params.inner("yarn"))
     if params.has("llama_4_scaling"):
         scaling = params.inner("llama_4_scaling")
         length = scaling.count("original_max_position_embeddings")

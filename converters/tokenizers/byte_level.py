@@ -47,7 +47,7 @@ def byte_level_tokenizer(
 
 def begin_with(tokenizer: Tokenizer, token: int) -> None:
     """Have the tokenizer put this token before each text."""
-    text = tokenizer.id_to_token(token)
+    text = str(tokenizer.id_to_token(token))
     name = text if re.fullmatch(r"<[\w|]+>", text) else "begin"  # a template cannot hold any text
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{name} $A",

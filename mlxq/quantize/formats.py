@@ -29,8 +29,9 @@ class WeightFormat:
 
     @property
     def code_type(self) -> np.dtype[Any]:
-        floats_by_bits = {4: ml_dtypes.float4_e2m1fn, 8: ml_dtypes.float8_e4m3fn}
-        return np.dtype(np.uint8 if self.mode == AFFINE else floats_by_bits[self.bits])
+        if self.mode == AFFINE:
+            return np.dtype(np.uint8)
+        return np.dtype(ml_dtypes.float4_e2m1fn if self.bits == 4 else ml_dtypes.float8_e4m3fn)
 
     @property
     def scale_type(self) -> np.dtype[Any]:
@@ -76,9 +77,7 @@ class WeightFormat:
 
     def table(self, found: Quantized) -> Words:
         """Return [rows, table_width]: for each group its scale, its bias and its packed codes."""
-        grids = (
-            np.float32(grid).view(np.uint32)[..., None] for grid in (found.scales, found.biases)
-        )
+        grids = (grid.view(np.uint32)[..., None] for grid in (found.scales, found.biases))
         words = pack(found.codes, self.bits).reshape(*found.scales.shape, -1)
         return np.concatenate([*grids, words], axis=-1).reshape(len(words), -1)
 

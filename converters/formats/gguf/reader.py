@@ -89,7 +89,7 @@ def _tokenizer(source: Source, stored: Gguf) -> dict[str, bytes]:
 
 def _generation_config(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     found = {ours: metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
-    given = {k: v for k, v in found.items() if type(v) in (int, float) and 0 <= v < 2**31}
+    given = {k: v for k, v in found.items() if isinstance(v, int | float) and 0 <= v < 2**31}
     settings = json.dumps({"do_sample": True, **given}, indent=2)
     return {GENERATION_CONFIG: settings.encode()} if given else {}
 
