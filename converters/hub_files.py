@@ -90,12 +90,11 @@ def _locate_gguf(
 def _gguf_files(repo: str, wanted: str | None, names: list[str]) -> list[str]:
     """Return the files of the one GGUF model that a file's name or a type such as Q8_0 picks."""
     models = models_among(names)
-    ending = re.compile(rf"(.*[-._/])?{re.escape(wanted or '')}", re.IGNORECASE)
-    fitting = [
-        files
-        for model, files in models.items()
-        if wanted is None or wanted in files or ending.fullmatch(model)
-    ]
+    word = rf"(.*[-._/])?{re.escape(wanted or '')}"
+    fitting = [files for files in models.values() if wanted is None or wanted in files]
+    for pattern in (word, rf"{word}[-./].*"):
+        named = [f for model, f in models.items() if re.fullmatch(pattern, model, re.IGNORECASE)]
+        fitting = fitting or named or ([[wanted]] if wanted and wanted in names else [])
     if len(fitting) != 1:
         firsts = [files[0] for files in fitting or models.values()]
         problem = "several GGUF models" if fitting else f"no GGUF model called {wanted}"

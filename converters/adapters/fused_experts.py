@@ -1,17 +1,18 @@
 """PEFT's `target_parameters`: one LoRA for each matrix of a stack of experts.
 
-A is [experts x rank, inputs] and B is [outputs, rank x experts]. Where a layer's two stacks are
-both trained, the update of gate_up_proj, which comes first, is named inside `base_layer`.
+A is [experts x rank, inputs] and B is [outputs, rank x experts], or the other way round. Where both
+of a layer's stacks are trained, that of gate_up_proj, which comes first, is inside `base_layer`.
 """
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import mlx.core as mx
 
 from mlxq.converters.adapters.low_rank import updated
 from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import item_of, rows_of, transposed
+from mlxq.converters.lazy_ops import item_of, transposed
 from mlxq.errors import MlxqError
 
 Tensors = dict[str, LazyTensor]
@@ -45,53 +46,76 @@ def expert_updates(adapter: Tensors, targets: list[str]) -> dict[tuple[str, str]
     return found
 
 
-def merge_into_experts(
-    module: str,
-    stack: str,
-    parts: Tensors,
-    rank: int,
-    scale: float,
-    tensors: Mapping[str, LazyTensor],
-    find: Callable[[str], str | None],
-    inputs_first: bool,
-) -> Tensors:
-    """Return the updated tensors. `find` gives the checkpoint's name for one of transformers'."""
-    layer, file = f"{module}.{stack}", next(iter(parts.values())).file
-    misfit = MlxqError(
-        f"{file}: the update of {layer} does not fit this model's experts. "
-        "Was the adapter trained on it?"
-    )
+def is_flipped(model_type: str, peft_version: str) -> bool:
+    """Return whether B @ A is [inputs, outputs]. PEFT 0.19 changed its mind on most models."""
+    is_new = [*map(int, re.findall(r"\d{1,9}", peft_version)[:2])] >= [0, 19]
+    if model_type.startswith(("gpt_oss", "qwen3_vl_moe")):
+        return False
+    return is_new == model_type.startswith("llama4")
+
+
+def factors(layer: str, parts: Tensors, rank: int) -> tuple[LazyTensor, LazyTensor]:
+    """Return B and A, each with the experts along its first axis."""
     a, b = parts.get("A"), parts.get("B")
     if not (a and b and len(a.shape) == len(b.shape) == 2 and a.size and b.size):
-        raise misfit
+        raise _misfit(layer, next(iter(parts.values())))
     count = a.shape[0] // rank
     if not a.shape[0] == b.shape[1] == count * rank:
-        raise misfit
-    right = a.then(lambda x: x.reshape(count, rank, -1), (count, rank, a.shape[1]))
+        raise _misfit(layer, a)
+    left = b.then(
+        lambda x: mx.moveaxis(x.reshape(-1, rank, count), 2, 0), (count, b.shape[0], rank)
+    )
+    return left, a.then(lambda x: x.reshape(count, rank, -1), (count, rank, a.shape[1]))
 
-    def by_expert(some: LazyTensor) -> LazyTensor:
-        shape = (count, some.shape[0], rank)
-        return some.then(lambda x: mx.moveaxis(x.reshape(-1, rank, count), 2, 0), shape)
 
-    left = by_expert(b)
-    if name := find(layer):  # as transformers holds it
-        if inputs_first:
-            return {name: transposed(updated(layer, transposed(tensors[name]), left, right, scale))}
-        return {name: updated(layer, tensors[name], left, right, scale)}
-    if name := find(f"{layer}.weight"):
-        return {name: updated(layer, tensors[name], left, right, scale)}
-    merged, rows = {}, b.shape[0] // len(_HALVES[stack])
-    for half, spellings in enumerate(_HALVES[stack]):
-        cut = by_expert(rows_of(b, half * rows, (half + 1) * rows))
-        if name := find(f"{module.removesuffix('experts')}switch_mlp.{spellings[0]}.weight"):
-            merged[name] = updated(layer, tensors[name], cut, right, scale)
-            continue
-        for expert in range(count):
-            names = (find(f"{module}.{expert}.{spelling}.weight") for spelling in spellings)
-            if (name := next(filter(None, names), None)) is None:
-                raise misfit
-            own = item_of(cut, expert), item_of(right, expert)
-            merged[name] = updated(layer, tensors[name], *own, scale)
-        if any(find(f"{module}.{count}.{spelling}.weight") for spelling in spellings):
-            raise misfit
-    return merged
+@dataclass(frozen=True)
+class Experts:
+    """A checkpoint's experts, whether it has them fused, stacked or one by one."""
+
+    tensors: Mapping[str, LazyTensor]
+    find: Callable[[str], str | None]  # the checkpoint's name for one of transformers'
+    model_type: str
+
+    def merged(
+        self, module: str, stack: str, left: LazyTensor, right: LazyTensor, scale: float
+    ) -> Tensors:
+        """Return the updated tensors, given that left @ right is [outputs, inputs]."""
+        layer, tensors = f"{module}.{stack}", self.tensors
+        if name := self.find(layer) or self.find(f"{layer}.weight"):
+            if self.model_type.startswith(("llama4", "qwen3_vl_moe")):  # stored inputs first
+                left, right = transposed(right), transposed(left)
+            return {name: updated(layer, tensors[name], left, right, scale)}
+        merged = {}
+        for spellings, cut in zip(_HALVES[stack], _split(left, len(_HALVES[stack])), strict=True):
+            stacked = f"{module.removesuffix('experts')}switch_mlp.{spellings[0]}.weight"
+            if name := self.find(stacked):
+                merged[name] = updated(layer, tensors[name], cut, right, scale)
+                continue
+            *names, further = (self._expert(module, n, spellings) for n in range(cut.shape[0] + 1))
+            if further or None in names:
+                raise _misfit(layer, left)
+            for expert, own in enumerate(filter(None, names)):
+                update = item_of(cut, expert), item_of(right, expert)
+                merged[own] = updated(layer, tensors[own], *update, scale)
+        return merged
+
+    def _expert(self, module: str, number: int, spellings: tuple[str, str]) -> str | None:
+        names = (self.find(f"{module}.{number}.{spelling}.weight") for spelling in spellings)
+        return next(filter(None, names), None)
+
+
+def _split(left: LazyTensor, count: int) -> list[LazyTensor]:
+    experts, rows, rank = left.shape
+    size = rows // count
+
+    def part(start: int) -> LazyTensor:
+        return left.then(lambda array: array[:, start : start + size], (experts, size, rank))
+
+    return [part(n * size) for n in range(count)]
+
+
+def _misfit(layer: str, part: LazyTensor) -> MlxqError:
+    return MlxqError(
+        f"{part.file}: the update of {layer} does not fit this model's experts. "
+        "Was the adapter trained on it?"
+    )

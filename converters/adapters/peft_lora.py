@@ -21,6 +21,8 @@ Tensors = dict[str, LazyTensor]
 _PART = re.compile(
     r"(.*)\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector)(?:\.default)?(?:\.weight)?"
 )
+_NAMED = re.compile(r"(\.lora_[AB])\.\w+(\.weight)$")
+_ANOTHER_NETWORK = re.compile("vis|audio|encoder|draft|mtp|talker|layers|blocks|^h$")
 # Parts of a name that differ between PEFT, transformers' versions and its saved files.
 _WRAPPERS = {
     "base_model",
@@ -50,7 +52,7 @@ def merge_peft(
     embedding, head = embedding_in(tensors), head_in(tensors)
     if embedding and not head:  # an update of a tied head or embedding leaves the other alone
         tensors[head_beside(embedding)] = tensors[embedding]
-    before = dict(tensors)
+    before, adapter = dict(tensors), _without_wrapper(adapter, tensors)
     others = {
         name: part for name, part in adapter.items() if not fused_experts.PART.fullmatch(name)
     }
@@ -82,18 +84,38 @@ def _merged_experts(
 ) -> Tensors:
     names, stated = _by_bare_name(tensors), settings.values.get("target_parameters")
     targets = [name for name in stated if isinstance(name, str)] if isinstance(stated, list) else []
-    inputs_first = str(checkpoint.config["model_type"]).startswith(("llama4", "qwen3_vl_moe"))
+    model_type = str(checkpoint.config["model_type"])
+    flipped = fused_experts.is_flipped(model_type, settings.text("peft_version", "0"))
 
     def find(name: str) -> str | None:
         return found[0] if len(found := names[_bare(name)]) == 1 else None
 
-    merged: Tensors = {}
+    experts, merged = fused_experts.Experts(tensors, find, model_type), Tensors()
     for (module, stack), parts in fused_experts.expert_updates(adapter, targets).items():
         rank, scale = _rank_and_scale(settings, f"{module}.{stack}")
-        merged |= fused_experts.merge_into_experts(
-            module, stack, parts, max(int(rank), 1), scale, tensors, find, inputs_first
-        )
+        left, right = fused_experts.factors(f"{module}.{stack}", parts, max(int(rank), 1))
+        ways = [(left, right), (transposed(right), transposed(left))]
+        try:
+            merged |= experts.merged(module, stack, *ways[flipped], scale)
+        except MlxqError:  # only a square matrix fits both ways
+            merged |= experts.merged(module, stack, *ways[not flipped], scale)
     return merged
+
+
+def _without_wrapper(adapter: Tensors, tensors: Tensors) -> Tensors:
+    """Return the adapter without its name, and without a prefix that a trainer gave all of it."""
+    plain = {_NAMED.sub(r"\1\2", name): tensor for name, tensor in adapter.items()}
+    if len(plain) < len(adapter):  # several adapters, which are refused by their names
+        return adapter
+    starts = {_bare(name).partition(".")[0] for name in tensors}
+    while True:
+        first, *others = {_bare(name).partition(".")[0] for name in plain}
+        if others or not first or first in starts or _ANOTHER_NETWORK.search(first):
+            return plain
+        shorter = {name.replace(f"{first}.", "", 1): tensor for name, tensor in plain.items()}
+        if len(shorter) < len(plain) or first.isdecimal() or shorter.keys() & plain.keys():
+            return adapter
+        plain = shorter
 
 
 def _by_bare_name(tensors: Tensors) -> defaultdict[str, list[str]]:
@@ -192,6 +214,8 @@ def _for_module(settings: Fields, key: str, module: str) -> float | None:
         plain = _PLAIN_PATTERN.fullmatch(pattern) and pattern.count("*") <= 2
         if not plain or re.search(r"\\[^.d]|\\$", pattern):
             raise MlxqError(f"{settings.file}: {key} has {pattern[:60]!r}; write plain names.")
-        if re.match(rf"(.*\.)?({pattern})$", module[-200:]):
+        if re.match(rf"(.*\.)?({pattern})$", module[-200:]) or _bare(
+            pattern.strip("^$").replace("\\", "")
+        ) == _bare(module):
             return patterns.number(pattern)
     return None

@@ -21,6 +21,7 @@ _LAYOUTS = (
     ("model.text_model.", "", "model."),
     *((body, "", "") for body in ("transformer.", "backbone.", "gpt_neox.", "")),
 )
+_WRAPPERS = re.compile(r"((model|language_model|base_model|module)\.)*")
 _MOST_ROOTS = 8
 
 
@@ -35,16 +36,21 @@ def language_roots(tensors: Tensors) -> list[str]:
     ]
 
 
-def has_misplaced_tower(tensors: Tensors) -> bool:
-    return any(match and "language_model." in match[1] for match in map(_TOWER.fullmatch, tensors))
+def is_tower(name: str) -> bool:
+    return bool(_TOWER.fullmatch(name))
+
+
+def may_be_misplaced(name: str) -> bool:
+    """Return whether a tensor is a tower's or a head's, which trainers move apart from the rest."""
+    head = _HEAD.fullmatch(name)
+    return is_tower(name) or bool(head and head[1])
 
 
 def layouts(tensors: Tensors, root: str) -> Iterator[Tensors]:
     """Yield the tensors, with the language model at `root`, in each layout that a class takes."""
     heads = [match for match in map(_HEAD.fullmatch, tensors) if match]
-    owners = {match[1] for match in heads}
-    nearest = max((owner for owner in owners if root.startswith(owner)), key=len, default=None)
-    owner = owners.pop() if len(owners) == 1 else nearest
+    owners = [m[1] for m in heads if root.startswith(m[1]) or _WRAPPERS.fullmatch(m[1])]
+    owner = max(owners, key=lambda prefix: (root.startswith(prefix), len(prefix)), default=None)
     head_names = {match[0]: match[2] for match in heads if match[1] == owner}
     for body, head, towers in _LAYOUTS:
         moved = {}

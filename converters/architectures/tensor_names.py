@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.converters.architectures.litgpt_names import from_litgpt, has_litgpt_names
-from mlxq.converters.architectures.roots import has_misplaced_tower, language_roots, layouts
+from mlxq.converters.architectures.roots import language_roots, layouts, may_be_misplaced
 from mlxq.converters.architectures.sanitize import sanitized_shapes
 from mlxq.converters.architectures.saved_names import as_saved
 from mlxq.converters.checkpoint import LazyTensor
@@ -23,6 +23,7 @@ Misfit = tuple[int, int, int]
 
 _BODIES = ("model.", "transformer.", "backbone.", "gpt_neox.")  # what a bare base model lacks
 _DEEPEST_WRAPPER = 3
+_WRAPPED_DRAFT = re.compile(r"^(?!model\.mtp\.)(\w+\.)+(?=mtp\.)")
 _CONV1D = re.compile(r".*\b(c_attn|c_proj|c_fc)\.weight")
 
 
@@ -79,11 +80,12 @@ def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
     model_type = str(fitting.config["model_type"])
     if has_litgpt_names(tensors):
         tensors = from_litgpt(fitting.config, tensors)
-    if not fitting.missing(tensors) and not has_misplaced_tower(tensors):
+    missing, _, spare = as_given = fitting.misfit(tensors)
+    if not missing and not (spare and any(map(may_be_misplaced, tensors))):
         return tensors
 
     def best_of(choices: Iterable[Tensors]) -> tuple[Misfit, Tensors]:
-        best = fitting.misfit(tensors), tensors
+        best = as_given, tensors
         for prefixed in choices:
             for choice in (prefixed, as_saved(model_type, prefixed)):
                 if choice.keys() != tensors.keys() and (misfit := fitting.misfit(choice)) < best[0]:
@@ -93,7 +95,7 @@ def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
         return best
 
     roots = language_roots(tensors)
-    if len(roots) > 1:
+    if missing and len(roots) > 1:
         whole = [root for root in roots if best_of(layouts(tensors, root))[0][0] <= 1]
         if len(whole) > 1:
             raise MlxqError(
@@ -101,7 +103,7 @@ def fitted_names(fitting: Fitting, tensors: Tensors) -> Tensors:
                 f"{whole[0]!r} and {whole[1]!r}. Save the one that you want by itself."
             )
     found = chain.from_iterable(layouts(tensors, root) for root in roots)
-    return best_of(chain([tensors], _prefix_choices(tensors), found))[1]
+    return best_of(chain([tensors], _prefix_choices(tensors) if missing else (), found))[1]
 
 
 def _prefix_choices(tensors: Tensors) -> list[Tensors]:
@@ -125,3 +127,8 @@ def draft_tensors_in(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
     bodies = ("model", "model.language_model")
     drafts = ("mtp.", "model.mtp.", *(f"{body}.layers.{n}." for body in bodies for n in layers))
     return {name: tensor for name, tensor in tensors.items() if name.startswith(drafts)}
+
+
+def with_plain_draft_names(tensors: Tensors) -> Tensors:
+    plain = {_WRAPPED_DRAFT.sub("", name): tensor for name, tensor in tensors.items()}
+    return plain if len(plain) == len(tensors) else tensors

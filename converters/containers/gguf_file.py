@@ -62,10 +62,16 @@ def models_among(names: list[str]) -> dict[str, list[str]]:
     models: dict[str, list[str]] = {}
     for name in sorted(names):
         last = name.rpartition("/")[2].lower()
-        if last.endswith(SUFFIX) and not re.search(r"^\.|mmproj|imatrix\.gguf|^mtp-", last):
+        if last.endswith(SUFFIX) and not re.search(
+            r"^\.|mmproj|(^|\.)imatrix[\w-]*\.gguf|^mtp-", last
+        ):
             split = _SPLIT.fullmatch(name)
             models.setdefault(split[1] if split else name[: -len(SUFFIX)], []).append(name)
-    return models
+    # Some repos hold a model both whole and split.
+    return {
+        model: [name for name in files if not _SPLIT.fullmatch(name)][:1] or files
+        for model, files in models.items()
+    }
 
 
 def read_gguf(file: Path) -> Gguf:

@@ -9,7 +9,12 @@ from mlxq.converters.architectures.config_translation import mlx_folder_config, 
 from mlxq.converters.architectures.heads import head_in, says_tied, settle_head
 from mlxq.converters.architectures.long_rope import for_ordinary_lengths
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
-from mlxq.converters.architectures.tensor_names import Fitting, draft_tensors_in, fitted_names
+from mlxq.converters.architectures.tensor_names import (
+    Fitting,
+    draft_tensors_in,
+    fitted_names,
+    with_plain_draft_names,
+)
 from mlxq.converters.architectures.tower_config import language_part
 from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.containers import side_files
@@ -62,7 +67,7 @@ def read(source: Source) -> Checkpoint:
         if head_in(tensors):
             config, tensors = settle_head(Fitting(config, code), tensors, listener)
         return Checkpoint("MLX", config, tensors, files, origin, quantized)
-    tensors = expand_quantized(source)
+    tensors = with_plain_draft_names(expand_quantized(source))
     if is_unwrapped:
         config, tensors = language_part(config, tensors, source.config_file)
     config = for_ordinary_lengths(config, source.config_file, source.listener)

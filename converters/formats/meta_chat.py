@@ -51,6 +51,7 @@ _MISTRAL = """\
   {%- endif -%}
 {%- endfor -%}
 """
+_TUNED = re.compile(r"\b(chat|instruct|reasoning|devstral|magistral|codestral)\b", re.IGNORECASE)
 _FILE = "chat_template.jinja"
 
 
@@ -58,9 +59,12 @@ def chat_template(source: Source, tokenizer: Mapping[str, bytes]) -> dict[str, b
     """The template's file, if the folder's name says chat or instruct as Meta's names do."""
     folder = source.folder.absolute()
     name = source.hub_id or (folder.parent.name if folder.name == "original" else folder.name)
-    if not re.search(r"\b(chat|instruct)\b", name.replace("_", " "), re.IGNORECASE):
+    if not _TUNED.search(name.replace("_", " ")):
         return {}
-    if _FILE in tokenizer or b"chat_template" in tokenizer["tokenizer_config.json"]:
+    if (
+        any("chat_template" in name for name in tokenizer)
+        or b"chat_template" in tokenizer["tokenizer_config.json"]
+    ):
         return {}
     if b'"<|eot_id|>"' in tokenizer["tokenizer.json"]:
         family, template = "Llama 3", _LLAMA_3

@@ -7,7 +7,9 @@ from typing import Any
 
 from mlxq import limits
 from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.architectures.stop_tokens import with_stop_tokens
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.converters.containers import side_files
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.meta_chat import chat_template
@@ -17,6 +19,7 @@ from mlxq.converters.quantized.scaled_floats import expand_fp8, is_fp8
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.errors import MlxqError
+from mlxq.files.mlx_folder import GENERATION_CONFIG
 from mlxq.files.textfiles import read_json_object
 from mlxq.wording import listed
 
@@ -73,8 +76,18 @@ def read(source: Source) -> Checkpoint:
     }
     converted = meta_layout.to_hugging_face(tensors, sizes, source.folder) | experts
     files = find_tokenizer(source, sizes.vocabulary)
+    beside = side_files.tokenizer_files(source.folder)
+    files = {name: data for name, data in beside.items() if "chat_template" in name} | files
     files |= chat_template(source, files)
-    config = translated(_config(params, sizes) | special_ids(files), path, source.listener)
+    if not any(b"chat_template" in name.encode() + data for name, data in files.items()):
+        source.listener.note(
+            f"{source.folder} has no chat template. If the model is for chat, put its "
+            "chat_template.jinja there."
+        )
+    if (generation := source.folder / GENERATION_CONFIG).exists():
+        files[generation.name] = side_files.readable(generation)
+    config = with_stop_tokens(_config(params, sizes) | special_ids(files), files, path)
+    config = translated(config, path, source.listener)
     return Checkpoint(FAMILY, config, converted, files, source.origin(source.weights.files))
 
 

@@ -26,6 +26,7 @@ _PATTERNS = {
     **dict.fromkeys(("gpt-2", "phi-2"), (GPT2_WORDS,)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", GPT2_WORDS)),
 }
+_PLAIN_IN_PHI = ("<unk>", "<s>", "<|endoftext|>")
 _REMEDY = "Give the original model's with --tokenizer HUB_ID or FOLDER."
 
 
@@ -63,6 +64,12 @@ def from_gguf(metadata: Mapping[str, Any], file: Path) -> tuple[Tokenizer, dict[
         raise
     except Exception as error:  # the library raises no narrower type
         raise MlxqError(f"{file} has no valid tokenizer: {error}. {_REMEDY}") from error
+    if stated.model == "llama" and metadata.get("general.architecture") in ("phi3", "phimoe"):
+        # No file says so, but Phi-3's marks of a turn swallow the white space after them.
+        marks = (p.text for p in pieces if p.kind in ADDED and p.text not in _PLAIN_IN_PHI)
+        tokenizer.add_special_tokens(
+            [AddedToken(text, rstrip=True, normalized=False) for text in marks]
+        )
     begins = stated.model != "gpt2" or stated.pre in (*_LLAMA_3, *_TEKKEN)
     begins = begins if stated.add_bos_token is None else stated.add_bos_token
     if begins and 0 <= stated.bos_token_id < count and tokenizer.id_to_token(stated.bos_token_id):

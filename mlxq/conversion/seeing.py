@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mlxq.conversion.request import Request
+from mlxq.converters.architectures.roots import is_tower
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.files.mlx_folder import is_processor_file
 from mlxq.layer_names import block_number
@@ -92,6 +93,11 @@ def _sight(request: Request, network: Network, listener: Listener) -> Sight | No
             listener.warn(
                 f"{request.source} hears and does not see. mlxq keeps an audio tower only beside "
                 "a vision tower, so this folder will be for text only."
+            )
+        elif any(map(is_tower, network.unused)):
+            listener.warn(
+                f"{request.source} holds a tower that its config does not describe, so this folder "
+                "will be for text only. --config FILE gives the multimodal model's."
             )
         return None
     if not mlx_vlm_bridge.is_installed():

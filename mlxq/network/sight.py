@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import mlx.core as mx
@@ -88,7 +89,10 @@ def _renamed(
     tensors: Mapping[str, LazyTensor], parameters: Mapping[str, mx.array]
 ) -> dict[str, LazyTensor]:
     def bare(name: str) -> tuple[str, ...]:
-        return tuple(_SYNONYMS.get(part, part) for part in name.split(".") if part not in _WRAPPERS)
+        parts = (_SYNONYMS.get(part, part) for part in name.split(".") if part not in _WRAPPERS)
+        return tuple(
+            part for part, run in groupby(parts) for _ in (run if part.isdecimal() else [1])
+        )
 
     names = {bare(name): name for name in parameters}
     return {names.get(bare(name), name): tensor for name, tensor in tensors.items()}

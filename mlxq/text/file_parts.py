@@ -51,12 +51,20 @@ def parts_of(path: Path, listener: Listener) -> Iterator[Part]:
             continue
         parts = iter(()) if _ABOUT_THE_DATA.fullmatch(file.name) else _file_parts(file)
         try:
-            yield next(parts)
-        except (_NotText, StopIteration):
+            first = next(parts, None)
+        except _NotText:
+            first = None
+        if first is None or (first.unit and not _is_data(first)):
             passed_over.append(str(name))
-        yield from parts
+        else:
+            yield from itertools.chain([first], parts)
     if passed_over:
         listener.warn(f"{path}: not read as text: {listed(passed_over)}.")
+
+
+def _is_data(part: Part) -> bool:
+    value = parse_json(part.text, part.where)
+    return isinstance(value, str) or is_record(value)
 
 
 def _file_parts(path: Path) -> Iterator[Part]:

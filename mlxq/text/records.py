@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,7 +41,7 @@ def parse_record(value: Any, where: str) -> Record:
         return value
     fields = given_fields({"messages": value} if isinstance(value, list) else value)
     if (messages := messages_in(fields, where)) is not None:
-        tools = parsed_if_json(fields.get("tools"))
+        tools = parsed_if_json(fields.get("tools", fields.get("functions")))
         return _chat(messages, tools if isinstance(tools, list) else None, fields)
     if "text" in fields:
         if not isinstance(fields["text"], str):
@@ -66,6 +66,27 @@ def picture_chat(value: Any, where: str) -> Chat | None:
         ]
         record = _chat(turns, None, given_fields(value))
     return record if record.pictures else None
+
+
+def unused_keys(value: Any, record: Record) -> set[str]:
+    """Return the keys with words of their own, which `record` does not have."""
+    said = record if isinstance(record, str) else "\n".join(m["content"] for m in record.messages)
+    read = {"image", "images"}
+    if isinstance(record, Chat):
+        read |= {*CHAT_KEYS, "history", *(("tools", "functions") if record.tools else ())}
+    fields = {key: item for key, item in given_fields(value).items() if key not in read}
+    return {
+        key for key, item in fields.items() if any(text not in said for text in _sentences(item))
+    }
+
+
+def _sentences(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and " " in value.strip():
+        yield _LLAVA_MARK.sub("", value).strip()
+    for inner in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from _sentences(inner)
 
 
 def is_record(value: Any) -> bool:

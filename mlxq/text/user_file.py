@@ -9,7 +9,8 @@ from pathlib import Path
 from mlxq.files.textfiles import parse_json
 from mlxq.listener import Listener
 from mlxq.text.file_parts import Part, parts_of
-from mlxq.text.records import Chat, Record, parse_record, picture_chat
+from mlxq.text.records import Chat, Record, parse_record, picture_chat, unused_keys
+from mlxq.wording import listed
 
 _RECORD_CHARACTERS = 2**21  # records are parsed and rendered one by one, so fewer are kept
 _WHOLE_CHARACTERS = 2**24  # plain text is held whole up to this size
@@ -66,7 +67,14 @@ def read_user_file(
     texts = ["".join(p.text for p in some) for _, some in groupby(plain.kept, lambda p: p.file)]
     if not every.kept:
         return UserText(path, "\n\n".join(texts))
-    records = [parse_record(parse_json(part.text, part.where), part.where) for part in every.kept]
+    records, unused = [], set[str]()
+    for part in every.kept:
+        value = parse_json(part.text, part.where)
+        records.append(parse_record(value, part.where))
+        unused |= unused_keys(value, records[-1])
+    if unused:
+        names = listed(repr(key[:40]) for key in sorted(unused))
+        listener.warn(f"{path}: the text under {names} is not used.")
     chats = [
         replace(chat, folder=part.file.parent)
         for part in pictured.kept

@@ -10,6 +10,7 @@ import torch
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
+from safetensors.torch import load_file, save_file
 from stock_mlx_lm import distance
 from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
 
@@ -75,6 +76,48 @@ def test_a_peft_adapter_computes_what_peft_does(name, tmp_path, read):
     assert distance(logits(merged), torch_logits(model)) < 2e-3
     if name in ("tied", "kept_tied"):
         assert "lm_head.weight" not in merged.weights
+
+
+def trained(model, folder, **lora):
+    peft = pytest.importorskip("peft")
+    save_model(model, folder / "base")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, **lora)).eval()
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.data += 0.1 * torch.randn(parameter.shape)
+    model.save_pretrained(folder / "adapter")
+    return torch_logits(model), folder / "adapter/adapter_model.safetensors"
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "base_model.model.thinker.llm.model.", "model.model.model."]
+)
+def test_an_adapter_is_found_under_any_prefix_and_name(prefix, tmp_path, read):
+    pattern = {"model.layers.0.self_attn.q_proj": 32}
+    expected, file = trained(tiny_model("llama"), tmp_path, alpha_pattern=pattern)
+    tensors = {
+        name.replace("base_model.model.model.", prefix).replace(".weight", ".sft.weight"): t.clone()
+        for name, t in load_file(file).items()
+    }
+    save_file(tensors, file)
+    assert distance(logits(read(tmp_path / "base", adapter=file)), expected) < 2e-3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("width", [64, 32])
+def test_an_older_pefts_update_of_experts_is_the_other_way_round(width, tmp_path, read):
+    model = tiny_model("qwen3_moe", moe_intermediate_size=width)
+    lora = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
+    expected, file = trained(model, tmp_path, **lora)
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for a in [name for name in tensors if "lora_A" in name]:
+        b = a.replace("lora_A", "lora_B")
+        right, left = tensors[a].reshape(4, 4, -1), tensors[b].reshape(-1, 4, 4)
+        tensors[a] = left.permute(2, 1, 0).reshape(16, -1).contiguous()
+        tensors[b] = right.permute(2, 1, 0).reshape(-1, 16).contiguous()
+    save_file(tensors, file)
+    config = file.with_name("adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_version": "0.18.1"}))
+    assert distance(logits(read(tmp_path / "base", adapter=file)), expected) < 2e-3
 
 
 @pytest.mark.parametrize(

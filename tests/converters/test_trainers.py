@@ -65,6 +65,18 @@ def test_a_language_model_is_found_under_any_prefix(model_type, body, head, tmp_
     assert error(read(tmp_path), model) < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("body", "head"), [("model.language_model.", "draft."), ("model.", "model.")]
+)
+def test_a_tied_model_takes_no_other_networks_head(body, head, tmp_path, read):
+    model = tiny_model("llama", tie_word_embeddings=True)
+    tensors = renamed(saved(model, tmp_path), (r"^model\.", body))
+    table = tensors[f"{body}embed_tokens.weight"]
+    tensors[f"{head}lm_head.weight"] = table * (-1 if head == "draft." else 1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert error(read(tmp_path), model) < 2e-3
+
+
 def test_two_models_in_one_file_are_refused(tmp_path, read):
     tensors = saved(tiny_model("llama"), tmp_path)
     both = renamed(tensors, ("^", "student.")) | renamed(tensors, ("^", "teacher."))
@@ -182,7 +194,7 @@ def test_a_lone_tekken_becomes_a_tokenizer_that_starts_with_bos(tmp_path):
         (source / name).unlink()
     (source / "tekken.json").write_bytes(tiny_families.tekken())
     tokenizer = AutoTokenizer.from_pretrained(mlxq.convert(source, tmp_path / "out", method="rtn"))
-    # As mistral-common 1.x cuts it.
+    # As mistral-common cuts it.
     assert tokenizer.encode(" the thin") == [1, 298, 297, 144, 299]
 
 

@@ -29,6 +29,13 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
         SYSTEM | {"messages": MESSAGES},
         SYSTEM | {"messages": MESSAGES[1:]},
         SYSTEM | {"conversations": SHAREGPT},
+        SYSTEM | {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1]},
+        SYSTEM | {"conversations": {"from": ["human", "gpt"], "value": ["Add\n\n1 2", "3"]}},
+        {"conversation": [SYSTEM | {"input": "Add\n\n1 2", "output": "3"}]},
+        {"messages": MESSAGES[:2], "response": "3"},
+        {"prompt": "Add\n\n1 2", "chosen": MESSAGES},
+        {"chosen": MESSAGES},
+        SYSTEM | {"question": "Add\n\n1 2", "answer": ["3", "three"], "history": ""},
         SYSTEM | {"Instruction": "Add", "Input": "1 2", "Output": "3"},
         SYSTEM | {"instruction": "Add\n\n1 2", "input": "", "output": "3"},
         SYSTEM | {"instruction": "Add", "context": "1 2", "response": "3"},
@@ -43,6 +50,18 @@ def test_each_layout_gives_the_same_chat(record, name, copies, tmp_path, listene
     assert [[(m["role"], m["content"]) for m in chat.messages] for chat in chats] == [
         TURNS
     ] * copies
+
+
+def test_words_that_are_not_used_are_named(tmp_path, listener):
+    record = {
+        "text": "A story.",
+        "conversation": "id-17",
+        "instruction": "Sum up",
+        "output": "A story.",
+    }
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert read_user_file(path, 100, listener).content == ["A story."]
+    assert listener.warnings == [f"{path}: the text under 'instruction' is not used."]
 
 
 CALLING = [
@@ -84,13 +103,20 @@ def test_gzip_parquet_and_a_folder_read_as_plain_lines_do(tmp_path, listener):
     (folder := tmp_path / "set" / "data").mkdir(parents=True)
     for number, rows in enumerate((ROWS[:90], ROWS[90:])):
         parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"train-{number}.parquet")
-    for name, data in {"README.md": b"About", ".DS_Store": b"\0", "logo.png": b"\x89PNG\0"}.items():
+    for name, data in {
+        "README.md": b"About",
+        ".DS_Store": b"\0",
+        "meta.json": b'{"rows": 200}',
+        "logo.png": b"\x89PNG\0",
+    }.items():
         (folder.parent / name).write_bytes(data)
     names = ("a.jsonl", "a.JSONL.gz", "a.json.gz", "a.parquet", "set")
     first, *others = (read_user_file(tmp_path / name, 100, listener).content for name in names)
     assert len(first) == len(ROWS)
     assert others == [first] * 4
-    assert listener.warnings == [f"{folder.parent}: not read as text: README.md, logo.png."]
+    assert listener.warnings == [
+        f"{folder.parent}: not read as text: README.md, logo.png, meta.json."
+    ]
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,11 @@ def test_a_scored_vocabulary_cuts_text_as_sentencepiece_does():
     ours, _ = from_gguf({f"tokenizer.ggml.{k}": v for k, v in stated.items()}, Path("a.gguf"))
     text = "the cat sat on the mat, é 你好\n12"
     assert ours.encode(text).ids == theirs.encode(text, add_bos=True)
+    metadata = {f"tokenizer.ggml.{k}": v for k, v in stated.items()} | {
+        "general.architecture": "phi3"
+    }
+    phi, _ = from_gguf(metadata, Path("a.gguf"))
+    assert phi.encode("</s>\nthe").ids == ours.encode("</s>the").ids != ours.encode("</s>\nthe").ids
 
 
 @pytest.mark.parametrize(
