@@ -44,7 +44,7 @@ def parts_of(path: Path, listener: Listener) -> Iterator[Part]:
     if not path.is_dir():
         yield from _file_parts(path)
         return
-    passed_over = []
+    passed_over, has_text = [], False
     for file in sorted(filter(Path.is_file, path.rglob("*"))):
         name = file.relative_to(path)
         if any(part.startswith(".") for part in name.parts):
@@ -57,7 +57,13 @@ def parts_of(path: Path, listener: Listener) -> Iterator[Part]:
         if first is None or (first.unit and not _is_data(first)):
             passed_over.append(str(name))
         else:
+            has_text = True
             yield from itertools.chain([first], parts)
+    if not has_text:
+        others = f" It has {listed(passed_over)}." if passed_over else ""
+        raise MlxqError(
+            f"{path} holds no text, and no records in a layout that mlxq knows.{others}"
+        )
     if passed_over:
         listener.warn(f"{path}: not read as text: {listed(passed_over)}.")
 

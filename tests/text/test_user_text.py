@@ -105,7 +105,7 @@ def test_plain_text_is_scored_in_evenly_spaced_windows_with_no_bos(tmp_path, cha
         ('{"messages": ["a"]}\n', "a.jsonl", '"role" and "content"'),
         ("[" * 100_000, "a.json", "nested deeper"),
         ("café".encode("cp1252"), "a.txt", "not UTF-8"),
-        (b"PAR1\x15\x04\0\0\0", "a.parquet", "not UTF-8"),
+        (b"PAR1\x15\x04\0\0\0", "a.bin", "damaged or cut-short Parquet"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a.txt", "LFS pointer"),
     ],
     ids=lambda value: str(value)[:20],
@@ -120,9 +120,9 @@ def test_half_of_an_emoji_in_json_spoils_nothing_else(seen):
     assert seen('{"text": "cut \\ud83d off"}') == "cut  off"
 
 
-def test_a_missing_file_or_a_folder_is_refused(tmp_path):
-    for path in (tmp_path, tmp_path / "gone.txt"):
-        with pytest.raises(MlxqError, match="cannot be read"):
+def test_a_missing_file_or_an_empty_folder_is_refused(tmp_path):
+    for path, words in ((tmp_path, "holds no text"), (tmp_path / "gone.txt", "cannot be read")):
+        with pytest.raises(MlxqError, match=words):
             read_user_file(path, 64, Listener())
 
 
