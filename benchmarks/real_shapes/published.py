@@ -51,7 +51,10 @@ _QWEN3 = {"head_dim": 128, "rope_theta": 1e6}
 _QWEN3_5 = {
     "head_dim": 256, "full_attention_interval": 4, "linear_num_key_heads": 16,
     "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10], "mrope_interleaved": True,
+    },
 }  # fmt: skip
 _HYBRID = _blocks(LINEAR, FULL) | {"full_attention_interval": 2}
 _GEMMA4 = {
