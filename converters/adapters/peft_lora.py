@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
 from mlxq.converters.adapters import fused_experts
 from mlxq.converters.adapters.low_rank import updated
@@ -65,8 +66,8 @@ def merge_peft(
     if not embedding:
         return replace(checkpoint, tensors=tensors)
     config = dict(checkpoint.config)
-    if tensors[embedding].shape[:1] != before[embedding].shape[:1] and "vocab_size" in config:
-        config["vocab_size"] = next(iter(tensors[embedding].shape), 0)  # tokens were added
+    if tensors[embedding].shape[:1] != before[embedding].shape[:1]:  # tokens were added
+        config = _with_vocabulary(config, next(iter(tensors[embedding].shape), 0))
     spare = head_beside(embedding)
     if not head and tensors[spare] is before[spare] and _stays_tied(embedding, updates, settings):
         del tensors[spare]
@@ -77,6 +78,12 @@ def merge_peft(
         if head_in(tensors):
             listener.note("The adapter trains the head or the embedding alone, so they are untied.")
     return replace(checkpoint, config=config, tensors=tensors)
+
+
+def _with_vocabulary(config: dict[str, Any], size: int) -> dict[str, Any]:
+    inner = config.get("text_config")
+    nested = {"text_config": _with_vocabulary(inner, size)} if isinstance(inner, dict) else {}
+    return config | nested | ({"vocab_size": size} if "vocab_size" in config else {})
 
 
 def _merged_experts(

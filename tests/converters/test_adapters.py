@@ -56,14 +56,16 @@ def logits(network):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [*PEFT, "added_tokens"])
+@pytest.mark.parametrize("name", [*PEFT, "added_tokens", "added_tokens_in_text_config"])
 def test_a_peft_adapter_computes_what_peft_does(name, tmp_path, read):
     peft = pytest.importorskip("peft")
-    grown = ("llama", {}, {"modules_to_save": ["embed_tokens", "lm_head"]})
+    kind = "qwen3_5_text" if name.endswith("text_config") else "llama"
+    tables = {"modules_to_save": ["embed_tokens", "lm_head"], "target_modules": ["q_proj"]}
+    grown = (kind, {"num_hidden_layers": 4}, tables)
     model_type, config, lora = PEFT.get(name, grown)
     base = tiny_model(model_type, **config)
     save_model(base, tmp_path / "base")
-    if name == "added_tokens":
+    if name.startswith("added_tokens"):
         base.resize_token_embeddings(tiny.VOCAB + 8, mean_resizing=False)
     before = torch_logits(base)
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=12, **lora)).eval()
