@@ -10,7 +10,7 @@ from typing import Any
 from mlxq.arguments import public, user_path
 from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
-from mlxq.conversion.recipe import Recipe, method_named
+from mlxq.conversion.recipe import Recipe, method_for
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
@@ -28,7 +28,7 @@ def convert(
     bits: int | None = None,
     group_size: int | None = None,
     mode: str | None = None,
-    method: str = Recipe.method.name,
+    method: str | None = None,
     bpw: float | None = None,
     max_size: float | str | None = None,
     layers: Mapping[str, int | None] | None = None,
@@ -58,7 +58,7 @@ def convert(
         bits=bits,
         group_size=group_size,
         mode=mode,
-        method=method_named(method),
+        method=method_for(method, mode),
         bpw=bpw,
         max_size=parse_size(max_size) if isinstance(max_size, str) else _whole(max_size),
         layers=layers or {},

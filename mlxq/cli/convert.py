@@ -39,8 +39,12 @@ def command(
         Option("--mode", "--q-mode", help="affine, mxfp4, nvfp4 or mxfp8. [default: affine]"),
     ] = None,
     method: Annotated[
-        str, Option(help="imatrix; gptq, slower and better; or rtn, mlx-lm's plain rounding.")
-    ] = "imatrix",
+        str | None,
+        Option(
+            help="imatrix; gptq, slower and better; or rtn, mlx-lm's plain rounding. "
+            "[default: imatrix; for mxfp4, gptq]"
+        ),
+    ] = None,
     bpw: Annotated[
         float | None, Option(help="Choose each layer's bits to fit this many bits per weight.")
     ] = None,
@@ -93,7 +97,7 @@ def command(
     if private and upload_repo is None:
         raise MlxqError("--private needs --upload-repo.")
 
-    from mlxq.conversion.recipe import Recipe, method_named
+    from mlxq.conversion.recipe import Recipe, method_for
     from mlxq.conversion.request import Request
     from mlxq.converters.checkpoint import SourceOptions
 
@@ -101,12 +105,13 @@ def command(
     for glob, value in flags.parse_pairs("--layer", "'*.down_proj=8'", layer):
         layers.pop(glob, None)  # given again, it moves to the end, where it wins
         layers[glob] = _bits(glob, value)
+    mode = mode and mode.lower()
     recipe = Recipe(
         quantize=not no_quantize,
         bits=bits,
         group_size=group_size,
-        mode=mode and mode.lower(),
-        method=method_named(method.lower()),
+        mode=mode,
+        method=method_for(method and method.lower(), mode),
         bpw=bpw,
         max_size=None if max_size is None else parse_size(max_size),
         layers=layers,

@@ -8,7 +8,7 @@ from pathlib import Path
 from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import AFFINE, FLOAT_FORMATS, WeightFormat
-from mlxq.quantize.methods import IMATRIX, METHODS, Method
+from mlxq.quantize.methods import GPTQ, IMATRIX, METHODS, Method
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.storage import STORAGES
 
@@ -104,7 +104,9 @@ class Recipe:
         return self.calibration_tokens or self.method.tokens
 
 
-def method_named(name: str) -> Method:
+def method_for(name: str | None, mode: str | None) -> Method:
+    if name is None:  # mxfp4's scales are powers of two, which leaves a search little to find
+        return GPTQ if mode == "mxfp4" else IMATRIX
     _check_choice("--method", name, tuple(METHODS))
     return METHODS[name]
 

@@ -50,6 +50,11 @@ def test_each_method_betters_the_last_at_mlx_lms_size(mode, source, tmp_path):
     assert sizes[0] == pytest.approx(sizes[1], rel=0.005)
 
 
+def test_mxfp4_takes_error_feedback_unless_told_otherwise(cli, source):
+    assert "gptq on" in cli("convert", source, "--mode", "MXFP4", "--dry-run").out
+    assert "imatrix on" in cli("convert", source, "--mode", "nvfp4", "--dry-run").out
+
+
 def test_the_other_commands_take_a_mixture_of_modes(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = save_model(tiny_model("qwen3_moe"), tmp_path / "src")
