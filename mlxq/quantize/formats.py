@@ -18,6 +18,10 @@ from mlxq.quantize.packing import BITS, GROUP_SIZES, Quantized, Words, group_siz
 AFFINE = "affine"
 PARTS = ("weight", "scales", "biases")
 GLOBAL_SCALE = "global_scale"  # nvfp4 experts may each have one: their largest magnitude
+_BYTE = np.dtype(np.uint8)
+_E2M1: np.dtype[Any] = np.dtype(ml_dtypes.float4_e2m1fn)
+_E4M3: np.dtype[Any] = np.dtype(ml_dtypes.float8_e4m3fn)
+_E8M0: np.dtype[Any] = np.dtype(ml_dtypes.float8_e8m0fnu)
 _NVFP4_LARGEST = 6 * 448  # the largest code times the largest scale
 
 
@@ -29,15 +33,12 @@ class WeightFormat:
 
     @property
     def code_type(self) -> np.dtype[Any]:
-        if self.mode == AFFINE:
-            return np.dtype(np.uint8)
-        return np.dtype(ml_dtypes.float4_e2m1fn if self.bits == 4 else ml_dtypes.float8_e4m3fn)
+        return _BYTE if self.mode == AFFINE else _E2M1 if self.bits == 4 else _E4M3
 
     @property
     def scale_type(self) -> np.dtype[Any]:
         """Of a mode other than affine."""
-        is_power_of_two = self.mode.startswith("mx")
-        return np.dtype(ml_dtypes.float8_e8m0fnu if is_power_of_two else ml_dtypes.float8_e4m3fn)
+        return _E8M0 if self.mode.startswith("mx") else _E4M3
 
     @property
     def levels(self) -> Levels:
