@@ -81,7 +81,7 @@ def check_scaling(
             "It would compute something else."
         )
     rotations = [m for m in model.modules() if re.search("(?i)rope|rotary", type(m).__name__)]
-    if rotations and rope.get("rope_theta", 1) is None:
+    if rotations and isinstance(rope.get("rope_theta", 1), dict | str | None):
         raise MlxqError(f"{where} gives no number for rope_theta.")
     for each in rope.values() if _is_by_layer(rope) else [rope]:
         if not each or (kind := _kind(each)) in _UNSCALED:

@@ -9,7 +9,8 @@ import pytest
 import tiny_checkpoints as tiny
 import torch
 from converted import layers, tensors
-from packed_layers import KEY, SETTINGS, packed, save_with
+from packed_layers import packed, save_with
+from packed_settings import KEY, SETTINGS
 from safetensors.torch import load_file, save_file
 from stock_mlx_lm import distance, stock_logits
 from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits

@@ -8,7 +8,8 @@ import tiny_checkpoints as tiny
 import torch
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
-from packed_layers import KEY, SETTINGS, packed, save_with
+from packed_layers import packed, save_with
+from packed_settings import KEY, SETTINGS
 from stock_mlx_lm import distance
 from tiny_transformers import TOKENS, save_model, tiny_model
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import mlx.core as mx
 import tiny_families as tiny
-import torch
 from fuzzing import Target
-from packed_layers import KEY, SETTINGS, packed, save_with
+from packed_settings import FILE, KEY, SETTINGS
 from tiny_checkpoints import llama, write_tokenizer
 
 from mlxq.cli.inspect import planned_bytes
@@ -66,8 +65,14 @@ def _gguf(name):
 
 def _packed(name):
     def write(folder):
-        folder.rmdir()
-        save_with(folder, KEY, packed(name)[0], SETTINGS[name], hidden=64)
+        config, arrays = llama(64, quantization_config=SETTINGS[name])
+        tensors = {key: mx.array(array) for key, array in arrays.items() if KEY not in key}
+        for key, part in mx.load(str(FILE)).items():
+            if key.startswith(f"{name}.") and not key.endswith("expected"):
+                tensors[key.replace(name, KEY, 1)] = part
+        mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+        (folder / "config.json").write_text(json.dumps(config))
+        write_tokenizer(folder)
 
     return Target(write, read_model, ("model.safetensors", "config.json"))
 
@@ -75,8 +80,8 @@ def _packed(name):
 def _write_mistral(folder):
     tiny.write_meta(folder, shards=1)
     params = json.loads((folder / "params.json").read_text())
-    hidden = torch.load(folder / "consolidated.00.pth")["layers.0.feed_forward.w1.weight"].shape[0]
-    vocabulary = torch.load(folder / "consolidated.00.pth")["output.weight"].shape[0]
+    config = open_checkpoint(str(folder), SourceOptions(), Quiet()).config
+    hidden, vocabulary = config["intermediate_size"], config["vocab_size"]
     params |= {"head_dim": params["dim"] // params["n_heads"], "hidden_dim": hidden}
     yarn = {"factor": 4, "original_max_position_embeddings": 64, "apply_scale": False}
     params |= {"vocab_size": vocabulary, "sliding_window": [None, 8], "yarn": yarn}

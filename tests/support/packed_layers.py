@@ -3,33 +3,12 @@
 The tools are AutoGPTQ 0.7.1, AutoAWQ 0.2.9, compressed-tensors 0.21.0 and bitsandbytes 0.51.0.
 """
 
-from pathlib import Path
-
 import tiny_checkpoints as tiny
 import torch
+from packed_settings import FILE
 from safetensors.torch import load_file, save_file
 
-PACKED = load_file(Path(__file__).parents[1] / "converters/packed/layers.safetensors")
-KEY = "model.layers.0.self_attn.k_proj"
-
-
-def _compressed(**weights):
-    groups = {"group_0": {"weights": weights}}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": groups,
-    }
-
-
-SETTINGS = {
-    "awq": {"quant_method": "awq"},
-    **{f"gptq{kind}": {"quant_method": "gptq"} for kind in (2, 3, 4, 8, "4_act_order")},
-    "int4": _compressed(num_bits=4),
-    "int4_zeros": _compressed(num_bits=4, symmetric=False),
-    "int8_rows": _compressed(num_bits=8),
-    **{kind: {"quant_method": "bitsandbytes"} for kind in ("int8", "nf4", "fp4")},
-}
+PACKED = load_file(FILE)
 
 
 def save_with(folder, layer, parts, quantization, hidden=128):

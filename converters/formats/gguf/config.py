@@ -109,6 +109,8 @@ class _Reader:
         fields = self.fields
         rope: Config = {"rope_type": "default", "rope_theta": fields.number("rope.freq_base", 1e4)}
         rotated = fields.count("rope.dimension_count", self.head_size)
+        if rotated > self.head_size:
+            raise MlxqError(f"{fields.file}: rope.dimension_count is more than a head's size.")
         if rotated != self.head_size:
             rope["partial_rotary_factor"] = rotated / self.head_size
         factor = fields.number("rope.scaling.factor", fields.number("rope.scale_linear", 1))

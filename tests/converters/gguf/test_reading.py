@@ -195,6 +195,7 @@ def test_a_scored_vocabulary_cuts_text_as_sentencepiece_does():
         ({"change": lambda w: w.add_causal_attention(False)}, "for embeddings"),
         ({"change": lambda w: w.add_tokenizer_pre("new")}, "'new'.*--tokenizer"),
         ({"change": lambda w: w.add_head_count_kv(2)}, "attn_k.weight does not fit"),
+        ({"change": lambda w: w.add_rope_dimension_count(128)}, "more than a head's size"),
         ({"change": lambda w: w.add_array("nested", [[1]])}, "nested list"),
         ({"change": lambda w: w.add_tensor("blk.0.ffn_up.scale", np.ones(1, "f"))}, "no place"),
         (
