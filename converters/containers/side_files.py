@@ -28,6 +28,11 @@ def tokenizer_files(folder: Path) -> dict[str, bytes]:
     return {n: readable(path) for n, path in files_in(folder).items() if is_tokenizer_file(n)}
 
 
+def has_chat_template(files: Mapping[str, bytes]) -> bool:
+    names = filter(is_tokenizer_file, files)
+    return any("chat_template" in name or b"chat_template" in files[name] for name in names)
+
+
 def processor_files(folder: Path, with_code: bool) -> dict[str, bytes]:
     """The settings with which pictures, video and sound become a model's inputs."""
     files = {n: readable(path) for n, path in files_in(folder).items() if is_processor_file(n)}

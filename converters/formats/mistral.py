@@ -15,6 +15,7 @@ from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.meta_chat import chat_template
 from mlxq.converters.formats.meta_layout import OUTPUT, LlamaSizes
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
+from mlxq.converters.quantized.expand import warn_of_expanding
 from mlxq.converters.quantized.scaled_floats import expand_fp8, is_fp8
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids
@@ -79,7 +80,7 @@ def read(source: Source) -> Checkpoint:
     beside = side_files.tokenizer_files(source.folder)
     files = {name: data for name, data in beside.items() if "chat_template" in name} | files
     files |= chat_template(source, files)
-    if not any(b"chat_template" in name.encode() + data for name, data in files.items()):
+    if not side_files.has_chat_template(files):
         source.listener.note(
             f"{source.folder} has no chat template. If the model is for chat, put its "
             "chat_template.jinja there."
@@ -111,10 +112,7 @@ def _language_model(source: Source) -> Tensors:
         )
     if not any(map(is_fp8, tensors.values())):
         return tensors
-    source.listener.warn(
-        f"{source.path} is already quantized (FP8). It is expanded first, so the two losses add "
-        "up, and the report sees only the second. Float weights are better."
-    )
+    warn_of_expanding(source, "fp8")
     return expand_fp8(tensors, {"quant_method": "fp8"})
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.quantized.awq_gptq import integer_layer, misfit, words_of
-from mlxq.converters.quantized.scaled_floats import without_activation_scales
+from mlxq.converters.quantized.scaled_floats import weight_schemes, without_activation_scales
 from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.errors import MlxqError
 from mlxq.quantize.packing import Codes, unpack
@@ -24,6 +24,7 @@ _PARTS = ("packed", "scale", "shape", "zero_point", "g_idx")
 
 def expand_packed(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
     expanded, widths = without_activation_scales(tensors), _stated_bits(settings)
+    may_be_symmetric = _is_symmetric(settings)
     for name in (name for name in tensors if name.endswith(".weight_packed")):
         layer = name.removesuffix(".weight_packed")
         parts = {
@@ -31,24 +32,17 @@ def expand_packed(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
             for part in _PARTS
             if (key := f"{layer}.weight_{part}") in tensors
         }
-        expanded[f"{layer}.weight"] = _layer(layer, parts, widths, _is_symmetric(settings))
+        expanded[f"{layer}.weight"] = _layer(layer, parts, widths, may_be_symmetric)
     return expanded
 
 
-def _schemes(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    groups = settings.get("config_groups")
-    found = groups.values() if isinstance(groups, dict) else []
-    weights = [scheme.get("weights") for scheme in found if isinstance(scheme, dict)]
-    return [each for each in weights if isinstance(each, dict)]
-
-
 def _stated_bits(settings: Mapping[str, Any]) -> list[int]:
-    stated = [s.get("num_bits") for s in _schemes(settings) if s.get("type", "int") == "int"]
+    stated = [s.get("num_bits") for s in weight_schemes(settings) if s.get("type", "int") == "int"]
     return [bits for bits in (4, 8) if bits in stated]
 
 
 def _is_symmetric(settings: Mapping[str, Any]) -> bool:
-    return any(scheme.get("symmetric", True) for scheme in _schemes(settings))
+    return any(scheme.get("symmetric", True) for scheme in weight_schemes(settings))
 
 
 def _layer(layer: str, parts: Tensors, widths: list[int], may_be_symmetric: bool) -> LazyTensor:

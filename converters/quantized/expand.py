@@ -47,14 +47,18 @@ def expand_quantized(source: Source) -> Tensors:
     expanded = _METHODS[method](tensors, settings)
     changed = [name for name, tensor in expanded.items() if tensors.get(name) is not tensor]
     if any(not expanded[name].packing for name in changed) or any(map(is_fp8, tensors.values())):
-        source.listener.warn(
-            f"{source.path} is already quantized ({method.upper()}). It is expanded first, so the "
-            "two losses add up, and the report sees only the second. Float weights are better."
-        )
+        warn_of_expanding(source, method)
     for name in changed if method != "fp8" else ():
         if is_stored_transposed(source.config, name):
             expanded[name] = transposed(expanded[name])
     return expanded
+
+
+def warn_of_expanding(source: Source, method: str) -> None:
+    source.listener.warn(
+        f"{source.path} is already quantized ({method.upper()}). It is expanded first, so the "
+        "two losses add up, and the report sees only the second. Float weights are better."
+    )
 
 
 def _refuse_packed(tensors: Tensors, config_name: str) -> None:

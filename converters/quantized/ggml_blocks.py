@@ -7,7 +7,7 @@ import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import ALL, LazyTensor, Packing
+from mlxq.converters.checkpoint import LazyTensor, Packing
 from mlxq.converters.containers.gguf_file import StoredTensor
 from mlxq.converters.quantized.grids import roomy_format, with_grid
 from mlxq.cpu.arrays import Floats, view
@@ -107,7 +107,7 @@ def expand_ggml(name: str, stored: StoredTensor) -> LazyTensor:
         return weight.packed_as(Packing(roomy_format(8 * block_bytes / block), None))
     format_, split = _FITTING[stored.kind]
 
-    def grid(rows: slice = ALL) -> Quantized:
+    def grid(rows: slice) -> Quantized:
         codes, *grids = split(view(data.read(rows)).reshape(-1, block_bytes))
         scales, biases = (each.reshape(-1, shape[-1] // format_.group_size) for each in grids)
         return Quantized(codes.reshape(-1, shape[-1]), scales, biases)

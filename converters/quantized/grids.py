@@ -16,8 +16,7 @@ Reader = Callable[[slice], Quantized]
 
 def fitting_format(bits: int, group_size: int) -> WeightFormat | None:
     """Return MLX's format for these codes. A larger group becomes several with one scale."""
-    sizes = [size for size in GROUP_SIZES if group_size % size == 0]
-    return WeightFormat(bits, max(sizes)) if sizes and bits in BITS else None
+    return WeightFormat(bits, max(GROUP_SIZES)).for_width(group_size) if bits in BITS else None
 
 
 def roomy_format(bits: float) -> WeightFormat:

@@ -36,6 +36,14 @@ def without_activation_scales(tensors: Tensors) -> Tensors:
     }
 
 
+def weight_schemes(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return how compressed-tensors says that each group of layers stores its weights."""
+    groups = settings.get("config_groups")
+    found = groups.values() if isinstance(groups, dict) else []
+    weights = [scheme.get("weights") for scheme in found if isinstance(scheme, dict)]
+    return [each for each in weights if isinstance(each, dict)]
+
+
 def expand_fp8(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
     """Each 8-bit weight times its scale, which may be one number, one a row or one a block.
 
@@ -104,10 +112,7 @@ def _block_size(
     shape: tuple[int, ...], grid: tuple[int, ...], settings: Mapping[str, Any]
 ) -> list[int] | None:
     """The rows and columns that share a scale: as the settings say, or else an even split."""
-    groups = settings.get("config_groups")
-    schemes = groups.values() if isinstance(groups, dict) else []
-    weights = [scheme.get("weights") for scheme in schemes if isinstance(scheme, dict)]
-    stated = [w.get("block_structure") for w in weights if isinstance(w, dict)]
+    stated = [scheme.get("block_structure") for scheme in weight_schemes(settings)]
     for block in (settings.get("weight_block_size"), *stated):
         match block:
             case [int(down), int(across)] if 0 < down < 2**31 and 0 < across < 2**31:

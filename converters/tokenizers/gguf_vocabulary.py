@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from mlxq.converters.tokenizers import byte_level, scored_vocabulary
 from mlxq.converters.tokenizers.byte_level import GPT2_WORDS, cased_words, plain_words
-from mlxq.converters.tokenizers.scored_vocabulary import ADDED, NORMAL, USER_DEFINED, Piece
+from mlxq.converters.tokenizers.scored_vocabulary import ADDED, NORMAL, Piece
 from mlxq.errors import MlxqError
 
 _PREFIX = "tokenizer.ggml."
@@ -104,8 +104,5 @@ def _tokenizer(stated: _Vocabulary, pieces: list[Piece], file: Path) -> Tokenize
     )
     if stated.pre in (*_QWEN, "qwen35"):
         tokenizer.normalizer = normalizers.NFC()
-    added = (piece for piece in pieces if piece.kind in ADDED)
-    tokenizer.add_tokens(
-        [AddedToken(p.text, special=p.kind != USER_DEFINED, normalized=False) for p in added]
-    )
+    scored_vocabulary.add_whole_pieces(tokenizer, pieces)
     return tokenizer

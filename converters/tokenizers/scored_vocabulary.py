@@ -142,6 +142,11 @@ def assemble(
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *trim]
     )
+    add_whole_pieces(tokenizer, pieces)
+    return tokenizer
+
+
+def add_whole_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> None:
     tokenizer.add_tokens(
         [
             AddedToken(piece.text, special=piece.kind != USER_DEFINED, normalized=False)
@@ -149,7 +154,6 @@ def assemble(
             if piece.kind in ADDED
         ]
     )
-    return tokenizer
 
 
 def _with_ends(

@@ -9,12 +9,11 @@ import pytest
 import tiny_checkpoints as tiny
 import torch
 from converted import layers, tensors
-from packed_layers import packed, save_with
+from packed_layers import pack_experts, packed, save_with
 from packed_settings import KEY, SETTINGS
 from safetensors.torch import load_file, save_file
 from stock_mlx_lm import distance, stock_logits
 from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import mlxq
 
@@ -91,20 +90,9 @@ def test_an_adapter_takes_a_layer_off_its_grid(tmp_path):
 def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
     model = tiny_model("gpt_oss", sliding_window=8)
     source = save_model(model, tmp_path / "src")
-    stored = load_file(source / "model.safetensors")
-    for name, parameter in model.named_parameters():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            experts, inputs, outputs = stored.pop(name).shape
-            shape = (experts, outputs, inputs // 32)
-            blocks = stored[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            scales = stored[f"{name}_scales"] = torch.randint(120, 123, shape, dtype=torch.uint8)
-            parameter.data = convert_moe_packed_tensors(blocks, scales).float()
-    save_file(stored, source / "model.safetensors")
-    settings = {"quantization_config": {"quant_method": "mxfp4"}}
+    stored = pack_experts(model, source)
     finer = dict.fromkeys(("self_attn.*", "embed_tokens", "lm_head"), 8)
-    out = mlxq.convert(
-        source, tmp_path / "out", settings=settings, layers=finer, calibration_tokens=256
-    )
+    out = mlxq.convert(source, tmp_path / "out", layers=finer, calibration_tokens=256)
     found, experts = tensors(out), "model.layers.1.mlp.experts"
     words = stored[f"{experts}.gate_up_proj_blocks"][:, 1::2].flatten(2).contiguous().numpy()
     np.testing.assert_array_equal(found[f"{experts}.up_proj.weight"], words.view(np.uint32))

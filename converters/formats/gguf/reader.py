@@ -10,6 +10,7 @@ from typing import Any
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.long_rope import for_ordinary_lengths
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, Origin
+from mlxq.converters.containers import side_files
 from mlxq.converters.containers.gguf_file import Gguf, is_gguf, models_among, read_gguf
 from mlxq.converters.fields import refuse_config
 from mlxq.converters.formats.gguf.config import config_of
@@ -19,7 +20,7 @@ from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids, tokenizer_files
 from mlxq.converters.tokenizers.gguf_vocabulary import from_gguf
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import GENERATION_CONFIG, is_tokenizer_file
+from mlxq.files.mlx_folder import GENERATION_CONFIG
 from mlxq.wording import listed
 
 FAMILY = "GGUF"
@@ -70,11 +71,7 @@ def _file_of(source: Source) -> Path:
 def _tokenizer(source: Source, stored: Gguf) -> dict[str, bytes]:
     if source.tokenizer:
         files = {n: data for n, data in source.tokenizer_files().items() if n != GENERATION_CONFIG}
-        if any(
-            b"chat_template" in name.encode() + data
-            for name, data in files.items()
-            if is_tokenizer_file(name)
-        ):
+        if side_files.has_chat_template(files):
             return files
     else:
         files = tokenizer_files(*from_gguf(stored.metadata, stored.files[0]))

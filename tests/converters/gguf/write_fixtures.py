@@ -7,16 +7,14 @@ first 32 of transformers' logits for each. Only the tokenizer's step is replaced
 refuses vocabularies that it has not seen.
 """
 
-import json
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from packed_layers import pack_experts
 from tiny_transformers import save_model, tiny_model, torch_logits
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 HERE = Path(__file__).parent
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
@@ -118,21 +116,6 @@ def on_the_grid(model, gguf):
                 gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
             )
     return model
-
-
-def pack_experts(model, folder):
-    tensors = load_file(folder / "model.safetensors")
-    for name, weight in model.named_parameters():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            experts, inputs, outputs = tensors.pop(name).shape
-            shape = (experts, outputs, inputs // 32)
-            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            scales = tensors[f"{name}_scales"] = torch.randint(120, 123, shape, dtype=torch.uint8)
-            weight.data = convert_moe_packed_tensors(blocks, scales).float()
-    save_file(dict(sorted(tensors.items())), folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "mxfp4"}
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def main(checkout):
