@@ -13,7 +13,7 @@ permissions:
 jobs:
   metal:
     runs-on: macos-15 # Apple silicon
-    timeout-minutes: 60
+    timeout-minutes: 90
     defaults:
       run:
         shell: bash # with pipefail
@@ -38,3 +38,14 @@ jobs:
           mlxq convert HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 -o "$model"
           mlxq generate "$model" --prompt "What is the capital of France?"
           mlxq bench "$model" --compare | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
+      - name: Convert real shapes
+        if: ${{ !cancelled() }}
+        run: |
+          # Only a few blocks of each, as a runner has little disk and memory.
+          cases=(default/qwen3-8b default/qwen3-30b default/gemma4-e2b)
+          python -m benchmarks.real_shapes --work "$RUNNER_TEMP/shapes" --only "${cases[@]}" |
+            tee -a "$GITHUB_STEP_SUMMARY"
+          for case in "${cases[@]}"; do
+            seconds=$(jq '."convert seconds" | round' "$RUNNER_TEMP/shapes/results/$case.json")
+            echo "- $case: $seconds s by the clock" | tee -a "$GITHUB_STEP_SUMMARY"
+          done

@@ -1,18 +1,28 @@
 """Makes a loaded model fast on a CPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxq.cpu import backend
+from mlxq.cpu import backend, mixtures, recurrent_ops
 from mlxq.cpu.fast_ops import fast_ops
 from mlxq.cpu.tiled_layers import TiledEmbedding, TiledLayer, swap_layers
 from mlxq.cpu.whole_step import WholeStep, can_decode
 from mlxq.cpu.whole_step_cache import WholeStepCache
+from mlxq.patches import StandIn, patched
 
 _HEAD_NAMES = ("lm_head", "embed_out", "output_head")
+# Conversion goes without these, as it watches every layer and differentiates the delta rule.
+_NATIVE_STAND_INS: list[tuple[object, str, StandIn]] = [
+    (gated_delta, "gated_delta_ops", recurrent_ops.delta_rule),
+    (mx, "conv1d", recurrent_ops.depthwise_convolution),
+    *((block, "__call__", mixtures.mixture) for block in mixtures.BLOCK_CLASSES),
+]
 
 
 def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
@@ -51,7 +61,7 @@ class CpuModel:
         """Float32 logits [batch, n, vocabulary] for tokens [batch, n]."""
         if self._decoder and (own := _decoder_cache(tokens, cache)):
             return self._decoder.logits(tokens, own)
-        with fast_ops():
+        with _stand_ins():
             logits: mx.array = self._model(tokens, cache=cache).astype(mx.float32)
             mx.eval(logits)
         return logits
@@ -63,7 +73,7 @@ class CpuModel:
             return
         try:
             self._skip_head(True)
-            with fast_ops():
+            with _stand_ins():
                 self._model(tokens, cache=cache, **seen)
         finally:
             self._skip_head(False)
@@ -71,6 +81,12 @@ class CpuModel:
     def _skip_head(self, skipped: bool) -> None:
         for head in self._heads:
             head.skipped = skipped
+
+
+@contextmanager
+def _stand_ins() -> Iterator[None]:
+    with fast_ops(), patched(*(_NATIVE_STAND_INS if backend.is_native() else ())):
+        yield
 
 
 def _decoder_cache(tokens: mx.array, cache: list[Any] | None) -> WholeStepCache | None:

@@ -42,6 +42,17 @@ def widen(values: NDArray[Any]) -> Floats:
     return values.astype(np.float32, copy=False)
 
 
+def ends(values: NDArray[Any]) -> Floats:
+    """Return the least and the greatest of a `view` of any float type. NaN counts as either."""
+    if values.itemsize == 2:
+        # The bits of floats of one sign are in order, and NumPy compares integers far faster.
+        negative, positive = values.view(np.uint16).max(), values.view(np.int16).max()
+        if negative >= 2**15 and positive >= 0:
+            return widen(np.array([negative, positive], np.uint16).view(values.dtype))
+    wide = widen(values)
+    return np.array([wide.min(), wide.max()])
+
+
 def rows(array: mx.array) -> Floats:
     """[..., width] as contiguous float32 [rows, width]."""
     values = np.ascontiguousarray(floats(array))

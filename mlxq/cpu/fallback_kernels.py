@@ -4,13 +4,16 @@ Each function has the signature of its namesake in `_kernels` and writes into `o
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.cpu.arrays import Floats
+from mlxq.cpu.arrays import Floats, widen
 
 SILU, GELU, GELU_TANH = range(3)
+
+_CACHED = 2**16  # values at a time
 
 
 def norm(
@@ -96,3 +99,35 @@ def dequantize(
     groups = out.reshape(-1, group)
     groups *= scales.reshape(-1, 1)
     groups += biases.reshape(-1, 1)
+
+
+def weight_losses(
+    weights: NDArray[Any],
+    stored: Floats | None,
+    unit: float,
+    least: float,
+    step: float,
+    low: float,
+    high: float,
+    squares: NDArray[np.float64],
+    outside: NDArray[np.bool_],
+) -> None:
+    """Add three sums to `squares`, and set `outside`, all false, beyond `low` and `high`.
+
+    The sums are of the flat `weights` and of their errors, both in units of `unit`, and of their
+    errors on the grid that starts at `least`, in units of its `step`.
+    """
+    for part in (slice(start, start + _CACHED) for start in range(0, len(weights), _CACHED)):
+        values = widen(weights[part])
+        squares[0] += _squares(values / unit)
+        if stored is not None:
+            squares[1] += _squares((values - stored[part]) / unit)
+        if np.float32(step):
+            steps = (values - least) / step
+            squares[2] += _squares(steps - np.rint(steps))
+        outside[part] = (values < low) | (values > high)
+
+
+def _squares(values: Floats) -> float:
+    # Not np.dot: BLAS would wake its threads for each piece.
+    return float(np.einsum("i,i->", values, values))

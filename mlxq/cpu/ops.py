@@ -26,12 +26,12 @@ def layer_norm(
 
 def activate(kind: int, x: mx.array, times: mx.array | None = None) -> mx.array | None:
     operands = [x] if times is None else [x, times]
-    if not _are_floats(*operands) or operands[-1].shape != x.shape:
+    if not are_floats(*operands) or operands[-1].shape != x.shape:
         return None
     result, out = output(x.shape)
     factors = None if times is None else rows(times)
     backend.kernels.activate(kind, rows(x), factors, out.reshape(-1, x.shape[-1]))
-    return _typed_like(result, *operands)
+    return typed_like(result, *operands)
 
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array | None:
@@ -39,11 +39,11 @@ def swiglu(gate: mx.array, x: mx.array) -> mx.array | None:
 
 
 def tanh(x: mx.array, **unknown: Any) -> mx.array | None:
-    if unknown or not _are_floats(x):
+    if unknown or not are_floats(x):
         return None
     result, out = output(x.shape)
     np.tanh(floats(x), out=out)
-    return _typed_like(result, x)
+    return typed_like(result, x)
 
 
 def rope(
@@ -57,7 +57,7 @@ def rope(
     freqs: mx.array | None = None,
     **unknown: Any,
 ) -> mx.array | None:
-    if unknown or not _are_floats(a) or a.ndim not in (3, 4) or (base is None) == (freqs is None):
+    if unknown or not are_floats(a) or a.ndim not in (3, 4) or (base is None) == (freqs is None):
         return None
     offsets = view(offset).ravel() if isinstance(offset, mx.array) else np.array([offset])
     if dims % 2 or not 0 < dims <= a.shape[-1] or len(offsets) not in (1, a.shape[0]):
@@ -71,7 +71,7 @@ def rope(
     if a.ndim == 3:
         x, out = x[:, None], out[:, None]
     backend.kernels.rope(x, np.broadcast_to(turns, (len(x), *turns.shape[1:])), traditional, out)
-    return _typed_like(result, a)
+    return typed_like(result, a)
 
 
 @lru_cache(maxsize=16)
@@ -96,7 +96,7 @@ def attention(
     sinks: mx.array | None = None,
     **unknown: Any,
 ) -> mx.array | None:
-    if unknown or not _are_floats(q, k, v) or not _attention_fits(q, k, v, mask, sinks):
+    if unknown or not are_floats(q, k, v) or not _attention_fits(q, k, v, mask, sinks):
         return None
     mx.eval(q, k, v)
     batch, heads, count, _ = q.shape
@@ -115,7 +115,7 @@ def attention(
         None if sinks is None else rows(sinks)[0],
         out.swapaxes(1, 2),
     )
-    return _typed_like(result.swapaxes(1, 2), q, k, v)
+    return typed_like(result.swapaxes(1, 2), q, k, v)
 
 
 def _attention_fits(
@@ -142,15 +142,15 @@ def _norm(
     x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float, center: bool
 ) -> mx.array | None:
     vectors = [vector for vector in (weight, bias) if vector is not None]
-    if not _are_floats(x, *vectors) or any(vector.shape != x.shape[-1:] for vector in vectors):
+    if not are_floats(x, *vectors) or any(vector.shape != x.shape[-1:] for vector in vectors):
         return None
     gain, shift = (None if vector is None else rows(vector)[0] for vector in (weight, bias))
     result, out = output(x.shape)
     backend.kernels.norm(rows(x), gain, shift, eps, center, out.reshape(-1, x.shape[-1]))
-    return _typed_like(result, x, *vectors)
+    return typed_like(result, x, *vectors)
 
 
-def _are_floats(*arrays: object) -> bool:
+def are_floats(*arrays: object) -> bool:
     return all(
         isinstance(x, mx.array) and x.dtype in FLOAT_TYPES and x.ndim and x.size for x in arrays
     )
@@ -161,6 +161,6 @@ def _unit_stride(array: mx.array) -> Floats:
     return values if values.strides[-1] == values.itemsize else np.ascontiguousarray(values)
 
 
-def _typed_like(result: mx.array, *operands: mx.array) -> mx.array:
+def typed_like(result: mx.array, *operands: mx.array) -> mx.array:
     types = {operand.dtype for operand in operands}
     return result.astype(types.pop()) if len(types) == 1 else result

@@ -7,18 +7,20 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from numpy.typing import NDArray
 
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import FLOAT_TYPES, floats, output, rows, view
+from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
 from mlxq.cpu.matmul import route
-from mlxq.cpu.tiles import Arena, Matrix, is_affine, look_up, stored_rows, tile
+from mlxq.cpu.tiles import Arena, Matrix, is_affine, is_fp4, look_up, stored_rows, tile
 
 _STORED = ("weight", "scales", "biases")
+_NVFP4_LARGEST = np.float32(6 * 448)  # what a global scale is the value of
 
 
 @dataclass(frozen=True)
 class _Tiles:
-    matrices: list[Matrix]  # one, or one for each expert
+    matrix: Matrix
     stock_class: type[nn.Module]
 
 
@@ -33,7 +35,7 @@ class TiledLayer(nn.Module):
 
     @property
     def matrix(self) -> Matrix:
-        return self.tiles.matrices[0]
+        return self.tiles.matrix
 
     def __getattr__(self, key: str) -> Any:
         if key in _STORED or isinstance(getattr(self.tiles.stock_class, key, None), property):
@@ -46,15 +48,24 @@ class TiledLayer(nn.Module):
         return self._restored()[key]
 
     def _restored(self) -> nn.Module:
-        tiles, is_stack = self.tiles, isinstance(self, TiledExperts)
-        every_row = np.arange(self.matrix.rows)
-        parts = zip(*(stored_rows(matrix, every_row) for matrix in tiles.matrices), strict=True)
+        tiles, matrix = self.tiles, self.matrix
+        stack = [matrix.experts] if isinstance(self, TiledExperts) else []
+        parts = stored_rows(matrix, np.arange(matrix.experts * matrix.rows))
         for name, part in zip(_STORED, parts, strict=False):
-            array = mx.array(np.stack(part) if is_stack else part[0])
+            array = mx.array(part.reshape(*stack, matrix.rows, -1))
             self[name] = array.view(mx.bfloat16) if array.dtype == mx.uint16 else array
         object.__setattr__(self, "__class__", tiles.stock_class)
         del self.__dict__["tiles"]
         return self
+
+    def times(self, inputs: Floats, *routes: NDArray[Any]) -> Floats:
+        """Run on NumPy's [rows, width]. For experts, `routes` is each output's row and expert."""
+        out = np.empty((len(routes[0] if routes else inputs), self.matrix.rows), np.float32)
+        if routes:
+            backend.kernels.multiply_experts(self.matrix, inputs, routes[0], routes[1], out)
+        else:
+            backend.kernels.multiply(self.matrix, inputs, out)
+        return out
 
     def _multiply(self, x: mx.array) -> mx.array:
         shape = (*x.shape[:-1], self.matrix.rows)
@@ -86,18 +97,16 @@ class TiledEmbedding(TiledLayer):
 class TiledExperts(TiledLayer):
     @property
     def num_experts(self) -> int:
-        return len(self.tiles.matrices)
+        return self.matrix.experts
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         mx.eval(x, indices)
         shape, sources, experts = route(x, indices)
         result, out = output((*shape, self.matrix.rows))
-        inputs, out = rows(x), out.reshape(-1, self.matrix.rows)
-        for expert in np.unique(experts).tolist():
-            chosen = np.flatnonzero(experts == expert)
-            product = np.empty((len(chosen), self.matrix.rows), np.float32)
-            backend.kernels.multiply(self.tiles.matrices[expert], inputs[sources[chosen]], product)
-            out[chosen] = product
+        if experts.size:
+            backend.kernels.multiply_experts(
+                self.matrix, rows(x), sources, experts.astype(np.int64), out
+            )
         return result
 
 
@@ -118,7 +127,7 @@ def swap_layers(model: nn.Module) -> None:
     for module in model.modules():
         tiled_class = _TILED_CLASSES.get(type(module))
         if tiled_class and _can_tile(module, 3 if tiled_class is TiledExperts else 2):
-            module.tiles = _Tiles(_take_matrices(module, arena), type(module))
+            module.tiles = _Tiles(_take_matrix(module, arena), type(module))
             object.__setattr__(module, "__class__", tiled_class)
     mx.clear_cache()
 
@@ -131,24 +140,21 @@ def _can_tile(module: nn.Module, ndim: int) -> bool:
         return False
     if "scales" not in module:
         return weight.dtype in FLOAT_TYPES
-    return module.mode == "affine" and is_affine(
-        weight, module["scales"], module.get("biases"), module.bits, module.group_size
-    )
+    packing = module.bits, module.group_size
+    if module.mode == "affine":
+        return is_affine(weight, module["scales"], module.get("biases"), *packing)
+    return "biases" not in module and is_fp4(weight, module["scales"], module.mode, *packing)
 
 
-def _take_matrices(module: nn.Module, arena: Arena) -> list[Matrix]:
-    bits, group_size = (module.bits, module.group_size) if "scales" in module else (0, 0)
+def _take_matrix(module: nn.Module, arena: Arena) -> Matrix:
+    is_packed = "scales" in module
+    bits, group_size = (module.bits, module.group_size) if is_packed else (0, 0)
+    mode = module.mode if is_packed else "affine"
     arrays = [module.pop(name) for name in _STORED if name in module]
     mx.eval(arrays)
-    stored = [view(array) for array in arrays]
-    bias = np.array(floats(module["bias"]), order="C") if "bias" in module else None
-    return [
-        tile(
-            [array[index] for array in stored],
-            bits,
-            group_size,
-            None if bias is None else bias[index],
-            arena,
-        )
-        for index in np.ndindex(stored[0].shape[:-2])
-    ]
+    matrix = tile([view(array) for array in arrays], bits, group_size, mode, arena)
+    if "bias" in module:
+        matrix = matrix._replace(bias=np.array(floats(module["bias"]), order="C"))
+    if "global_scale" in module:
+        matrix = matrix._replace(factors=floats(module["global_scale"]) / _NVFP4_LARGEST)
+    return matrix

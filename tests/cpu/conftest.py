@@ -1,3 +1,5 @@
+import platform
+
 import mlx.core as mx
 import pytest
 
@@ -5,6 +7,8 @@ from mlxq.cpu import backend, fallback_kernels
 from mlxq.cpu.threads import thread_count
 
 _kernels = pytest.importorskip("mlxq.cpu._kernels", reason="the C kernels are not built")
+# .ci/native runs NEON on x86 too, under emulation.
+BUILT = [*(["AVX-512 VNNI", "AVX2"] if platform.machine() == "x86_64" else ["NEON"]), "portable C"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,16 +25,18 @@ def on_the_cpu():
 def use(name, monkeypatch):
     if name == "NumPy":
         monkeypatch.setattr(backend, "kernels", fallback_kernels)
+    elif name not in _kernels.instruction_sets():
+        pytest.skip(f"this processor lacks {name}")
     else:
         _kernels.configure(_kernels.instruction_sets().index(name), 3)
 
 
-@pytest.fixture(params=_kernels.instruction_sets())
+@pytest.fixture(params=BUILT)
 def native(request, monkeypatch):
-    """Each instruction set that this machine runs, on three threads."""
+    """Each instruction set, on three threads."""
     use(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[*_kernels.instruction_sets(), "NumPy"])
+@pytest.fixture(params=[*BUILT, "NumPy"])
 def kernels(request, monkeypatch):
     use(request.param, monkeypatch)

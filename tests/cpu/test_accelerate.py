@@ -29,6 +29,14 @@ BASE = {
     "tie_word_embeddings": False,
 }
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+QWEN_EXPERTS = {
+    **{"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16},
+    **{"decoder_sparse_step": 1, "mlp_only_layers": [], "shared_expert_intermediate_size": 64},
+}
+LINEAR_ATTENTION = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4},
+    **{"linear_key_head_dim": 24, "linear_value_head_dim": 16, "full_attention_interval": 2},
+}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 8}
 
 
@@ -72,6 +80,8 @@ SWAPPED = {
     },
     "phi3": {"model_type": "phi3"},
     "mixtral": {"model_type": "mixtral", **EXPERTS},
+    "qwen3 experts": {"model_type": "qwen3_moe", "norm_topk_prob": False, **QWEN_EXPERTS},
+    "qwen3.5 experts": {"model_type": "qwen3_5_moe", **QWEN_EXPERTS, **LINEAR_ATTENTION},
     "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 7, **EXPERTS},
     "mamba": {
         "model_type": "mamba",
@@ -133,13 +143,12 @@ def assert_agree(ours, theirs, tolerance=2e-3):
 
 @pytest.mark.parametrize("name", [*WHOLE_STEP, *SWAPPED])
 def test_a_model_computes_what_stock_mlx_lm_does(kernels, name):
-    stock, fast = stock_and_fast((WHOLE_STEP | SWAPPED)[name])
+    dtype = mx.bfloat16 if backend.is_native() else mx.float32  # MLX's own layers would not widen
+    stock, fast = stock_and_fast((WHOLE_STEP | SWAPPED)[name], dtype=dtype)
     is_whole_step = isinstance(make_prompt_cache(fast)[0], WholeStepCache)
     assert is_whole_step == (name in WHOLE_STEP and backend.is_native())
     tokens, steps = text(45), [35, 1, 1, 8]
-    tolerance = 2e-3 if backend.is_native() else 3e-2  # there, MLX looks up rows in bfloat16
-    ours, theirs = (logits_in_steps(model, tokens, steps) for model in (fast, stock))
-    assert_agree(ours, theirs, tolerance)
+    assert_agree(*(logits_in_steps(model, tokens, steps) for model in (fast, stock)))
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.float32])
@@ -155,7 +164,9 @@ def test_a_long_text_outgrows_the_cache_and_the_table_of_angles():
     assert_agree(logits_in_steps(fast, tokens, [3, 250, 7, 1, 339]), np.array(stock(tokens))[0])
 
 
-@pytest.mark.parametrize("settings", [WHOLE_STEP["mistral"], SWAPPED["gpt2"]])
+@pytest.mark.parametrize(
+    "settings", [WHOLE_STEP["mistral"], SWAPPED["gpt2"], SWAPPED["qwen3 experts"]]
+)
 def test_logits_do_not_depend_on_the_size_of_a_step_or_on_the_threads(native, settings):
     fast, tokens = accelerate(random_model(settings)), text(45)
     in_steps = logits_in_steps(fast, tokens, [2, 3, 4, 5, 6, 7, 8, 10])
@@ -186,6 +197,33 @@ def test_a_batch_without_a_cache_runs_on_the_swapped_layers():
     assert_agree(np.array(fast(batch)), np.array(stock(batch)))
     with pytest.raises(ValueError, match="one text"):
         fast(batch, cache=make_prompt_cache(fast))
+
+
+@pytest.mark.parametrize("name", ["qwen3 experts", "qwen3.5 experts"])
+def test_texts_in_a_padded_batch_get_the_logits_that_each_gets_alone(name):
+    stock, fast = stock_and_fast(SWAPPED[name])
+    lengths, prompts, following = [9, 2, 6], text(27).reshape(3, 9), text(6, 1).reshape(3, 2)
+    cache = [layer.merge([layer] * 3) for layer in make_prompt_cache(fast)]
+    for layer in cache:
+        layer.prepare(lengths=lengths, right_padding=[9 - length for length in lengths])
+    fast(prompts, cache=cache)
+    for layer in cache:
+        layer.finalize()
+    ours = np.concatenate([fast(following[:, at : at + 1], cache=cache) for at in (0, 1)], axis=1)
+    for row, length in enumerate(lengths):
+        alone = mx.concatenate([prompts[row, :length], following[row]])[None]
+        assert_agree(ours[row], np.array(stock(alone))[0, -2:])
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
+def test_four_bit_floats_run_in_the_whole_step(mode):
+    model = random_model(llama(), mx.float32, [None])
+    nn.quantize(model, mode=mode)
+    stock, fast = copy.deepcopy(model), accelerate(model)
+    assert isinstance(make_prompt_cache(fast)[0], WholeStepCache)
+    stock.model.embed_tokens = nn.Embedding(VOCABULARY, 64)  # MLX's own gives bfloat16
+    stock.model.embed_tokens.weight = model.model.embed_tokens(mx.arange(VOCABULARY))
+    assert_agree(*(logits_in_steps(each, text(12), [11, 1]) for each in (fast, stock)))
 
 
 def test_without_whole_step_the_cache_can_be_quantized():

@@ -4,9 +4,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx_lm.models import llama, switch_layers
+from mlx_lm.models import gated_delta, llama, switch_layers
 
-from mlxq.cpu import fallback_kernels, matmul, ops
+from mlxq.cpu import arrays, backend, fallback_kernels, matmul, ops, recurrent_ops
 from mlxq.cpu.fast_ops import fast_ops
 
 
@@ -106,6 +106,48 @@ def test_experts_sorted_and_not(tokens):
     with fast_ops():
         ours = layer(x, indices)
     assert_close(ours, layer(x, indices))
+
+
+@pytest.mark.parametrize("decay_shape", [(), (20,)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_delta_rule(native, decay_shape, masked):
+    q, k = normal(2, 2, 9, 2, 20) / 4
+    g, beta = mx.sigmoid(normal(2, 9, 6, *decay_shape, seed=1)), mx.sigmoid(normal(2, 9, 6))
+    mask = normal(2, 9) > -0.5 if masked else None
+    given = q, k, normal(2, 9, 6, 7), g, beta, normal(2, 6, 7, 20), mask
+    y, state = recurrent_ops.delta_rule(*given)
+    their_y, their_state = gated_delta.gated_delta_ops(*given)
+    is_text = mask[..., None, None] if masked else 1
+    assert_close(y * is_text, their_y * is_text)
+    assert_close(state, their_state)
+
+
+def test_depthwise_convolution():
+    x, weight = normal(2, 7, 12), normal(12, 4, 1)
+    expected = mx.conv1d(x, weight, groups=12)
+    assert_close(recurrent_ops.depthwise_convolution(x, weight, groups=12), expected)
+    assert recurrent_ops.depthwise_convolution(x, weight, padding=1, groups=12) is None
+    assert recurrent_ops.depthwise_convolution(x, normal(12, 4, 2), groups=6) is None
+
+
+@pytest.mark.parametrize("dtype", arrays.FLOAT_TYPES)
+def test_weight_losses(kernels, dtype):
+    weights = (normal(3003) + 5).astype(dtype)  # so that a zero past the end would be an outlier
+    exact, stored = np.array(weights.astype(mx.float32), np.float64), np.array(normal(3003, seed=1))
+    squares, outside = np.ones(3), np.zeros(3003, np.bool_)
+    backend.kernels.weight_losses(arrays.view(weights), stored, 4, 0.1, 0.3, 2, 7, squares, outside)
+    steps = (exact - 0.1) / 0.3
+    misses = [exact / 4, (exact - stored) / 4, steps - np.rint(steps)]
+    np.testing.assert_allclose(squares, 1 + np.square(misses).sum(axis=1), rtol=1e-5)
+    np.testing.assert_array_equal(outside, (exact < 2) | (exact > 7))
+
+
+@pytest.mark.parametrize("dtype", arrays.FLOAT_TYPES)
+@pytest.mark.parametrize("values", [[3, -2, 0.5, -7], [2, 0.5, 9], [-2, -0.5], [1, -np.inf]])
+def test_the_ends_of_a_range(dtype, values):
+    assert arrays.ends(arrays.view(mx.array(values, dtype))).tolist() == [min(values), max(values)]
+    for nan in (np.nan, -np.nan):
+        assert np.isnan(arrays.ends(arrays.view(mx.array([*values, nan], dtype)))).any()
 
 
 def test_what_is_not_handled_goes_to_mlx():

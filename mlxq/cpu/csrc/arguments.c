@@ -60,25 +60,34 @@ bool require_packing(int bits, int group) {
     return require(group == 32 || group == 64 || group == 128, "a group must be 32, 64 or 128");
 }
 
+static bool require_format(int bits, int group, int type) {
+    if (type == E8M0 || type == E4M3)
+        return require(bits == 4 && group == (type == E8M0 ? 32 : 16), "this is no fp4 format");
+    require(type >= FLOAT32 && type <= BFLOAT16, "unknown float type");
+    return (bits || group) ? require_packing(bits, group) : !PyErr_Occurred();
+}
+
 struct matrix take_matrix(struct views *views, PyObject *tuple, int access) {
     struct matrix matrix = {0};
-    PyObject *data, *bias;
+    PyObject *data, *bias, *factors;
     int type;
     if (!require(PyTuple_Check(tuple), "a matrix must be a tuple") ||
-        !PyArg_ParseTuple(tuple, "OlliiiO", &data, &matrix.rows, &matrix.columns, &matrix.bits,
-                          &matrix.group, &type, &bias))
+        !PyArg_ParseTuple(tuple, "OllliiiOO", &data, &matrix.experts, &matrix.rows, &matrix.columns,
+                          &matrix.bits, &matrix.group, &type, &bias, &factors) ||
+        !require_format(matrix.bits, matrix.group, type))
         return (struct matrix){0};
-    if ((matrix.bits || matrix.group) && require_packing(matrix.bits, matrix.group))
-        require(matrix.columns % matrix.group == 0, "the group does not divide the columns");
-    require(type >= FLOAT32 && type <= BFLOAT16, "unknown float type");
-    if (!require(smaller(matrix.rows, matrix.columns) > 0 &&
-                     larger(matrix.rows, matrix.columns) <= LONGEST_SIDE,
+    if (matrix.bits)
+        require(matrix.columns % larger(matrix.group, BLOCK) == 0,
+                "the group does not divide the columns");
+    if (!require(smaller(matrix.experts, smaller(matrix.rows, matrix.columns)) > 0 &&
+                     larger(matrix.rows, matrix.columns) <= LONGEST_SIDE &&
+                     matrix.experts <= LONGEST_SIDE / matrix.rows,
                  "a matrix is empty or too large"))
         return (struct matrix){0};
     matrix.type = type;
-    matrix.data =
-        take_array(views, data, "B", pieces(matrix.rows, TILE) * tile_bytes(&matrix), access);
-    matrix.bias = take_array(views, bias, "f", matrix.rows, OPTIONAL);
+    matrix.data = take_array(views, data, "B", matrix.experts * expert_bytes(&matrix), access);
+    matrix.bias = take_array(views, bias, "f", matrix.experts * matrix.rows, OPTIONAL);
+    matrix.factors = take_array(views, factors, "f", matrix.experts, OPTIONAL);
     return matrix;
 }
 

@@ -9,7 +9,7 @@
 #include "float_ops.h"
 #include "isa.h"
 
-enum { MAX_VIEWS = 18, ANY = -1 };
+enum { MAX_VIEWS = 25, ANY = -1 };
 enum access { READ = 0, WRITE = 1, OPTIONAL = 2 };  // None gives NULL
 
 // Keeps the buffers alive until they are released.

@@ -7,16 +7,25 @@ static struct stored take_stored(struct views *views, const struct matrix *matri
     struct stored stored = {0};
     PyObject *weight, *scales, *biases;
     const long size = float_bytes(matrix->type), count = rows * matrix->columns;
-    if (PyErr_Occurred() ||
-        !PyArg_ParseTuple(arrays, matrix->bits ? "OOO" : "O", &weight, &scales, &biases))
+    const char *parts = !matrix->bits ? "O" : is_fp4(matrix->type) ? "OO" : "OOO";
+    if (PyErr_Occurred() || !PyArg_ParseTuple(arrays, parts, &weight, &scales, &biases))
         return stored;
     long weight_bytes = matrix->bits ? count * matrix->bits / 8 : count * size;
     stored.weight = take_array(views, weight, "", weight_bytes, access);
-    if (matrix->bits) {
+    if (matrix->bits)
         stored.scales = take_array(views, scales, "", count / matrix->group * size, access);
+    if (matrix->bits && !is_fp4(matrix->type))
         stored.biases = take_array(views, biases, "", count / matrix->group * size, access);
-    }
     return stored;
+}
+
+static const int64_t *take_indices(struct views *views, PyObject *object, long count, long end) {
+    const int64_t *indices = take_array(views, object, "lq", count, READ);
+    bool in_range = true;
+    for (long i = 0, found = last_count(views); indices && i < found; i++)
+        in_range &= indices[i] >= 0 && indices[i] < end;
+    require(in_range, "an index is out of range");
+    return indices;
 }
 
 static PyObject *bind_tile(PyObject *module, PyObject *arguments) {
@@ -24,7 +33,7 @@ static PyObject *bind_tile(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OO!", &tuple, &PyTuple_Type, &arrays)) return NULL;
     struct views views = {0};
     struct matrix matrix = take_matrix(&views, tuple, WRITE);
-    struct stored stored = take_stored(&views, &matrix, matrix.rows, arrays, READ);
+    struct stored stored = take_stored(&views, &matrix, matrix.experts * matrix.rows, arrays, READ);
     COMPUTE(tile_matrix(&matrix, stored))
     return finish(&views, true);
 }
@@ -34,10 +43,8 @@ static PyObject *bind_untile(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OOO!", &tuple, &indices, &PyTuple_Type, &arrays)) return NULL;
     struct views views = {0};
     struct matrix matrix = take_matrix(&views, tuple, READ);
-    const int64_t *rows = take_array(&views, indices, "lq", ANY, READ);
+    const int64_t *rows = take_indices(&views, indices, ANY, matrix.experts * matrix.rows);
     const long count = last_count(&views);
-    for (long i = 0; rows && i < count; i++)
-        require(rows[i] >= 0 && rows[i] < matrix.rows, "a row is out of range");
     struct stored stored = take_stored(&views, &matrix, count, arrays, WRITE);
     COMPUTE(untile_rows(&matrix, rows, count, stored))
     return finish(&views, true);
@@ -74,10 +81,28 @@ static PyObject *bind_multiply(PyObject *module, PyObject *arguments) {
     return finish(&views, had_memory);
 }
 
+static PyObject *bind_multiply_experts(PyObject *module, PyObject *arguments) {
+    PyObject *tuple, *x, *sources, *experts, *out;
+    if (!PyArg_ParseTuple(arguments, "OOOOO", &tuple, &x, &sources, &experts, &out)) return NULL;
+    struct views views = {0};
+    struct matrix matrix = take_matrix(&views, tuple, READ);
+    const float *inputs = take_array(&views, x, "f", ANY, READ);
+    const long tokens = last_count(&views) / last_width(&views);
+    require(last_width(&views) == matrix.columns, "the input is not as wide as the matrix");
+    struct routes routes = {.sources = take_indices(&views, sources, ANY, tokens)};
+    routes.count = last_count(&views);
+    routes.experts = take_indices(&views, experts, routes.count, matrix.experts);
+    float *results = take_array(&views, out, "f", routes.count * matrix.rows, WRITE);
+    bool had_memory = true;
+    COMPUTE(had_memory = multiply_experts(inputs, &matrix, routes, results))
+    return finish(&views, had_memory);
+}
+
 PyMethodDef matrix_methods[] = {
     {"tile", bind_tile, METH_VARARGS, NULL},
     {"untile", bind_untile, METH_VARARGS, NULL},
     {"dequantize", bind_dequantize, METH_VARARGS, NULL},
     {"multiply", bind_multiply, METH_VARARGS, NULL},
+    {"multiply_experts", bind_multiply_experts, METH_VARARGS, NULL},
     {0},
 };

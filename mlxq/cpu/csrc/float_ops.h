@@ -42,7 +42,15 @@ struct attention {
     bool causal;
 };
 
+// The states are [batch][heads][value width][key width]; the rest are by token, as ever.
+struct delta_rule {
+    struct tensor queries, keys, values, decays, betas, before, after, out;
+};
+
 void run_norm(struct norm norm);
 void run_activate(struct activate activate);
 void run_rope(struct rope rope);
+void run_delta_rule(struct delta_rule rule);
+void run_plain_rounding(struct plain_rounding rounding);
+bool run_weight_losses(struct weights weights, double *squares);  // false if memory ran out
 bool run_attention(struct attention attention);  // false if memory ran out

@@ -5,7 +5,8 @@ const struct isa *isa = &isa_portable;
 
 const struct isa *supported_isa(int rank) {
     static const struct isa *const built[] = {
-#ifdef HAVE_AVX2
+#ifdef HAVE_X86
+        &isa_avx512,
         &isa_avx2,
 #endif
 #ifdef HAVE_NEON

@@ -14,17 +14,24 @@
 enum {
     TILE = 16,  // rows of a matrix, or positions of a cache, that are interleaved in memory
     BLOCK = 32,  // columns that fill a whole number of words at any bit width
+    LARGEST_GROUP = 128,
     PANEL = 8,  // tokens that go through packed weights together
     FLOAT_PANEL = 6,  // and through float ones
 };
 
-enum float_type { FLOAT32, FLOAT16, BFLOAT16 };
+// The last two are the scales of mxfp4 and nvfp4, whose codes are floats too and have no biases.
+enum float_type { FLOAT32, FLOAT16, BFLOAT16, E8M0, E4M3 };
 enum activation { SILU, GELU, GELU_TANH };
+
+// Every processor has vectors of this size.
+typedef float quad __attribute__((vector_size(16)));
+typedef int32_t quad_ints __attribute__((vector_size(16)));
 
 INLINE long smaller(long a, long b) { return a < b ? a : b; }
 INLINE long larger(long a, long b) { return a > b ? a : b; }
 INLINE long pieces(long count, long size) { return (count + size - 1) / size; }
-INLINE long float_bytes(enum float_type type) { return type == FLOAT32 ? 4 : 2; }
+INLINE bool is_fp4(enum float_type type) { return type >= E8M0; }
+INLINE long float_bytes(enum float_type type) { return type == FLOAT32 ? 4 : is_fp4(type) ? 1 : 2; }
 
 // A weight matrix in tiles of TILE rows; tiling.c describes the layout.
 struct matrix {
@@ -32,8 +39,16 @@ struct matrix {
     long rows, columns;
     int bits, group;  // both 0 for floats
     enum float_type type;  // of the scales and biases, or of the floats
-    const float *bias;  // [rows], or NULL
+    const float *bias;  // [experts][rows], or NULL
+    const float *factors;  // [experts], by which all of one's weights are multiplied, or NULL
+    long experts;  // matrices that follow one another in `data`; 1 for a plain layer
 };
+
+// Of one group of a packed tile.
+INLINE long group_bytes(const struct matrix *matrix) {
+    const long grid = is_fp4(matrix->type) ? 1 : 2 * float_bytes(matrix->type);
+    return TILE * (matrix->group * matrix->bits / 8 + grid);
+}
 
 // Up to PANEL tokens, rounded to 16 bits with a scale for each group of columns.
 struct panel {
@@ -52,6 +67,35 @@ struct query {
     float *out;  // [value_width]
 };
 
+struct delta_token {
+    const float *query, *key, *decay;  // [key_width]
+    const float *value;  // [value_width]
+    float beta;
+    long key_width, value_width;  // the state is [value_width][key_width]
+    float *out;  // [value_width]
+};
+
+// Groups of weights, and where their affine form goes, as MLX stores it.
+struct plain_rounding {
+    const char *values;
+    enum float_type type;
+    long groups;
+    int bits, group;
+    uint8_t *codes;
+    float *scales, *biases;
+};
+
+// Some weights, what they became, and the figures of their layer. See `weight_losses` in Python.
+struct weights {
+    const char *values;
+    enum float_type type;
+    const float *stored;  // or NULL
+    long count;
+    float unit, least, step, low, high;
+    float *squares;  // [3]
+    bool *outside;  // [count], all false to begin with
+};
+
 struct isa {
     const char *name;
     bool (*supported)(void);
@@ -66,6 +110,10 @@ struct isa {
     // Turns scores[first..end), whole tiles, into weights that are 0 where the query cannot see.
     // Returns what to divide them by.
     float (*softmax)(float *scores, long first, long end, const struct query *query);
+    // One token of the gated delta rule, for one head. `after` may be `before`.
+    void (*delta_step)(const struct delta_token *token, const float *before, float *after);
+    void (*round_group)(const struct plain_rounding *all, long index);
+    void (*weight_losses)(const struct weights *weights);
 
     void (*round_panel)(const float *x, long columns, int group, const struct panel *panel);
     // Both write TILE floats for each token.
@@ -76,12 +124,12 @@ struct isa {
 };
 
 #if defined(__x86_64__)
-#define HAVE_AVX2
+#define HAVE_X86
 #elif defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__))
 #define HAVE_NEON
 #endif
 
-extern const struct isa isa_avx2, isa_neon, isa_portable;
+extern const struct isa isa_avx512, isa_avx2, isa_neon, isa_portable;
 
 // The one in use. Matrices must be tiled again after it changes.
 extern const struct isa *isa;

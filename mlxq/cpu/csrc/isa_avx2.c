@@ -1,7 +1,7 @@
 // The primitives for x86 with AVX2, FMA and F16C.
 #include "isa.h"
 
-#ifdef HAVE_AVX2
+#ifdef HAVE_X86
 #include <immintrin.h>
 
 // Every processor with these two has F16C.
@@ -24,6 +24,12 @@ INLINE floats splat(float x) { return _mm256_set1_ps(x); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE floats load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE words load_shorts(const void *p) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE words load_bytes(const void *p) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(p)); }
+
+INLINE streams fp4_levels(streams codes) {
+    __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)FP4_LEVELS));
+    return (streams)_mm256_shuffle_epi8(table, (__m256i)codes) & 0xff;
+}
 
 typedef ints dot;
 

@@ -27,6 +27,14 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a
 INLINE floats load_halves(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE words load_shorts(const void *p) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
 
+INLINE words load_bytes(const void *p) {
+    uint32_t four;
+    memcpy(&four, p, sizeof four);
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
+
+INLINE streams fp4_levels(streams codes) { return vqtbl1q_u8(vld1q_u8(FP4_LEVELS), codes); }
+
 // The instruction multiplies bytes, so each input is split as 256 * high + low.
 typedef struct {
     ints low, high;

@@ -12,7 +12,9 @@
 
 enum {
     WORTH_SHARING_NS = 3000,
-    CLAIM_NS = 1000,  // the work that a thread takes at a time
+    // The work that a thread takes at a time. Each claim stalls its reads, so they start large.
+    LEAST_CLAIM_NS = 1000,
+    MOST_CLAIM_NS = 30000,
     SPINS_PER_YIELD = 256,
     PATIENCE_NS = 100000,  // a yield can lose the core for milliseconds, so the caller waits first
     STAY_AWAKE_NS = 500000,  // longer than the pause between two tokens
@@ -22,7 +24,7 @@ enum {
 static struct {
     struct job job;
     char *scratch;
-    long claim;
+    long least_claim, most_claim;  // in items
     _Alignas(LINE) atomic_uint epoch;  // odd while a job is open
     _Alignas(LINE) atomic_int inside;  // workers that may be reading the job
     _Alignas(LINE) atomic_int asleep;
@@ -58,9 +60,11 @@ static void work(int thread) {
     for (int step = 0; step < count; step++) {
         atomic_long *next = &pool.runs[(thread + step) % count].next;
         long end = pool.runs[(thread + step) % count].end;
-        while (*next < end) {
-            long first = atomic_fetch_add(next, pool.claim);
-            for (long item = first; item < first + pool.claim && item < end; item++)
+        for (long left; (left = end - *next) > 0;) {
+            long claim = left / 4 < pool.most_claim ? left / 4 : pool.most_claim;
+            if (claim < pool.least_claim) claim = pool.least_claim;
+            long first = atomic_fetch_add(next, claim);
+            for (long item = first; item < first + claim && item < end; item++)
                 pool.job.run(pool.job.context, item, scratch);
         }
     }
@@ -131,7 +135,8 @@ static void wait_for_workers(void) {
 static void share(struct job job, char *scratch) {
     pool.job = job;
     pool.scratch = scratch;
-    pool.claim = 1 + CLAIM_NS / (job.nanoseconds + 1);
+    pool.least_claim = 1 + LEAST_CLAIM_NS / (job.nanoseconds + 1);
+    pool.most_claim = MOST_CLAIM_NS / (job.nanoseconds + 1);
     for (int thread = 0, count = threads; thread < count; thread++) {
         atomic_store_explicit(&pool.runs[thread].next, job.items * thread / count,
                               memory_order_relaxed);

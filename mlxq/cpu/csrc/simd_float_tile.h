@@ -30,6 +30,6 @@ INLINE void float_tile_in(const char *tile, enum float_type type, long depth, co
 static void float_tile(const char *tile, enum float_type type, long depth, const float *x,
                        long x_stride, int tokens, float *out, long out_stride) {
 #define CASE(t) case t: float_tile_in(tile, t, depth, x, x_stride, tokens, out, out_stride); break;
-    switch (type) { CASE(FLOAT32) CASE(FLOAT16) CASE(BFLOAT16) }
+    switch (type) { CASE(FLOAT32) CASE(FLOAT16) CASE(BFLOAT16) default: break; }
 #undef CASE
 }

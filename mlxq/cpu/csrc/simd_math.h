@@ -38,12 +38,24 @@ INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
+INLINE floats load_e8m0(const void *p) { return (floats)(load_bytes(p) << 23); }
+
+// Its subnormals are common, and are kept from becoming float32's, which are slow.
+INLINE floats load_e4m3(const void *p) {
+    words byte = load_bytes(p);
+    ints size = (ints)byte & 0x7f;
+    floats small = __builtin_convertvector(size, floats) * 0x1p-9f;
+    floats value = choose(size < 8, small, (floats)((size << 20) + (120 << 23)));
+    return (floats)((words)value | (byte & 0x80) << 24);
+}
+
 INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
 INLINE float total(floats x) {
-    float sum = 0;
-    UNROLL for (int lane = 0; lane < LANES; lane += 2) sum += x[lane] + x[lane + 1];
-    return sum;
+    quad quads[LANES / 4];
+    memcpy(quads, &x, sizeof x);
+    UNROLL for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    return (quads[0][0] + quads[0][1]) + (quads[0][2] + quads[0][3]);
 }
 
 // Within 2e-7 of exp(x); exactly 0 below -87 and infinite above 88.

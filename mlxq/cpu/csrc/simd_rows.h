@@ -1,4 +1,4 @@
-// Norms, rope, activations and softmax on one row.
+// Norms, rope, activations, softmax and the delta rule on one row.
 
 static void norm(const float *x, const float *weight, const float *bias, float eps, bool center,
                  long width, float *out) {
@@ -79,4 +79,23 @@ static float softmax(float *scores, long first, long end, const struct query *qu
         sums += weights;
     }
     return total(sums) + exponential(splat(query->sink - peak))[0];
+}
+
+static void delta_step(const struct delta_token *token, const float *before, float *after) {
+    const struct delta_token t = *token;
+    for (long row = 0; row < t.value_width; row++, before += t.key_width, after += t.key_width) {
+        floats recalled = {0}, read = {0};
+        for (long i = 0, left = t.key_width; left > 0; i += LANES, left -= LANES) {
+            floats kept = load_some(before + i, left) * load_some(t.decay + i, left);
+            recalled = multiply_add(kept, load_some(t.key + i, left), recalled);
+        }
+        const floats update = splat((t.value[row] - total(recalled)) * t.beta);
+        for (long i = 0, left = t.key_width; left > 0; i += LANES, left -= LANES) {
+            floats kept = load_some(before + i, left) * load_some(t.decay + i, left);
+            floats state = multiply_add(load_some(t.key + i, left), update, kept);
+            store_some(after + i, left, state);
+            read = multiply_add(state, load_some(t.query + i, left), read);
+        }
+        t.out[row] = total(read);
+    }
 }

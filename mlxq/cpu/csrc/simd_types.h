@@ -8,6 +8,9 @@ typedef stream streams __attribute__((vector_size(4 * LANES)));
 
 enum { TILE_VECTORS = TILE / LANES };
 
+// For each four-bit float x, 2 * (x + 6): an unsigned integer, like an affine code.
+static const uint8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 #if defined(ROLLED_LOOPS)
 #define UNROLL
 #elif defined(__clang__)

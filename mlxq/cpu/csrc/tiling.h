@@ -3,13 +3,16 @@
 
 #include "isa.h"
 
-// Rows as MLX stores them. A float matrix has only `weight`.
+// Rows as MLX stores them. A float matrix has only `weight`, and only an affine one `biases`.
 struct stored {
     char *weight, *scales, *biases;
 };
 
 long tile_bytes(const struct matrix *matrix);
+long expert_bytes(const struct matrix *matrix);
+struct matrix expert_of(const struct matrix *matrix, long expert);
 
+// These two count the rows through all the experts.
 void tile_matrix(const struct matrix *matrix, struct stored from);
 void untile_rows(const struct matrix *matrix, const int64_t *rows, long count, struct stored to);
 

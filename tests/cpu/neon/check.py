@@ -10,8 +10,11 @@ import sys
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.gated_delta import gated_delta_ops
 
 from mlxq.cpu.arrays import FLOAT_TYPES, view
+
+FP4 = [(3, "mxfp4", 32), (4, "nvfp4", 16)]  # with their codes in `enum float_type`
 
 
 def check(kernel, sizes, arrays, expected):
@@ -35,6 +38,10 @@ def products():
         grid = (normal(2, 37, 256 // group) / mx.array([2**bits, 1])[:, None, None]).astype(dtype)
         expected = mx.quantized_matmul(x, words, *grid.astype(mx.float32), True, group, bits)
         yield "multiply", (tokens, 37, 256, bits, group, code), [x, words, grid], expected
+    for tokens, (code, mode, group) in itertools.product((1, 3, 11), FP4):
+        x, packed = normal(tokens, 96), mx.quantize(normal(37, 96) / 30, mode=mode)
+        expected = x @ mx.dequantize(*packed, mode=mode, dtype=mx.float32).T
+        yield "multiply", (tokens, 37, 96, 4, group, code), [x, *packed], expected
     for tokens, (code, dtype) in itertools.product(range(1, 8), enumerate(FLOAT_TYPES)):
         x, weight = normal(tokens, 75), normal(35, 75).astype(dtype)
         yield "multiply", (tokens, 35, 75, 0, 0, code), [x, weight], x @ weight.T
@@ -44,6 +51,12 @@ def float_ops():
     q, k, v = normal(1, 3, 37, 20), normal(1, 1, 37, 20), normal(1, 1, 37, 20)
     attended = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25, mask="causal")
     yield "attention", (3, 37, 20), [q, k, v], attended
+    (q, k, g), v, state = normal(3, 1, 1, 1, 22), normal(1, 1, 1, 5), normal(1, 1, 5, 22)
+    recalled = gated_delta_ops(q, k, v, g, mx.full((1, 1, 1), 0.5), state)[0]
+    yield "delta", [22], [q, k, g, v, state], recalled
+    for bits in (3, 4, 8):
+        x = normal(9, 64)
+        yield "round", [bits], [x], mx.dequantize(*mx.quantize(x, 64, bits), 64, bits)
     x = normal(1, 1, 70) * 3 + 1
     yield "norm", [0], [x], mx.fast.rms_norm(x, None, 1e-5)
     yield "norm", [1], [x], mx.fast.layer_norm(x, None, None, 1e-5)

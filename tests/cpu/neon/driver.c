@@ -23,10 +23,8 @@ static void product(long tokens, struct matrix matrix, float *out) {
     const long count = matrix.rows * matrix.columns, size = float_bytes(matrix.type);
     float *x = input_floats(tokens * matrix.columns);
     struct stored stored = {.weight = input(matrix.bits ? count * matrix.bits / 8 : count * size)};
-    if (matrix.bits) {
-        stored.scales = input(count / matrix.group * size);
-        stored.biases = input(count / matrix.group * size);
-    }
+    if (matrix.bits) stored.scales = input(count / matrix.group * size);
+    if (matrix.bits && !is_fp4(matrix.type)) stored.biases = input(count / matrix.group * size);
     matrix.data = allocate(pieces(matrix.rows, TILE) * tile_bytes(&matrix));
     tile_matrix(&matrix, stored);
     multiply(x, tokens, &(struct product){&matrix, out, false}, 1);
@@ -50,9 +48,21 @@ int main(int argc, char **argv) {
     float *out = allocate(count * sizeof *out);
 
     if (!strcmp(argv[1], "multiply")) {
-        product(n[0], (struct matrix){NULL, n[1], n[2], n[3], n[4], n[5], NULL}, out);
+        product(n[0], (struct matrix){NULL, n[1], n[2], n[3], n[4], n[5], .experts = 1}, out);
     } else if (!strcmp(argv[1], "attention")) {
         attention(n[0], n[1], n[2], out);
+    } else if (!strcmp(argv[1], "delta")) {
+        float *qkg = input_floats(3 * n[0]), *value = input_floats(count);
+        float *state = input_floats(count * n[0]);
+        struct delta_token token = {qkg, qkg + n[0], qkg + 2 * n[0], value, 0.5f, n[0], count, out};
+        isa->delta_step(&token, state, state);
+    } else if (!strcmp(argv[1], "round")) {
+        const long groups = count / 64;
+        float *x = input_floats(count), *scales = allocate(8 * groups), *biases = scales + groups;
+        uint8_t *codes = allocate(count);
+        run_plain_rounding(
+            (struct plain_rounding){(char *)x, FLOAT32, groups, n[0], 64, codes, scales, biases});
+        dequantize(codes, scales, biases, n[0], 64, groups, out);
     } else if (!strcmp(argv[1], "norm")) {
         isa->norm(input_floats(count), NULL, NULL, 1e-5f, n[0], count, out);
     } else if (!strcmp(argv[1], "activate")) {
