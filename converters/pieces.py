@@ -22,6 +22,11 @@ def spans(tensor: LazyTensor) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
+def held_if_small(tensor: LazyTensor) -> LazyTensor:
+    """Read a tensor of one span now, so that its several uses do not each read it."""
+    return tensor.holding(tensor.load()) if tensor.size <= PIECE_WEIGHTS else tensor
+
+
 def float_pieces(tensor: LazyTensor) -> Iterator[Floats]:
     """Yield all of `tensor` as float32, a span at a time."""
     for span in spans(tensor):

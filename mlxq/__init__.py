@@ -7,15 +7,35 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.version import __version__
 
-__all__ = ["Listener", "MlxqError", "__version__", "convert", "generate", "load"]
+__all__ = [
+    "Listener",
+    "MlxqError",
+    "PromptCache",
+    "__version__",
+    "convert",
+    "evaluate",
+    "generate",
+    "load",
+    "stream",
+    "upload",
+]
 
 if TYPE_CHECKING:
-    from mlxq.api import convert
-    from mlxq.runtime.generation import generate
+    from mlxq.api import convert, evaluate, upload
+    from mlxq.runtime.answering import generate, stream
     from mlxq.runtime.loading import load
+    from mlxq.runtime.prompt_cache import PromptCache
 else:
     # Imported at first use: they bring in MLX and transformers, which take seconds.
-    _HOMES = {"convert": "api", "generate": "runtime.generation", "load": "runtime.loading"}
+    _HOMES = {
+        "convert": "api",
+        "evaluate": "api",
+        "upload": "api",
+        "generate": "runtime.answering",
+        "stream": "runtime.answering",
+        "load": "runtime.loading",
+        "PromptCache": "runtime.prompt_cache",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -1,12 +1,14 @@
-"""`mlxq.convert`: the convert command, for Python."""
+"""`mlxq.convert`, `evaluate` and `upload`: those commands, for Python."""
 
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlxq import limits
 from mlxq.arguments import public, user_path
 from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
@@ -14,6 +16,7 @@ from mlxq.conversion.recipe import Recipe, method_for
 from mlxq.conversion.request import Request
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
+from mlxq.evaluation.comparison import as_fields, compare_models
 from mlxq.listener import Listener
 from mlxq.sizes import parse_size
 
@@ -25,7 +28,7 @@ def convert(
     source: PathName,
     output: PathName | None = None,
     *,
-    bits: int | None = None,
+    bits: int | Sequence[int] | None = None,
     group_size: int | None = None,
     mode: str | None = None,
     method: str | None = None,
@@ -50,12 +53,17 @@ def convert(
 ) -> Path:
     """Convert a Hub id, folder or file, and return the new MLX folder.
 
+    For several `bits`, return `output`, which then holds a folder such as NAME-4bit for each.
+
     The keywords are the flags of `mlxq convert`. `layers` maps a glob to its bits, or to None for
     float, and `settings` holds what `--set` would. A refusal raises `MlxqError`.
     """
+    widths = () if bits is None else (bits,) if isinstance(bits, int) else tuple(bits)
+    if bits is not None and (isinstance(bits, str) or not widths):
+        raise MlxqError(f"bits must be a number or a list of them, not {bits!r:.60}.")
     recipe = Recipe(
         quantize=quantize,
-        bits=bits,
+        bits=widths[0] if widths else None,
         group_size=group_size,
         mode=mode,
         method=method_for(method, mode),
@@ -67,18 +75,74 @@ def convert(
         calibration_tokens=calibration_tokens,
         calibration_pictures=calibration_pictures,
     )
-    options = SourceOptions(
-        revision=revision,
-        config=_path(config),
-        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-        settings=_as_json(settings or {}),
-        adapter=_path(adapter),
-        base=None if base is None else os.fspath(base),
-        trust_remote_code=trust_remote_code,
-        text_only=text_only,
+    options = _options(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
+    options, family = replace(options, text_only=text_only), widths if widths[1:] else ()
+    request = Request(os.fspath(source), _path(output), recipe, options, force, family)
+    folder = run_conversion(request, RunProgress(listener or Listener(), recipe))[0].folder
+    return folder.parent if family else folder
+
+
+@public
+def evaluate(
+    models: PathName | Sequence[PathName],
+    source: PathName | None = None,
+    *,
+    text: PathName | None = None,
+    windows: int = 16,
+    length: int = 256,
+    adapter: PathName | None = None,
+    base: PathName | None = None,
+    tokenizer: PathName | None = None,
+    config: PathName | None = None,
+    settings: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    listener: Listener | None = None,
+) -> dict[str, Any]:
+    """Score MLX folders against their source, and return what `eval --json` prints."""
+    names = [models] if isinstance(models, str | os.PathLike) else models
+    if not (names and 1 <= windows <= limits.WINDOWS and 2 <= length <= limits.WINDOW_TOKENS):
+        raise MlxqError(
+            f"mlxq.evaluate needs a model, 1 to {limits.WINDOWS:,} windows, and a length of 2 to "
+            f"{limits.WINDOW_TOKENS:,}."
+        )
+    options = _options(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
+    folders, shape = [os.fspath(name) for name in names], (windows, length)
+    listener = listener or Listener()
+    return as_fields(
+        compare_models(folders, _name(source), options, _path(text), shape, False, listener)
     )
-    request = Request(os.fspath(source), _path(output), recipe, options, force)
-    return run_conversion(request, RunProgress(listener or Listener(), recipe))[0]
+
+
+@public
+def upload(
+    model: PathName, repo: str, *, private: bool = False, listener: Listener | None = None
+) -> str:
+    """Publish an MLX folder and its card on the Hugging Face Hub, and return the repo's address."""
+    from mlxq.uploading.upload import (
+        upload_folder,
+    )  # a conversion need not wait for the Hub's client
+
+    return upload_folder(user_path(model), repo, private, False, listener or Listener()).url
+
+
+def _options(
+    revision: str | None,
+    config: PathName | None,
+    tokenizer: PathName | None,
+    settings: Mapping[str, Any] | None,
+    adapter: PathName | None,
+    base: PathName | None,
+    trust_remote_code: bool,
+) -> SourceOptions:
+    return SourceOptions(
+        revision, _path(config), _name(tokenizer), _as_json(settings or {}), _path(adapter),
+        _name(base), trust_remote_code,
+    )  # fmt: skip
+
+
+def _name(name: PathName | None) -> str | None:
+    return None if name is None else os.fspath(name)
 
 
 def _path(name: PathName | None) -> Path | None:

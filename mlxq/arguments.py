@@ -56,7 +56,7 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
                 kind = inspect.formatannotation(hints[name]).replace("collections.abc.", "")
                 raise MlxqError(f"{where}: {name} must be {kind}, not {value!r:.60}.") from None
         if threading.current_thread() is not threading.main_thread():
-            _wait_at_exit()
+            wait_at_exit()
         with system_faults():
             return function(**given)  # type: ignore[call-arg]
 
@@ -72,7 +72,8 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 
 
 @functools.cache
-def _wait_at_exit() -> None:
+def wait_at_exit() -> None:
+    """Call this once MLX is used outside the main thread."""
     atexit.register(time.sleep, _TEARDOWN_SECONDS)
 
 

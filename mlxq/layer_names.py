@@ -1,7 +1,9 @@
 """What a tensor's name says of its block."""
 
 import re
+from fnmatch import fnmatchcase
 
+HEAD = "head"  # to --layer, whichever layer gives the logits
 BLOCK_NUMBER = re.compile(r"(?:(?<=\.)|(?<=^layer))[0-9]{1,6}(?=\.)")
 
 
@@ -14,6 +16,12 @@ def block_number(name: str) -> int | None:
 def in_any_block(name: str, mark: str = "*") -> str:
     """Return 'layers.*.wq' for 'layers.3.wq', which is a pattern that `--layer` takes."""
     return BLOCK_NUMBER.sub(mark, name, count=1)
+
+
+def matches(name: str, glob: str, head: str | None = None) -> bool:
+    """Return whether a glob of `--layer` matches a layer's whole name, or its end from any dot."""
+    glob = glob.removesuffix(".weight")
+    return (glob, name) == (HEAD, head) or fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")
 
 
 def is_bound(name: str) -> bool:

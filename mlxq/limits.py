@@ -21,3 +21,16 @@ CONFIG_NUMBER = 2**31 - 1
 
 PICTURE_PIXELS = 2**27  # a camera of 100 megapixels fits
 CALIBRATION_PICTURES = 1024
+
+REQUEST_BYTES = 32 * 2**20  # of a request to the server
+REQUEST_TEXT_BYTES = 4 * 2**20  # the same without its pictures: about a million tokens
+REQUEST_TOKENS = 2**20
+REQUEST_PICTURES = 32
+REQUEST_STOPS = 16
+REQUEST_STOP_CHARACTERS = 256
+REQUEST_BIASES = 1024
+REQUEST_LOGPROBS = 20
+REQUEST_IDLE_SECONDS = 60
+REQUESTS_AT_ONCE = 32
+
+WINDOWS, WINDOW_TOKENS = 2**16, 2**20  # that `eval` takes

@@ -16,17 +16,19 @@ SOURCE = "--config --tokenizer --set --revision"
 WHOLE_SOURCE = f"{SOURCE} --adapter --base --trust-remote-code"
 RUNNING = "--model --max-tokens -m --kv-bits --revision --trust-remote-code"
 SAMPLING = f"""{RUNNING} --system-prompt --temp --top-p --top-k --min-p --repetition-penalty --seed
-    --stop --lookup --no-lookup --draft --draft-model"""
+    --stop --lookup --no-lookup --draft --draft-model --chat-template-config --tools"""
 FLAGS = {
     "convert": f"""{WHOLE_SOURCE} -o --output --bits --group-size --method --bpw --max-size --layer
         --no-quantize --dtype --calibration --calibration-tokens --dry-run --force --upload-repo
         --private --hf-path --model --mlx-path -q --quantize --q-bits --q-group-size
-        --mode --q-mode""",
-    "generate": f"{SAMPLING} --prompt -p --raw --ignore-chat-template --json",
+        --mode --q-mode -d --dequantize""",
+    "generate": f"{SAMPLING} --prompt -p --raw --ignore-chat-template --json --prefill-response",
+    "serve": f"""{RUNNING} --host --port --allowed-origins --chat-template-config --temp --top-p
+        --top-k --min-p --lookup --no-lookup --draft""",
     "chat": SAMPLING,
     "inspect": f"{SOURCE} --stats --json",
-    "report": f"{WHOLE_SOURCE} --source --json --csv --html",
-    "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json",
+    "report": f"{WHOLE_SOURCE} --source --text --json --csv --html",
+    "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json --markdown",
     "export": f"{SOURCE} -o --output --format --force",
     "upload": "--private --dry-run",
     "bench": f"{RUNNING} --prompt-tokens --compare --json",
@@ -41,10 +43,11 @@ FIELDS = {
         layers.name layers.shape layers.bits layers.group_size layers.method layers.bytes layers.min
         layers.max layers.scale layers.weight_error layers.one_scale_error layers.output_error
         layers.kl layers.histogram.low layers.histogram.high layers.histogram.counts
-        layers.histogram.outliers layers.histogram.extremes""",
+        layers.histogram.outliers layers.histogram.extremes quality.plain_kl quality.plain_top1
+        quality.kinds quality.file head context_length cache advice""",
     "eval MODEL --source MODEL --windows 1": """source_perplexity tokens results.model results.kl
         results.bits_per_weight results.kl_standard_error results.kl_median results.kl_p99
-        results.top1 results.perplexity""",
+        results.top1 results.perplexity results.bytes results.kinds.prose.kl""",
     "inspect MODEL --stats": """family model_type layers dimensions.width dimensions.mlp_width
         dimensions.heads dimensions.kv_heads dimensions.vocabulary dimensions.context tensors
         parameters stored_bytes types quantized missing problems sizes.bits sizes.bytes partial
@@ -55,8 +58,13 @@ PARAMETERS = {
     "convert": """source output bits group_size method bpw max_size layers quantize dtype
         calibration calibration_tokens adapter base tokenizer config settings revision
         trust_remote_code force listener mode""",
+    "evaluate": """models source text windows length adapter base tokenizer config settings revision
+        trust_remote_code listener""",
+    "upload": "model repo private listener",
     "load": "model revision draft kv_bits trust_remote_code listener",
-    "generate": "model prompt system_prompt raw listener",
+    "generate": "model prompt system_prompt raw listener tools chat_template_config cache",
+    "stream": "model prompt system_prompt raw listener tools chat_template_config cache",
+    "PromptCache": "",
 }
 
 

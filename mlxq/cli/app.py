@@ -9,10 +9,22 @@ from typing import Annotated
 import typer
 
 from mlxq.cli.console import say
+from mlxq.cli.refused_flags import refusing
 from mlxq.errors import MlxqError, system_faults
 from mlxq.version import __version__
 
-COMMANDS = ("convert", "generate", "chat", "inspect", "report", "eval", "export", "upload", "bench")
+COMMANDS = (
+    "convert",
+    "generate",
+    "chat",
+    "serve",
+    "inspect",
+    "report",
+    "eval",
+    "export",
+    "upload",
+    "bench",
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,7 +33,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in COMMANDS:
-    app.command(_name)(importlib.import_module(f"mlxq.cli.{_name}").command)
+    _module = importlib.import_module(f"mlxq.cli.{_name}")
+    app.command(_name, cls=refusing(getattr(_module, "REFUSED", {})))(_module.command)
 
 
 def _print_version(wanted: bool) -> None:

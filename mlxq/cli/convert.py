@@ -16,6 +16,11 @@ from mlxq.sizes import parse_size
 if TYPE_CHECKING:
     from mlxq.conversion.request import Request
 
+REFUSED = {
+    "--quant-predicate": "Use a budget, such as --bpw 3.5, which measures where the bits should "
+    "go; or set layers yourself with --layer GLOB=BITS.",
+}
+
 
 def command(
     source: Annotated[
@@ -26,9 +31,13 @@ def command(
         Option("-o", "--output", "--mlx-path", help="The folder to write. [default: NAME-4bit]"),
     ] = None,
     bits: Annotated[
-        int | None,
+        str | None,
         Option(
-            "--bits", "--q-bits", help="2, 3, 4, 5, 6 or 8. [default: 4, or a quantized source's]"
+            "--bits",
+            "--q-bits",
+            metavar="N[,N...]",
+            help="2, 3, 4, 5, 6 or 8. Several, as in 4,6,8, write a folder each inside the output. "
+            "[default: 4, or a quantized source's]",
         ),
     ] = None,
     group_size: Annotated[
@@ -41,8 +50,8 @@ def command(
     method: Annotated[
         str | None,
         Option(
-            help="imatrix; gptq, slower and better; or rtn, mlx-lm's plain rounding. "
-            "[default: imatrix; for mxfp4, gptq]"
+            help="ldlq; gptq, slower and better; best, slowest; imatrix; or rtn, mlx-lm's plain "
+            "rounding. [default: ldlq; for mxfp4, gptq]"
         ),
     ] = None,
     bpw: Annotated[
@@ -53,9 +62,14 @@ def command(
     ] = None,
     layer: Annotated[
         list[str] | None,
-        Option(metavar="GLOB=BITS", help="Give matching layers these bits, or 'float'. Repeats."),
+        Option(
+            metavar="GLOB=BITS",
+            help="Give matching layers these bits, or 'float'. 'head' is any model's. Repeats.",
+        ),
     ] = None,
-    no_quantize: Annotated[bool, Option("--no-quantize", help="Keep the weights float.")] = False,
+    no_quantize: Annotated[
+        bool, Option("--no-quantize", "--dequantize", "-d", help="Keep or make the weights float.")
+    ] = False,
     dtype: Annotated[
         str | None, Option(help="float16, bfloat16 or float32, for scales and float tensors.")
     ] = None,
@@ -63,7 +77,7 @@ def command(
         Path | None, Option(metavar="FILE", help="Your own text to fit on: a file or a folder.")
     ] = None,
     calibration_tokens: Annotated[
-        int | None, Option(help="How much text to fit on. [default: 2048; for gptq, 16384]")
+        int | None, Option(help="How much text to fit on. [default: 2048; more for gptq and best]")
     ] = None,
     calibration_pictures: Annotated[
         int | None, Option(help="How many pictures too, for a model that sees. [default: 2 to 32]")
@@ -105,10 +119,10 @@ def command(
     for glob, value in flags.parse_pairs("--layer", "'*.down_proj=8'", layer):
         layers.pop(glob, None)  # given again, it moves to the end, where it wins
         layers[glob] = _bits(glob, value)
-    mode = mode and mode.lower()
+    mode, widths = mode and mode.lower(), _widths(bits)
     recipe = Recipe(
         quantize=not no_quantize,
-        bits=bits,
+        bits=widths[0] if widths else None,
         group_size=group_size,
         mode=mode,
         method=method_for(method and method.lower(), mode),
@@ -125,10 +139,17 @@ def command(
         revision, config, tokenizer, settings, adapter, base, trust_remote_code, text_only
     )
     output = output and user_path(output)
-    request = Request(source or hf_path or "", output, recipe, options, force)
+    request = Request(
+        source or hf_path or "", output, recipe, options, force, widths if widths[1:] else ()
+    )
     with ConsoleListener() as listener:
         if recipe.has_budget and (bits or group_size):
             listener.warn("A budget chooses bits and groups itself. --layer sets a layer's bits.")
+        if hf_path and not (quantize or no_quantize):
+            listener.warn(
+                "Without -q, mlx-lm would not quantize this model. mlxq does; "
+                "--no-quantize keeps it float."
+            )
         _run(request, dry_run, upload_repo, private, listener)
 
 
@@ -140,32 +161,49 @@ def _run(
     progress = RunProgress(listener, request.recipe, writes=not dry_run)  # before the slow imports
 
     from mlxq.cli.dry_run import print_plan
-    from mlxq.cli.summary import print_summary
+    from mlxq.cli.summary import print_side_by_side, print_summary
     from mlxq.cli.upload import print_upload
     from mlxq.conversion.convert import run_conversion
     from mlxq.conversion.job import prepare
     from mlxq.ranks import join_ranks
-    from mlxq.upload.upload import check_destination, upload_folder
+    from mlxq.uploading.upload import check_destination, family_repos, upload_folder
 
     ranks = join_ranks()
-    if repo is not None and (ranks is None or ranks.rank == 0):
-        check_destination(repo, private, listener)
+    repos = family_repos(repo, request.widths) if repo is not None else []
+    for each in repos if ranks is None or ranks.rank == 0 else ():
+        check_destination(each, private, listener)
     if dry_run:
-        job = prepare(request, progress, writes=False)
+        jobs = prepare(request, progress, writes=False)
         listener.clear()
-        print_plan(job)
+        for job in jobs:
+            print_plan(job)
         return
-    folder, report = run_conversion(request, progress)
+    converted = run_conversion(request, progress)
+    written = [(done.folder, done.report, done.command) for done in converted if done.report]
     listener.clear()
-    if report is None:
-        return
-    print_summary(report, folder)
-    if repo is not None:
+    for folder, report, made_by in written:
+        print_summary(report, folder, made_by)
+    if len(written) > 1:
+        print_side_by_side([(str(folder), report) for folder, report, _ in written])
+    uploads = [(folder, each) for (folder, *_), each in zip(written, repos, strict=False)]
+    for place, (folder, each) in enumerate(uploads):
         try:
-            print_upload(upload_folder(folder, repo, private, False, listener))
+            print_upload(upload_folder(folder, each, private, False, listener, alone=False))
         except MlxqError as error:
-            again = shlex.join(["mlxq", "upload", str(folder), repo, *["--private"] * private])
+            again = " && ".join(
+                shlex.join(["mlxq", "upload", str(folder), name, *["--private"] * private])
+                for folder, name in uploads[place:]
+            )
             raise MlxqError(f"{error} The model is converted; `{again}` tries again.") from error
+
+
+def _widths(text: str | None) -> tuple[int, ...]:
+    try:
+        return () if text is None else tuple(map(int, text.split(",")))
+    except ValueError:
+        raise typer.BadParameter(
+            f"--bits takes a number, or several as in 4,6,8, not {text!r}."
+        ) from None
 
 
 def _bits(glob: str, text: str) -> int | None:

@@ -6,6 +6,7 @@ from dataclasses import astuple
 from mlxq.cli.console import printable
 from mlxq.cli.summary import print_facts, towers_fact
 from mlxq.conversion.draft_head import draft_output
+from mlxq.conversion.duration import seconds_for
 from mlxq.conversion.job import Job
 from mlxq.layer_names import in_any_block
 from mlxq.quantize.formats import AFFINE
@@ -27,6 +28,10 @@ def print_plan(job: Job) -> None:
         ("Size", f"{size}, {plan.bits_per_weight:.2f} bits per weight"),
         ("Memory", f"about {format_size(job.memory)}"),
     ]
+    if recipe.method.feedback and job.windows is not None:
+        minutes = seconds_for(job) / 60
+        time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(1, minutes):.0f} min"
+        facts.append(("Time", f"very roughly {time} on this machine"))
     if plan.sight:
         facts.insert(3, towers_fact(plan.sight.parameters, plan.vision_bytes))
     if plan.carried:

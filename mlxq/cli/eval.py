@@ -1,31 +1,47 @@
 """`mlxq eval`."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from mlxq import limits
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
 
 if TYPE_CHECKING:
-    from mlxq.evaluate.comparison import Score
+    from mlxq.evaluation.comparison import Result
+    from mlxq.report.record import Score
 
 
 def command(
     models: Annotated[
         list[str], Argument(metavar="MODEL...", help="MLX folders or Hub ids, made by any tool.")
     ],
-    source: Annotated[str, Option("--source", metavar="SOURCE", help="What they were made from.")],
+    source: Annotated[
+        str | None,
+        Option(
+            "--source",
+            metavar="SOURCE",
+            help="What they were made from. [default: as their reports say]",
+        ),
+    ] = None,
     text: Annotated[
         Path | None,
         Option(metavar="FILE", help="Text to score on, plain or JSONL. [default: shipped text]"),
     ] = None,
-    windows: Annotated[int, Option(min=1, max=2**16, help="How many windows of text.")] = 16,
-    length: Annotated[int, Option(min=2, max=2**20, help="Tokens to a window.")] = 256,
+    windows: Annotated[
+        int, Option(min=1, max=limits.WINDOWS, help="How many windows of text.")
+    ] = 16,
+    length: Annotated[
+        int, Option(min=2, max=limits.WINDOW_TOKENS, help="Tokens to a window.")
+    ] = 256,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    markdown: Annotated[
+        bool, Option("--markdown", help="Print a card's table, with plain rounding's KL.")
+    ] = False,
     revision: source_flags.Revision = None,
     config: source_flags.Config = None,
     tokenizer: source_flags.Tokenizer = None,
@@ -35,28 +51,41 @@ def command(
     trust_remote_code: source_flags.TrustRemoteCode = False,
 ) -> None:
     """Score models against their source: KL, perplexity and top-1 agreement."""
+    if as_json and markdown:
+        raise BadParameter("choose one of --json and --markdown.")
+
     from mlxq.converters.checkpoint import SourceOptions
-    from mlxq.evaluate.comparison import compare_models
+    from mlxq.evaluation.comparison import as_fields, compare_models
 
     changes = source_flags.parse_settings(settings)
     options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)
     with ConsoleListener() as listener:
-        scores = compare_models(models, source, options, text, windows, length, listener)
-    print(_as_json(scores) if as_json else printable(_as_table(scores, text)))
+        results = compare_models(
+            models, source, options, text, (windows, length), markdown, listener
+        )
+    if as_json:
+        print(json.dumps(as_fields(results), indent=2))
+    else:
+        print(printable(_as_markdown(results) if markdown else _as_table(results, text)))
 
 
-def _as_json(scores: list["Score"]) -> str:
-    results = [
-        {"model": score.model, "bits_per_weight": score.bits_per_weight, **asdict(score.divergence)}
-        | ({"picture_quality": asdict(score.pictures)} if score.pictures else {})
-        for score in scores
+def _as_markdown(results: list["Result"]) -> str:
+    from mlxq.report.markdown import TITLES, as_text, model_cells, table
+    from mlxq.report.stored import titles_of
+
+    rows = [
+        [as_text(title), *model_cells(result.bytes, result.bits_per_weight, result.quality)]
+        for title, result in zip(titles_of([each.model for each in results]), results, strict=True)
     ]
-    shared = {key: results[0][key] for key in ("source_perplexity", "tokens")}
-    results = [{key: row[key] for key in row if key not in shared} for row in results]
-    return json.dumps(shared | {"results": results}, indent=2)
+    quality = results[0].quality
+    text = as_text(quality.file) if quality.file else "mlxq's held-out text"
+    return (
+        f"{table(['Model', *TITLES], rows)}\n\n"
+        f"KL from the source in nats per token, on {quality.tokens:,} tokens of {text}."
+    )
 
 
-def _as_table(scores: list["Score"], text: Path | None) -> str:
+def _as_table(scores: list["Result"], text: Path | None) -> str:
     from mlxq.cli.summary import quality_text
     from mlxq.report.verdict import grade
     from mlxq.tables import aligned
@@ -74,7 +103,7 @@ def _as_table(scores: list["Score"], text: Path | None) -> str:
                 f"{found.kl_p99:.3f}",
                 f"{found.perplexity:.5g}",
                 f"{found.top1:.1%}",
-                grade(found.kl).name,
+                grade(score.quality).name,
             ]
         )
     header, *figures = aligned(rows)
@@ -89,4 +118,38 @@ def _as_table(scores: list["Score"], text: Path | None) -> str:
         if score.pictures:
             answers = f"{score.pictures.tokens:,} tokens of answers about pictures"
             lines.append(f"  On {answers}, {quality_text(score.pictures)}")
-    return "\n".join(lines)
+    return "\n".join(lines + _parts(scores))
+
+
+def _parts(results: list["Result"]) -> list[str]:
+    """Return a table of the KL on each part of the text, with a column for each model."""
+    from mlxq.report.verdict import kind_title
+    from mlxq.tables import aligned
+
+    def row(title: str, scores: Sequence["Score"]) -> list[str]:
+        figures = (f"{score.kl:.4f} ± {score.kl_standard_error:.4f}" for score in scores)
+        return [title, f"{scores[0].tokens:,}", *figures]
+
+    first = results[0]
+    rows = [row(kind_title(k), [r.quality.kinds[k] for r in results]) for k in first.quality.kinds]
+    rows += [
+        row(f"Positions {start:,} to {stop - 1:,}", [r.positions[start, stop] for r in results])
+        for start, stop in first.positions
+    ]
+    notes = []
+    if answers := [result.assistant for result in results if result.assistant]:
+        rows.append(row("The assistant's tokens", answers))
+        calls, known = answers[0].tool_calls, answers[0].source_reproduces
+        if known:
+            kept = (each.model_reproduces for each in answers)
+            rows.append(
+                ["Tool calls kept exact", "", *(f"{n} of {known} ({n / known:.0%})" for n in kept)]
+            )
+        if calls:
+            notes = [f"The source itself gives {known} of the {calls} tool calls token for token."]
+    if not rows:
+        return []
+    titles = (
+        [f"KL of model {place}" for place in range(1, len(results) + 1)] if results[1:] else ["KL"]
+    )
+    return ["", *aligned([["", "tokens", *titles], *rows], labels=1), *notes]

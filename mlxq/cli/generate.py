@@ -12,6 +12,25 @@ from mlxq.cli.console import ConsoleListener
 from mlxq.cli.live_text import speed_line, stream_text
 from mlxq.errors import MlxqError
 
+_NO_XTC = "For a more varied text, raise --temp and set --min-p."
+_NO_ACTIVATIONS = "Leave it out: activations stay float."
+REFUSED = {
+    "--adapter-path": "Merge the adapter first: mlxq convert MODEL --adapter FOLDER.",
+    "--extra-eos-token": "Use --stop TEXT, once for each token.",
+    "--xtc-probability": _NO_XTC,
+    "--xtc-threshold": _NO_XTC,
+    "--min-tokens-to-keep": "Use a lower --min-p, or --top-k in its place.",
+    "--use-default-chat-template": "Leave it out, or put a chat_template.jinja in the folder.",
+    "--max-kv-size": "Use --kv-bits 8 or 4 for a smaller cache that forgets nothing.",
+    "--prefill-step-size": "Leave it out. For a long prompt in less memory, use --kv-bits 8.",
+    "--prompt-cache-file": "Use mlxq chat or mlxq serve, which keep the cache between turns.",
+    "--quantize-activations": _NO_ACTIVATIONS,
+    "-qa": _NO_ACTIVATIONS,
+    "--kv-group-size": "Use --kv-bits alone: it takes groups of 64, or 32 where 64 do not fit.",
+    "--quantized-kv-start": "Use --kv-bits alone: it quantizes from the first token on.",
+    "--num-draft-tokens": "Use --draft alone: it guesses 1 to 7 tokens, more while they are right.",
+}
+
 
 def command(
     model: flags.Model = None,
@@ -21,6 +40,11 @@ def command(
     ] = None,
     images: flags.Images = None,
     system_prompt: flags.SystemPrompt = None,
+    chat_template_config: flags.ChatTemplateConfig = None,
+    tools: flags.Tools = None,
+    prefill_response: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The start of the answer, to go on from.")
+    ] = None,
     raw: Annotated[
         bool,
         typer.Option("--raw", "--ignore-chat-template", help="Continue the prompt as plain text."),
@@ -40,6 +64,7 @@ def command(
     trust_remote_code: source_flags.TrustRemoteCode = False,
     as_json: flags.AsJson = False,
     model_alias: flags.ModelAlias = None,
+    verbose: Annotated[str, typer.Option(hidden=True)] = "true",  # mlx-lm's, read as it is there
 ) -> None:
     """Answer a prompt, or continue a text."""
     from mlxq.runtime.options import GenerationOptions
@@ -55,6 +80,7 @@ def command(
     from mlxq.runtime.generation import Generation
     from mlxq.runtime.prompts import open_pictures, prompt_about
 
+    inputs = flags.template_inputs(chat_template_config, tools)
     pictures = open_pictures(images or ())
     with (
         ConsoleListener() as listener,
@@ -63,7 +89,12 @@ def command(
         if loaded is None:
             return
         text = _read_stdin() if prompt is None or prompt == "-" else prompt
-        encoded = prompt_about(loaded, text, pictures, system_prompt, raw)
+        inputs.check(loaded.tokenizer, listener)
+        messages = [
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": prefill_response or ""},
+        ]
+        encoded = prompt_about(loaded, messages, pictures, system_prompt, raw, inputs)
         generation = Generation(loaded, encoded, options, listener)
         if as_json:
             fields = {
@@ -75,7 +106,8 @@ def command(
         else:
             stream_text(generation)
         generation.warn_past_context()
-        listener.note(f"{speed_line(generation)} Back end: {loaded.backend}.")
+        if verbose.lower() not in ("false", "f"):
+            listener.note(f"{speed_line(generation)} Back end: {loaded.backend}.")
 
 
 def _read_stdin() -> str:

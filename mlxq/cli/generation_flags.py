@@ -1,10 +1,13 @@
-"""The flags that `generate`, `chat` and `bench` share. mlx-lm's spellings work too."""
+"""The flags that `generate`, `chat`, `serve` and `bench` share. mlx-lm's spellings work too."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from mlxq.errors import MlxqError
+
+if TYPE_CHECKING:
+    from mlxq.runtime.messages import TemplateInputs
 
 Model = Annotated[
     str | None, Argument(metavar="MODEL", help="An MLX folder or Hub id.", show_default=False)
@@ -34,6 +37,18 @@ Images = Annotated[
     list[str] | None, Option("--image", metavar="FILE", help="A picture to ask about. Repeats.")
 ]
 SystemPrompt = Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")]
+ChatTemplateConfig = Annotated[
+    str | None,
+    Option(
+        "--chat-template-config",
+        "--chat-template-args",
+        metavar="JSON",
+        help="""Options of the chat template, such as '{"enable_thinking": false}'.""",
+    ),
+]
+Tools = Annotated[
+    str | None, Option(metavar="FILE", help="A JSON list of tools, as in OpenAI's API.")
+]
 MaxTokens = Annotated[
     int, Option("--max-tokens", "-m", metavar="N", help="The most new tokens; -1 for no limit.")
 ]
@@ -58,8 +73,24 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 def model_name(argument: str | None, alias: str | None) -> str:
     if argument and alias:
         raise MlxqError(
-            f"Two models are given, {argument!r} and {alias!r}. A prompt goes after --prompt."
+            f"Two models are given, {argument!r} and {alias!r}. A prompt goes after --prompt, "
+            "and each picture after an --image of its own."
         )
     if name := argument or alias:
         return name
     raise MlxqError("Name a model: an MLX folder or a Hub id.")
+
+
+def template_inputs(config: str | None, tools_file: str | None = None) -> "TemplateInputs":
+    from mlxq.arguments import user_path
+    from mlxq.files.textfiles import parse_json, read_json
+    from mlxq.runtime.messages import TemplateInputs, read_tools
+
+    options = parse_json(config or "{}", "--chat-template-config")
+    if not isinstance(options, dict):
+        raise MlxqError(
+            """--chat-template-config must be an object, such as '{"enable_thinking": false}'."""
+        )
+    if tools_file is None:
+        return TemplateInputs(options=options)
+    return TemplateInputs(read_tools(read_json(user_path(tools_file)), tools_file), options)

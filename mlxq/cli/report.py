@@ -17,14 +17,20 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[str, Argument(metavar="MODEL", help="An MLX folder or a Hub id.")],
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="MLX folders or Hub ids. Several are compared."),
+    ],
     source: Annotated[
         str | None,
         Option(
             "--source",
             metavar="SOURCE",
-            help="What it was made from. Measures any MLX folder, and adds each layer's KL.",
+            help="What it was made from. Measures any MLX folder afresh.",
         ),
+    ] = None,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Measure on your own text, plain or JSONL.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, a row for each layer.")] = False,
@@ -42,42 +48,52 @@ def command(
     """Show what each layer lost."""
     if as_json + as_csv + (html is not None) > 1:
         raise typer.BadParameter("choose one of --json, --csv and --html.")
-    if source is None and any((revision, config, tokenizer, settings, adapter, base)):
-        raise typer.BadParameter("the flags that describe a source need --source.")
+    if models[1:] and (as_json or as_csv):
+        raise typer.BadParameter("--json and --csv take one model.")
+    measures = source is not None or text is not None
+    if not measures and any((revision, config, tokenizer, settings, adapter, base)):
+        raise typer.BadParameter("the flags that describe a source need --source or --text.")
     if html is not None:
         _check_page(html)
 
+    from mlxq.converters.checkpoint import SourceOptions
+    from mlxq.report.stored import command_of
+    from mlxq.report.verdict import why_not_comparable
+
+    changes = source_flags.parse_settings(settings)
+    options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)
     with ConsoleListener() as listener:
-        if source is None:
+        if measures:
+            from mlxq.evaluation.measuring import measured_reports
+
+            reports = measured_reports(models, source, options, text, listener)
+        else:
             from mlxq.report.stored import stored_report
 
-            report = stored_report(model, listener)
-        else:
-            from mlxq.converters.checkpoint import SourceOptions
-            from mlxq.evaluate.measuring import measured_report
-
-            changes = source_flags.parse_settings(settings)
-            options = SourceOptions(
-                revision, config, tokenizer, changes, adapter, base, trust_remote_code
-            )
-            report = measured_report(model, source, options, listener)
+            reports = [stored_report(model, listener) for model in models]
+        if caveat := why_not_comparable(reports):
+            listener.warn(caveat)
+    named = list(zip(models, reports, strict=True))
 
     if html is not None:
         from mlxq.files.staging import write_atomically
         from mlxq.report.page import report_page
 
-        write_atomically(html, report_page(report).encode(errors="replace"))
+        write_atomically(html, report_page(named).encode(errors="replace"))
         print(printable(f"Wrote {html}"))
     elif as_json:
+        from mlxq.report.advice import advice_for
         from mlxq.report.record import report_json
 
-        print(report_json(report), end="")
+        advice = advice_for(reports[0], command_of(reports[0], Path(models[0]), source))
+        fields = [{"command": each.command, "bytes": each.bytes, "kl": each.kl} for each in advice]
+        print(report_json(reports[0], advice=fields), end="")
     elif as_csv:
         from mlxq.report.spreadsheet import report_csv
 
-        print(printable(report_csv(report)), end="")
+        print(printable(report_csv(reports[0])), end="")
     else:
-        _print_report(model, report)
+        _print_reports(named, source)
 
 
 def _check_page(path: Path) -> None:
@@ -89,13 +105,20 @@ def _check_page(path: Path) -> None:
         raise MlxqError(f"{path} exists and is not a page. Name a file that ends in .html.")
 
 
-def _print_report(model: str, report: "Report") -> None:
-    from mlxq.cli.summary import headline_facts, listed_facts, print_facts, worst_facts
+def _print_reports(named: list[tuple[str, "Report"]], source: str | None) -> None:
+    from mlxq.cli import summary
     from mlxq.report.columns import columns_of
-    from mlxq.report.verdict import remedies
+    from mlxq.report.stored import command_of
 
-    facts = headline_facts(report) + worst_facts(report) + listed_facts("Try", remedies(report))
-    print_facts(model, facts)
+    for model, report in named:
+        facts = summary.headline_facts(report) + summary.worst_facts(report)
+        if report.bits and all(layer.kl is None for layer in report.layers):
+            facts.append(("Worst", "not known; --source measures each layer's share of the KL"))
+        facts += summary.advice_facts(report, command_of(report, Path(model), source))
+        summary.print_facts(model, facts)
+    if named[1:]:
+        summary.print_side_by_side(named)
+        return
     for line in _layer_lines(report):
         print(printable(line))
     print()

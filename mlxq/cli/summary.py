@@ -2,22 +2,36 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlxq.cli.console import printable
-from mlxq.report.record import UNWEIGHTED, Quality, Report, counted
-from mlxq.report.verdict import grade, worst_layers
+from mlxq.report.advice import advice_for
+from mlxq.report.command import Command
+from mlxq.report.markdown import model_cells
+from mlxq.report.record import UNWEIGHTED, Quality, Report, Score, counted
+from mlxq.report.verdict import against_plain, grade, worst_layers
 from mlxq.sizes import format_size
+from mlxq.tables import aligned
 
 
-def print_summary(report: Report, folder: Path | str) -> None:
-    facts = headline_facts(report) + worst_facts(report)
+def print_summary(report: Report, folder: Path | str, command: Command) -> None:
+    facts = headline_facts(report) + worst_facts(report) + advice_facts(report, command, 1)
     model = shlex.quote(str(folder))
     asked = (
         '--image FILE --prompt "Describe it."' if report.vision_parameters else '--prompt "Hello"'
     )
     facts += [("Next", f"mlxq generate {model} {asked}"), ("", f"mlxq report {model}")]
     print_facts(f"Wrote {folder}", facts)
+
+
+def print_side_by_side(reports: Sequence[tuple[str, Report]]) -> None:
+    rows = [["size", "bits", "KL", "plain KL", "top-1", "verdict"]]
+    rows += [model_cells(r.bytes_after, r.bits_per_weight, r.quality) for _, r in reports]
+    header, *lines = aligned(rows)
+    print(f"\n  {header}")
+    for (name, _), line in zip(reports, lines, strict=True):
+        print(printable(f"{name}\n  {line}"))
 
 
 def print_facts(title: str, facts: list[tuple[str, str]]) -> None:
@@ -48,6 +62,7 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
         )
     if quality := report.quality:
         facts.append(("Quality", quality_text(quality)))
+        facts += _more_of_quality(quality)
     elif report.bits is not None:
         facts.append(("Quality", "not measured; `mlxq eval` scores it against its source"))
     if report.picture_quality:
@@ -55,13 +70,33 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
     return facts
 
 
+def _more_of_quality(quality: Quality) -> list[tuple[str, str]]:
+    facts = [("", f"on {quality.tokens:,} tokens of {quality.file}")] if quality.file else []
+    if compared := against_plain(quality):
+        plain = f"plain rounding at this size has KL {quality.plain_kl:.4f}"
+        facts.append(("", f"{plain}; this loses {compared}"))
+    kinds = [f"{kind} {score.kl:.3g}" for kind, score in quality.kinds.items()]
+    return facts + listed_facts(
+        "By text", [", ".join(kinds[n : n + 3]) for n in (0, 3) if kinds[n:]]
+    )
+
+
+def advice_facts(
+    report: Report, command: Command | None, most: int | None = None
+) -> list[tuple[str, str]]:
+    advice = advice_for(report, command)[:most]
+    return listed_facts(
+        "Try", [line for each in advice for line in (each.command, f"  {each.price}")]
+    )
+
+
 def towers_fact(parameters: int, size: int) -> tuple[str, str]:
     return "Vision", f"{parameters:,} parameters, {format_size(size)}, apart from those bits"
 
 
-def quality_text(quality: Quality) -> str:
+def quality_text(quality: Score) -> str:
     kl = f"KL {quality.kl:.4f} ± {quality.kl_standard_error:.4f}"
-    return f"{grade(quality.kl).name}: {kl}, top-1 agreement {quality.top1:.1%}"
+    return f"{grade(quality).name}: {kl}, top-1 agreement {quality.top1:.1%}"
 
 
 def worst_facts(report: Report) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from mlxq.cli.console import ConsoleListener, printable
 from mlxq.sizes import format_size
 
 if TYPE_CHECKING:
-    from mlxq.upload.upload import Upload
+    from mlxq.uploading.upload import Upload
 
 
 def command(
@@ -24,7 +24,7 @@ def command(
     ] = False,
 ) -> None:
     """Publish a model and its card on the Hugging Face Hub."""
-    from mlxq.upload.upload import upload_folder
+    from mlxq.uploading.upload import upload_folder
 
     with ConsoleListener() as listener:
         upload = upload_folder(user_path(model), repo, private, dry_run, listener)

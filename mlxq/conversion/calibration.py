@@ -24,16 +24,21 @@ from mlxq.network.blocks import Parts, find_parts, with_arrays
 from mlxq.network.replay import Replay
 from mlxq.network.sight import window_of
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.methods import Method
 from mlxq.text.validation import validation_windows
-from mlxq.text.windows import Windows
+from mlxq.text.windows import Windows, joined
 
 Inputs = Callable[[int], Mapping[str, Any]]  # what a batch has beside its tokens
+
+_LONG_WINDOW, _LONG_EVERY = 2048, 3  # with feedback, one batch in three has such windows
+_UNFUSED_WINDOW = 512  # where attention or a recurrence takes memory or time by the length
 
 
 @dataclass(frozen=True)
 class _Feed:
     """Batches on their way through one network."""
 
+    method: Method
     streamed: StreamedNetwork
     parts: Parts
     shares: Sequence[float]  # of each batch that is fitted; the rest is to validate on
@@ -48,16 +53,19 @@ class _Feed:
 def calibrate(
     streamed: StreamedNetwork,
     windows: Windows,
+    opening: int,  # how many tokens, such as BOS, every window starts with
     seeing: Seeing | None,
-    solver: Solver,
-    feedback: bool,
+    solvers: Sequence[Solver],
+    method: Method,
     listener: Listener,
 ) -> None:
     """Quantize every layer that the text or the pictures reach.
 
-    With `feedback`, each batch runs through the original layers and through the quantized ones. A
-    layer so sees both the inputs that it had and those that it will get.
+    With feedback, each batch runs through the original layers and through the quantized ones. A
+    layer so sees both the inputs that it had and those that it will get. Without, one pass can
+    serve several `solvers`.
     """
+    feedback = method.feedback
     is_validation = validation_windows(len(windows))
     if feedback:
         windows = windows[np.argsort(is_validation, kind="stable")]
@@ -65,23 +73,30 @@ def calibrate(
     fitted = len(windows) - int(is_validation.sum()) if len(windows) > 1 else 7 / 8
     starts = np.cumsum([0, *map(len, batches)])[:-1]
     shares = np.clip((fitted - starts) / [*map(len, batches)], 0, 1).tolist()
+    longest = streamed.network.window_length(
+        _LONG_WINDOW if streamed.wiring.fuses_attention else _UNFUSED_WINDOW
+    )
+    for place in range(1, len(batches), _LONG_EVERY) if feedback else ():
+        if shares[place] == 1:
+            batches[place] = joined(batches[place], opening, longest)
     with ExitStack() as stack:
-        feed = partial(_open_feed, stack, solver, feedback)
+        feed = partial(_open_feed, stack, solvers[0], method)
         feeds = [feed(streamed, batches, shares, [lambda batch: {}] * 2)]
-        if seeing and seeing.chats and not solver.writer.is_complete:
+        if seeing and seeing.chats and not all(s.writer.is_complete for s in solvers):
             # The towers' own pass looks up the chats' text, so the tables must be final by then.
             tables = [name for name in streamed.wiring.order if _is_table(streamed, name)]
-            solver.solve_unreached(tables, searches=True)
+            for solver in solvers:
+                solver.solve_unreached(tables, searches=True)
             feeds.append(
-                _through_towers(seeing, solver, feed, stack.enter_context(Scratch()), listener)
+                _through_towers(seeing, solvers, feed, stack.enter_context(Scratch()), listener)
             )
-        _Pass(solver, feeds, streamed.layers).run()
+        _Pass(solvers, feeds, streamed.layers).run()
 
 
 def _open_feed(
     stack: ExitStack,
     solver: Solver,
-    feedback: bool,
+    method: Method,
     streamed: StreamedNetwork,
     batches: Sequence[Windows],
     shares: Sequence[float],
@@ -96,12 +111,16 @@ def _open_feed(
         replay = stack.enter_context(Replay(streamed, parts, batches, weights, given))
         return Observer(streamed, replay)
 
-    actual = observer(quantized_so_far, inputs[-1]) if feedback else None
-    return _Feed(streamed, parts, shares, observer(streamed.weight, inputs[0]), actual)
+    actual = observer(quantized_so_far, inputs[-1]) if method.feedback else None
+    return _Feed(method, streamed, parts, shares, observer(streamed.weight, inputs[0]), actual)
 
 
 def _through_towers(
-    seeing: Seeing, solver: Solver, feed: Callable[..., _Feed], scratch: Scratch, listener: Listener
+    seeing: Seeing,
+    solvers: Sequence[Solver],
+    feed: Callable[..., _Feed],
+    scratch: Scratch,
+    listener: Listener,
 ) -> _Feed:
     """Quantize the towers' layers, and return the chats as the language model is given them."""
     assert seeing.streamed is not None
@@ -110,7 +129,7 @@ def _through_towers(
     shares = (~validation_windows(len(chats))).astype(float).tolist() if chats[1:] else [7 / 8]
     towers = feed(seeing.streamed.towers, batches, shares, [lambda n: chats[n].inputs] * 2)
     listener.progress(LOOKING, 0, len(chats))
-    _Pass(solver, [towers], seeing.layers).run()
+    _Pass(solvers, [towers], seeing.layers).run()
 
     def shelved(result: Any) -> Any:
         return with_arrays(result, lambda _, array: scratch.put(view(array)))
@@ -136,8 +155,10 @@ def _is_table(streamed: StreamedNetwork, name: str) -> bool:
 class _Pass:
     """Quantizes the layers `own`, in the order of the first feed's network."""
 
-    def __init__(self, solver: Solver, feeds: Sequence[_Feed], own: Collection[str]) -> None:
-        self._solver, self._feeds, self._own = solver, feeds, own
+    def __init__(
+        self, solvers: Sequence[Solver], feeds: Sequence[_Feed], own: Collection[str]
+    ) -> None:
+        self._solvers, self._feeds, self._own = solvers, feeds, own
         self._streamed = feeds[0].streamed
 
     def run(self) -> None:
@@ -148,20 +169,20 @@ class _Pass:
             self._stage(stage)
 
     def _is_due(self, name: str) -> bool:
-        return name in self._own and self._solver.writer.is_due(name)
+        return name in self._own and any(each.writer.is_due(name) for each in self._solvers)
 
     def _stage(self, stage: Stage) -> None:
         due = [group for group in stage.groups if any(map(self._is_due, group))]
-        watched = [group[0] for group in due if not _is_table(self._streamed, group[0])]
+        watched = [group for group in due if not _is_table(self._streamed, group[0])]
         opening = stage.groups[0][0]
         advances = stage.opens_block and not _is_table(self._streamed, opening)
         found: dict[str, Statistics] = {}
         with Scratch() as scratch:
             for feed in self._feeds:
-                names = [name for name in watched if self._shows_alike(feed, name)]
+                groups = {g[0]: g for g in watched if self._shows_alike(feed, g[0])}
                 for batch in range(len(feed.shares)):
-                    if names:
-                        self._gather(feed, batch, names, found, scratch)
+                    if groups:
+                        self._gather(feed, batch, groups, found, scratch)
                     elif advances and opening in feed.streamed.wiring.order:
                         # Or one batch would pass many blocks, and leave each one's result on disk.
                         for observer in feed.observers:
@@ -181,19 +202,23 @@ class _Pass:
         self,
         feed: _Feed,
         batch: int,
-        names: list[str],
+        groups: Mapping[str, Group],  # by the layer at which their inputs are taken
         found: dict[str, Statistics],
         scratch: Scratch,
     ) -> None:
         wiring, actual = feed.streamed.wiring, dict[str, Activations]()
+        names, fisher = list(groups), self._solvers[0].fisher
 
         def add(name: str, clean: Activations) -> None:
             if name not in found:
                 shape = self._streamed.layers[name].shape
                 matrices = 1 if clean.routes is None else shape[0]
                 batches = sum(len(each.shares) for each in self._feeds)
-                found[name] = Statistics(matrices, shape[-1], batches, scratch)
-            found[name].add(clean, actual.pop(name, None), feed.shares[batch])
+                found[name] = Statistics(
+                    matrices, shape[-1], batches, scratch, feed.method.low_rank
+                )
+            opening = fisher.opening_weight(groups[name]) if fisher else 1
+            found[name].add(clean, actual.pop(name, None), feed.shares[batch], opening)
 
         if feed.actual is None or names[0] not in wiring.called_once:
             feed.clean.observe(batch, names, add, runs_on=True)
@@ -209,4 +234,6 @@ class _Pass:
             raise DamagedModel(
                 f"The model's values overflow at {group[0]}: its weights are damaged."
             )
-        self._solver.solve([name for name in group if self._is_due(name)], statistics)
+        for solver in self._solvers:
+            if due := [name for name in group if name in self._own and solver.writer.is_due(name)]:
+                solver.solve(due, statistics)

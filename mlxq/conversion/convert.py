@@ -4,52 +4,101 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
 from mlxq.conversion.draft_head import draft_output, write_draft_head
 from mlxq.conversion.job import Job, prepare
-from mlxq.conversion.memory import HELD_OUT_TOKENS, blame_batch
 from mlxq.conversion.progress import RunProgress
-from mlxq.conversion.request import Request
+from mlxq.conversion.request import Request, published
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
-from mlxq.evaluate.evaluation import evaluate
-from mlxq.evaluate.layer_losses import with_layer_losses
-from mlxq.evaluate.pictures import chats_to_score, evaluate_pictures
+from mlxq.evaluation.assessment import SCORED_TOKENS, assessed
+from mlxq.evaluation.pictures import chats_to_score, evaluate_pictures
 from mlxq.files.mlx_folder import CARD, is_weight_file, sampled_digest
 from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener, Quiet
+from mlxq.models.context_limit import context_limit
 from mlxq.network.build import build_network
+from mlxq.network.cache_size import cache_bytes
 from mlxq.network.sight import build_sight
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.record import CARRIED, Calibration, LayerRecord, Report, SourceRecord, write_report
-from mlxq.report.verdict import DAMAGED_KL, damage_warning
-from mlxq.text.windows import held_out_windows
+from mlxq.report.command import Command
+from mlxq.report.record import (
+    CARRIED,
+    CacheSize,
+    Calibration,
+    LayerRecord,
+    Report,
+    SourceRecord,
+    write_report,
+)
+from mlxq.report.verdict import damage_warning
+
+_TYPICAL_CONTEXT = 8192  # tokens, for the card's figure of memory
+
+
+@dataclass(frozen=True)
+class Converted:
+    folder: Path
+    report: Report | None  # None for a rank that only helped
+    command: Command
 
 
 @full_precision()
 @kept_awake()
 @random_state_kept()
-def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Report | None]:
-    """The new folder and its report. A rank that only helped has no report."""
+def run_conversion(request: Request, listener: RunProgress) -> list[Converted]:
+    """Write the request's folder, or its family's folders."""
     ranks = join_ranks()
     writes = ranks is None or ranks.rank == 0
-    job = prepare(request, listener, writes)
-    if ranks and len(set(ranks.all_gather(job.fingerprint.encode()))) > 1:
+    jobs = prepare(request, listener, writes)
+    fingerprint = "".join(job.fingerprint for job in jobs)
+    if ranks and len(set(ranks.all_gather(fingerprint.encode()))) > 1:
         raise MlxqError("The ranks differ in their source, flags, text or version of mlxq.")
     if ranks and not writes:
-        _assist(job, ranks, listener)
-        return job.output, None
+        _assist(jobs, ranks, listener)
+        return [Converted(job.output, None, job.command) for job in jobs]
 
+    calibrates = request.recipe.calibrates
+    with ExitStack() as stack:
+        folders = [stack.enter_context(_staged(job, listener)) for job in jobs]
+        check_free_space(folders[0], sum(job.plan.size for job in jobs), *folders[1:])
+        for job, folder in zip(jobs, folders, strict=True):
+            _write_side_files(job, folder)
+        # Without calibration, the other ranks have nothing to share in.
+        layers = write_weights(jobs, folders, ranks if calibrates else None, listener)
+        reports = list(map(_describe, jobs, layers))
+        if calibrates:
+            try:
+                reports = _measured(reports, jobs[0], folders, listener)
+            except Exception as error:  # even a bug in scoring must not hold back the model
+                cause = error if isinstance(error, MlxqError) else f"mlxq failed with {error!r}."
+                listener.warn(f"The model is written, but not scored. {cause}")
+        family = {job.output.name: report for job, report in zip(jobs, reports, strict=True)}
+        for job, folder, report in zip(jobs, folders, reports, strict=True):
+            write_report(report, folder)
+            _write_card(report, family, job, folder, listener)
+        _meet(ranks)
+    with suppress(MlxqError):  # the folder is whole, whatever becomes of the others now
+        _meet(ranks)
+    for name, report in family.items():
+        if warning := damage_warning(report):
+            listener.warn(f"{name}: {warning}" if request.widths else warning)
+    return [Converted(job.output, family[job.output.name], job.command) for job in jobs]
+
+
+@contextmanager
+def _staged(job: Job, listener: Listener) -> Iterator[Path]:
+    request = job.request
     sources = request.inputs(job.checkpoint.origin)
     key = _journal_key(job, sources) if request.recipe.calibrates else None
     with (
@@ -58,24 +107,7 @@ def run_conversion(request: Request, listener: RunProgress) -> tuple[Path, Repor
             job.output, force=request.force, sources=sources, job=key, listener=listener
         ) as folder,
     ):
-        check_free_space(folder, job.plan.size)
-        _write_side_files(job, folder)
-        # Without calibration, the other ranks have nothing to share in.
-        report = _describe(job, write_weights(job, folder, ranks if key else None, listener))
-        if job.windows is not None:
-            try:
-                report = _measured(report, job, folder, listener)
-            except Exception as error:  # even a bug in scoring must not hold back the model
-                cause = error if isinstance(error, MlxqError) else f"mlxq failed with {error!r}."
-                listener.warn(f"The model is written, but not scored. {cause}")
-        write_report(report, folder)
-        _write_card(report, job, folder, listener)
-        _meet(ranks)
-    with suppress(MlxqError):  # the folder is whole, whatever becomes of the others now
-        _meet(ranks)
-    if warning := damage_warning(report):
-        listener.warn(warning)
-    return job.output, report
+        yield folder
 
 
 @contextmanager
@@ -93,18 +125,20 @@ def _draft_head_beside(job: Job, sources: list[Path], listener: Listener) -> Ite
     )
 
 
-def _assist(job: Job, ranks: Ranks, listener: RunProgress) -> None:
+def _assist(jobs: Sequence[Job], ranks: Ranks, listener: RunProgress) -> None:
     """Solve this rank's share of each layer, then wait until the first has published."""
-    if job.windows is not None:
+    if (job := jobs[0]).windows is not None:
         # The same name each time, so that a rerun clears what a killed one left.
         key = hashlib.sha256(f"{os.getuid()} {job.output.absolute()} {ranks.rank}".encode())
         work = Path(tempfile.gettempdir(), f"mlxq-{key.hexdigest()[:16]}")
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir(mode=0o700)
         try:
-            (folder := work / "new").mkdir()
-            check_free_space(folder, job.plan.size)
-            write_weights(job, folder, ranks, listener)
+            folders = [work / str(place) / "new" for place in range(len(jobs))]
+            for folder in folders:
+                folder.mkdir(parents=True)
+            check_free_space(work, sum(each.plan.size for each in jobs))
+            write_weights(jobs, folders, ranks, listener)
         finally:
             shutil.rmtree(work, ignore_errors=True)
     _meet(ranks)
@@ -125,7 +159,7 @@ def _journal_key(job: Job, sources: list[Path]) -> str:
     files = [f for f in (*sources, *(adapter.glob("*") if adapter else ())) if f.is_file()]
     stamps = [(file.name, file.stat().st_mtime_ns) for file in files]
     content = sampled_digest([*files, *filter(Path.is_file, beside)])
-    facts = (job.fingerprint, job.command, stamps, content)
+    facts = (job.fingerprint, published(job.command, origin), stamps, content)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -146,10 +180,10 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
         file = recipe.calibration.name if recipe.calibration else None
         pictures = len(job.seeing.chats) if job.seeing else 0
         calibration = Calibration(file=file, tokens=job.windows.size, pictures=pictures)
-    usual = plan.usual
+    usual, limit = plan.usual, context_limit(plan.network.model, plan.network.config)
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
-        command=job.command,
+        command=published(job.command, origin),
         method=(CARRIED if is_carried else recipe.method.name) if usual else None,
         bits=usual.bits if usual else None,
         group_size=usual.group_size if usual else None,
@@ -160,42 +194,40 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
         bytes_after=plan.size,
         vision_parameters=plan.sight.parameters if plan.sight else 0,
         vision_bytes=plan.vision_bytes,
+        head=job.streamed.head,
+        context_length=limit.length if limit else None,
+        cache=_cache_size(job, min(limit.length, _TYPICAL_CONTEXT) if limit else _TYPICAL_CONTEXT),
         layers=layers,
     )
 
 
-@full_precision()
-def _measured(report: Report, job: Job, folder: Path, listener: Listener) -> Report:
-    """Return the report with its quality, scored from the files so that a writing fault shows."""
+def _cache_size(job: Job, tokens: int) -> CacheSize | None:
+    with suppress(Exception):  # a card can do without it, and the model must not be lost for it
+        return CacheSize(tokens=tokens, bytes=cache_bytes(job.streamed, tokens, job.plan.dtype))
+    return None
+
+
+def _measured(
+    reports: Sequence[Report], job: Job, folders: Sequence[Path], listener: Listener
+) -> list[Report]:
+    """Return the reports with their quality, taken from the files so that a writing fault shows."""
     options = SourceOptions(trust_remote_code=job.request.options.trust_remote_code)
     quiet = Quiet(listener)
-    written = build_network(open_checkpoint(str(folder), options, quiet), quiet)
-    count = -(-HELD_OUT_TOKENS // job.window_length)
-    windows = held_out_windows(job.tokenizer, count, job.window_length)
-    quality = evaluate(job.streamed, [written], windows, listener)[0].quality()
-    if (seeing := job.seeing) and seeing.streamed and seeing.processor:
-        chats = chats_to_score(seeing.processor, HELD_OUT_TOKENS)
-        sight = build_sight(written, quiet)
-        (on_pictures,) = evaluate_pictures(seeing.streamed, [sight], chats, listener)
-        report = replace(report, picture_quality=on_pictures)
-    # Swapped alone into the source, a gptq layer would be blamed for the errors that it corrects.
-    if quality.kl >= DAMAGED_KL and not job.request.recipe.method.feedback:
-        try:
-            report = with_layer_losses(
-                report, job.streamed, written, job.tokenizer, listener, blame_batch(job.streamed)
-            )
-        except MlxqError as error:
-            listener.warn(f"The layers' shares of the KL are left out. {error}")
-    elif total := sum(job.plan.losses.values()):
-        shares = {name: quality.kl * loss / total for name, loss in job.plan.losses.items()}
-        layers = tuple(replace(layer, kl=shares.get(layer.name)) for layer in report.layers)
-        report = replace(report, layers=layers)
-    return replace(report, quality=quality)
+    written = [build_network(open_checkpoint(str(f), options, quiet), quiet) for f in folders]
+    measured = assessed(reports, written, job.streamed, job.tokenizer, None, listener)
+    if not ((seeing := job.seeing) and seeing.streamed and seeing.processor):
+        return measured
+    chats = chats_to_score(seeing.processor, SCORED_TOKENS)
+    sights = [build_sight(network, quiet) for network in written]
+    scores = evaluate_pictures(seeing.streamed, sights, chats, listener)
+    return [replace(r, picture_quality=score) for r, score in zip(measured, scores, strict=True)]
 
 
-def _write_card(report: Report, job: Job, folder: Path, listener: Listener) -> None:
+def _write_card(
+    report: Report, family: Mapping[str, Report], job: Job, folder: Path, listener: Listener
+) -> None:
     if (card := edited_card(job.output)) is not None:
         listener.warn(f"Kept your edited {job.output / CARD}. Any figures in it are the old ones.")
     else:
-        card = model_card(report, job.checkpoint.origin, job.checkpoint.config).encode()
+        card = model_card(report, job.checkpoint.origin, job.checkpoint.config, family).encode()
     (folder / CARD).write_bytes(card)

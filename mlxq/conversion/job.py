@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from mlxq.conversion.budget.fitting import fit_budget
@@ -16,14 +17,16 @@ from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import CARD, is_processor_file
+from mlxq.files.mlx_folder import CARD, holds_model, is_processor_file
 from mlxq.files.staging import check_output
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
 from mlxq.network.layers import quantizable_layers
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.storage import Storage
 from mlxq.report.card import edited_card
+from mlxq.report.command import Command
 from mlxq.text.portable import portable_files
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
 from mlxq.text.user_file import read_user_file
@@ -44,13 +47,12 @@ class Job:
     streamed: StreamedNetwork
     tokenizer: Tokenizer
     windows: Windows | None  # the calibration text, if the method takes any
-    window_length: int
     plan: Plan
     memory: int  # the bytes that it is expected to need
     seeing: Seeing | None  # if the folder is to hold towers
     draft_head: Plan | None
     output: Path
-    command: str
+    command: Command
 
     @property
     def fingerprint(self) -> str:
@@ -63,14 +65,24 @@ class Job:
 
 
 @full_precision()
-def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
-    recipe = request.recipe
+def prepare(request: Request, listener: Listener, writes: bool = True) -> list[Job]:
+    """Return a job for each folder. They share all but their plans."""
+    recipe, members = request.recipe, request.members()
     checkpoint = open_checkpoint(request.source, request.options, listener)
     origin = checkpoint.origin
     network = build_network(checkpoint, listener)
-    kept = kept_packings(checkpoint, network, quantizable_layers(network.model), recipe)
-    output = request.output_for(origin, other_format(kept, network.weights, recipe))
-    if writes:
+    layers = quantizable_layers(network.model)
+    packings = [kept_packings(checkpoint, network, layers, each.recipe) for each in members]
+    outputs = [
+        each.output_for(origin, other_format(kept, network.weights, each.recipe))
+        for each, kept in zip(members, packings, strict=True)
+    ]
+    if request.widths and request.output and holds_model(request.output):
+        raise MlxqError(
+            f"{request.output} holds a model. With several --bits, -o names a folder that gets "
+            "one folder for each."
+        )
+    for output in outputs if writes else ():
         check_output(output, force=request.force, sources=request.inputs(origin))
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
@@ -78,11 +90,10 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
     _warn_of_chat_faults(tokenizer, streamed, listener)
     length = network.window_length(_WINDOW_TOKENS)
     windows = None
-    file = (
-        read_user_file(recipe.calibration, recipe.tokens, listener) if recipe.calibration else None
-    )
+    tokens = recipe.calibration_tokens or recipe.method.tokens_for(streamed.wiring.filling)
+    file = read_user_file(recipe.calibration, tokens, listener) if recipe.calibration else None
     if recipe.calibrates:
-        windows = calibration_windows(tokenizer, file, recipe.tokens, length, listener)
+        windows = calibration_windows(tokenizer, file, tokens, length, listener)
         if recipe.method.feedback and file is not None:
             windows = with_unseen_validation(windows, tokenizer, file.path, listener)
     files = portable_files(checkpoint.files, checkpoint.config, tokenizer, trusted, listener)
@@ -97,24 +108,31 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> Job:
             return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
         return _some(windows, _RANGE_TOKENS)
 
-    float_only = streamed.wiring.float_only
-    plan = plan_layers(network, streamed.layers, recipe, listener, float_only, seeing, kept)
-    _warn_of_second_loss(request, checkpoint, plan, listener)
-    sight, carries = seeing.streamed if seeing else None, bool(plan.carried)
-    storage = choose_storage(streamed, sight, plan.weights, recipe.dtype, carries, sample, listener)
-    plan = replace(plan, storage=storage)
-    if recipe.has_budget and windows is not None:
-        small_files = {**checkpoint.files, CARD: edited_card(output) or b""}
-        probed = _some(windows, _PROBE_TOKENS)
-        plan = fit_budget(plan, recipe, small_files, streamed, probed, seeing, listener)
-        memory = max(memory, peak_bytes_so_far())
-    draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
-    if writes:
-        check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
-    return Job(
-        request, checkpoint, streamed, tokenizer, windows, length, plan, memory, seeing, draft_head,
-        output, request.command(origin, keeps_formats=bool(kept)),
-    )  # fmt: skip
+    @cache
+    def storage(carries: bool) -> Storage:
+        sight, weights = seeing.streamed if seeing else None, plan.weights
+        return choose_storage(streamed, sight, weights, recipe.dtype, carries, sample, listener)
+
+    jobs, float_only = [], streamed.wiring.float_only
+    for each, kept, output in zip(members, packings, outputs, strict=True):
+        plan = plan_layers(
+            network, streamed.layers, each.recipe, listener, float_only, seeing, kept, streamed.head
+        )
+        _warn_of_second_loss(request, checkpoint, plan, listener)
+        plan = replace(plan, storage=storage(bool(plan.carried)))
+        if recipe.has_budget and windows is not None:
+            small_files = {**checkpoint.files, CARD: edited_card(output) or b""}
+            probed = _some(windows, _PROBE_TOKENS)
+            plan = fit_budget(plan, recipe, small_files, streamed, probed, seeing, listener)
+            memory = max(memory, peak_bytes_so_far())
+        draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
+        if writes:
+            check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
+        jobs.append(Job(
+            each, checkpoint, streamed, tokenizer, windows, plan, memory, seeing, draft_head,
+            output, each.command(keeps_formats=bool(kept)),
+        ))  # fmt: skip
+    return jobs
 
 
 def _warn_of_second_loss(

@@ -18,7 +18,7 @@ from mlxq.converters.containers.byte_ranges import tensor_at
 from mlxq.converters.lazy_ops import cast
 from mlxq.converters.pieces import spans
 from mlxq.converters.quantized.mlx_packed import unpacked
-from mlxq.cpu.arrays import Floats, view
+from mlxq.cpu.arrays import view
 from mlxq.files.shards import ShardWriter
 from mlxq.files.staging import journal_of, write_atomically
 from mlxq.quantize.formats import WeightFormat
@@ -29,14 +29,15 @@ from mlxq.report.record import POOLED, LayerRecord
 
 # A line of the journal: the checksum of each part, and the record.
 _Entry = tuple[list[int], LayerRecord]
+_MEASURED_AT_ONCE = 2**21  # weights, whose stored values then stay in the cache
 
 
 @dataclass(frozen=True)
 class Piece:
     """The next rows of a layer, as they were and as they are stored."""
 
-    weight: Floats
-    parts: Sequence[NDArray[Any]]  # as `view` gives them
+    weight: NDArray[Any]  # both as `view` gives them
+    parts: Sequence[NDArray[Any]]
 
 
 class LayerWriter:
@@ -85,10 +86,11 @@ class LayerWriter:
         precision = self._plan.precisions[layer]
         return [f"{layer}.{part}" for part in (precision.parts if precision else ())]
 
-    def open(self, name: str) -> "OpenLayer":
+    def open(self, name: str, held: LazyTensor | None = None) -> "OpenLayer":
+        """`held` is the layer's weight, if that has been read already."""
         precision = self._plan.precisions[name]
         assert precision is not None
-        return OpenLayer(self, name, precision, self._plan.weights[f"{name}.weight"])
+        return OpenLayer(self, name, precision, held or self._plan.weights[f"{name}.weight"])
 
     def in_background(self, work: Callable[[], None]) -> None:
         self.wait()
@@ -170,7 +172,10 @@ class OpenLayer:
     def add(self, piece: Piece) -> None:
         def store() -> None:
             parts = [np.ascontiguousarray(part) for part in piece.parts]
-            self._meter.add(piece.weight, self.precision.dense(parts))
+            weight, *rows = (each.reshape(-1, each.shape[-1]) for each in (piece.weight, *parts))
+            step = max(1, _MEASURED_AT_ONCE // weight.shape[1])
+            for some in (slice(start, start + step) for start in range(0, len(weight), step)):
+                self._meter.add(weight[some], self.precision.dense([part[some] for part in rows]))
             names = self._writer.part_names(self.name)
             for place, (name, part) in enumerate(zip(names, parts, strict=True)):
                 self._writer.shards.write(name, part)

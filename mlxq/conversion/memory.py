@@ -7,20 +7,20 @@ from collections.abc import Mapping
 import mlx.core as mx
 
 from mlxq import device
+from mlxq.conversion.fisher import backward_batches
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.seeing import Seeing
 from mlxq.converters.pieces import largest_piece
-from mlxq.evaluate.probe import BACKWARD_TOKENS
+from mlxq.evaluation.assessment import SCORED_TOKENS
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.quantize.methods import IMATRIX, RTN
+from mlxq.quantize.methods import LDLQ, RTN
 from mlxq.sizes import format_size
 from mlxq.text.windows import Windows
 
-HELD_OUT_TOKENS = 1024  # on which a conversion is scored
 _PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
 _MLX_VLM_BYTES = 400 * 10**6  # with the libraries that it imports, and a second tokenizer
-_BACKWARD_VALUES = 2**22  # in one array; the graph of a block holds about sixty
+_GRAPH_ARRAYS = 60  # that the backward pass through one block holds
 _TOKENIZER_GROWTH = 15  # bytes of memory for each byte of its files
 
 
@@ -37,12 +37,15 @@ def peak_bytes(
     work = 6 * piece
     if windows is not None:
         activations = 4 * streamed.batches(windows)[0].size * wiring.widest
-        logits = 4 * min(device.array_values(), HELD_OUT_TOKENS * wiring.vocabulary)
+        logits = 4 * min(device.array_values(), SCORED_TOKENS * wiring.vocabulary)
         work = max(
             5 * activations + 6 * piece, (3 if wiring.plain_head else 5) * logits + 6 * piece
         )
         if recipe.method.feedback:
             work = max(work, 6 * activations + 8 * piece + _moments_bytes(streamed))
+        if recipe.method.gradients:
+            tokens = backward_batches(streamed, windows)[0].size
+            work = max(work, _GRAPH_ARRAYS * 4 * tokens * wiring.widest + 6 * piece)
     fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
     if seeing:
         fixed += _MLX_VLM_BYTES + sum(chat.nbytes for chat in seeing.chats)
@@ -54,11 +57,6 @@ def peak_bytes(
             work, 8 * 4 * towers.sample.tokens.size * towers.wiring.widest + 6 * piece + moments
         )
     return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
-
-
-def blame_batch(streamed: StreamedNetwork) -> int:
-    """Return the tokens at once with which a damaged model's backward pass fits the estimate."""
-    return min(BACKWARD_TOKENS, _BACKWARD_VALUES // max(1, streamed.wiring.widest))
 
 
 def _moments_bytes(streamed: StreamedNetwork) -> int:
@@ -83,7 +81,7 @@ def warn_if_short_of_memory(
 ) -> None:
     """Warn beforehand, as the system may end a process that runs out with no word."""
     if needed > (available := device.working_set()):
-        less = (IMATRIX if recipe.method.feedback else RTN).name
+        less = (LDLQ if recipe.method.feedback else RTN).name
         listener.warn(
             f"This needs about {format_size(needed)} of memory, and MLX can use "
             f"{format_size(available)} here. --method {less} needs less."

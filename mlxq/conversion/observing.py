@@ -98,12 +98,13 @@ class Observer:
             return _by_head(x)
         if call.experts is not None:
             return Activations(rows(x), view(call.experts).reshape(-1))
+        windows = call.windows if call.by_window else 0
         if (stream := self._streamed.stream_of(call)) is None:
-            return Activations(rows(x))
+            return Activations(rows(x), windows=windows)
         if output is None:
             return Activations(rows(x), None, rows(stream))
         bias = floats(module["bias"]) if "bias" in module else np.float32(0)
-        return Activations(rows(x), None, rows(stream), rows(output) - bias)
+        return Activations(rows(x), None, rows(stream), rows(output) - bias, windows)
 
 
 def _by_head(x: mx.array) -> Activations:

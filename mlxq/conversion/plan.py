@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from mlxq.converters.checkpoint import LazyTensor, Packing
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import TensorSpec, shard_bytes
-from mlxq.layer_names import in_any_block
+from mlxq.layer_names import in_any_block, matches
 from mlxq.listener import Listener
 from mlxq.models.context_limit import POSITION_TABLE
 from mlxq.models.mlx_vlm_bridge import HEAD, LANGUAGE
@@ -42,7 +41,6 @@ class Plan:
     precisions: Mapping[str, WeightFormat | None]  # by layer; None stays float, as towers do
     fixed: frozenset[str]  # layers whose precision the user or the model's class has set
     storage: Storage = "float16"
-    losses: Mapping[str, float] = field(default_factory=dict)  # as a budget foresaw them
     sight: Sight | None = None
     carried: Mapping[str, LazyTensor] = field(default_factory=dict)  # tables of the source's codes
 
@@ -143,6 +141,7 @@ def plan_layers(
     float_only: frozenset[str] = frozenset(),
     seeing: Seeing | None = None,
     kept: Mapping[str, Packing] | None = None,
+    head: str | None = None,
 ) -> Plan:
     """Return the plan before any budget. Layers in `kept` have the source's format."""
     sight, towers = (seeing.sight, seeing.layers) if seeing else (None, {})
@@ -152,7 +151,7 @@ def plan_layers(
     set_apart |= {name: each.format for name, each in kept.items() if set_apart.get(name, True)}
     if kept:  # the source's quantizer left them float for a reason, and they are tiny
         set_apart = dict.fromkeys(filter(_ROUTER.fullmatch, layers)) | set_apart
-    for name, rule in _user_rules(layers, towers, recipe).items():
+    for name, rule in _user_rules(layers, towers, recipe, head).items():
         if not (rule and name in kept and rule.bits == kept[name].format.bits):
             set_apart[name] = rule
     others = other_format(kept, network.weights, recipe)
@@ -210,20 +209,19 @@ def _class_rules(
 
 
 def _user_rules(
-    layers: Mapping[str, Layer], towers: Mapping[str, Layer], recipe: Recipe
+    layers: Mapping[str, Layer], towers: Mapping[str, Layer], recipe: Recipe, head: str | None
 ) -> dict[str, WeightFormat | None]:
-    """Return what --layer sets. A glob matches a name, or its end from any dot; the last wins.
+    """Return what --layer sets. The last rule that matches wins.
 
-    It reaches the towers only if it matches nothing in the language model.
+    A rule reaches the towers only if it matches nothing in the language model.
     """
 
     def matching(names: Mapping[str, Layer], glob: str) -> list[str]:
-        return [name for name in names if fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")]
+        return [name for name in names if matches(name, glob, head)]
 
     rules: dict[str, WeightFormat | None] = {}
     for pattern, bits in recipe.layers.items():
-        glob = pattern.removesuffix(".weight")
-        if not (names := matching(layers, glob) or matching(towers, glob)):
+        if not (names := matching(layers, pattern) or matching(towers, pattern)):
             kinds = listed(sorted({in_any_block(name) for name in layers}), 12)
             if stems := sorted({name.partition(".")[0] + ".*" for name in towers}):
                 kinds += f"; and in the towers {listed(stems)}"

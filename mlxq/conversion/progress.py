@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from mlxq.conversion.recipe import Recipe
-from mlxq.listener import COMPARING, RUNNING_MODEL, RUNNING_SOURCE, WEIGHING, Listener
+from mlxq.listener import BLAMING, COMPARING, RUNNING_MODEL, RUNNING_SOURCE, WEIGHING, Listener
 
 READING, TRYING, QUANTIZING = "Reading the source", "Trying each precision", "Quantizing"
+FOLLOWING = "Following the gradients"
+_GRADIENTS_SHARE = 0.25  # of the time of a method that takes them
 
 
 def _steps(recipe: Recipe, writes: bool) -> dict[str, dict[str, float]]:
@@ -16,9 +18,11 @@ def _steps(recipe: Recipe, writes: bool) -> dict[str, dict[str, float]]:
         steps["Sharing out the bits"] = {WEIGHING: 1.2, TRYING: 0.2}
     if writes:
         name = QUANTIZING if recipe.quantize else "Writing"
-        steps[name] = {QUANTIZING: recipe.method.time}
+        time = recipe.method.time
+        gradients = _GRADIENTS_SHARE * time if recipe.method.gradients else 0
+        steps[name] = {FOLLOWING: gradients, QUANTIZING: time - gradients}
     if writes and recipe.calibrates:
-        steps["Scoring"] = {RUNNING_SOURCE: 0.2, RUNNING_MODEL: 0.2, COMPARING: 0.1}
+        steps["Scoring"] = {RUNNING_SOURCE: 0.15, RUNNING_MODEL: 0.3, COMPARING: 0.15, BLAMING: 0.5}
     return steps
 
 

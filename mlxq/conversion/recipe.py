@@ -8,7 +8,7 @@ from pathlib import Path
 from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import AFFINE, FLOAT_FORMATS, WeightFormat
-from mlxq.quantize.methods import GPTQ, IMATRIX, METHODS, Method
+from mlxq.quantize.methods import GPTQ, LDLQ, METHODS, Method
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.storage import STORAGES
 
@@ -22,7 +22,7 @@ class Recipe:
     bits: int | None = None
     group_size: int | None = None
     mode: str | None = None
-    method: Method = IMATRIX
+    method: Method = LDLQ
     bpw: float | None = None
     max_size: int | None = None
     layers: Mapping[str, int | None] = field(default_factory=dict)  # glob -> bits; None is float
@@ -53,7 +53,7 @@ class Recipe:
         if not self.quantize and (self.has_budget or self.layers):
             raise MlxqError("--no-quantize cannot go with --bpw, --max-size or --layer.")
         if self.has_budget and not self.method.tokens:
-            raise MlxqError("A budget needs calibration. Use --method imatrix or gptq.")
+            raise MlxqError("A budget needs calibration. Use --method ldlq or gptq.")
         asked = (self.calibration, self.calibration_tokens, self.calibration_pictures)
         if not self.calibrates and any(asked):
             without = "--method rtn" if self.quantize else "--no-quantize"
@@ -99,14 +99,10 @@ class Recipe:
     def calibrates(self) -> bool:
         return self.quantize and self.method.tokens > 0
 
-    @property
-    def tokens(self) -> int:
-        return self.calibration_tokens or self.method.tokens
-
 
 def method_for(name: str | None, mode: str | None) -> Method:
     if name is None:  # mxfp4's scales are powers of two, which leaves a search little to find
-        return GPTQ if mode == "mxfp4" else IMATRIX
+        return GPTQ if mode == "mxfp4" else LDLQ
     _check_choice("--method", name, tuple(METHODS))
     return METHODS[name]
 

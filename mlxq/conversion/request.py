@@ -2,13 +2,14 @@
 
 import json
 import re
-import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.conversion.recipe import Recipe
 from mlxq.converters.checkpoint import Origin, SourceOptions
+from mlxq.errors import MlxqError
 from mlxq.quantize.formats import AFFINE, WeightFormat
+from mlxq.report.command import FILE_FLAGS, Command
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,19 @@ class Request:
     recipe: Recipe
     options: SourceOptions
     force: bool = False
+    widths: tuple[int, ...] = ()  # the bits of a family, whose folders go inside `output`
+
+    def __post_init__(self) -> None:
+        for bits in self.widths:
+            if self.widths.count(bits) > 1:
+                raise MlxqError(f"--bits names {bits} twice.")
+            replace(self.recipe, bits=bits)  # which checks them
+        if self.widths and self.recipe.has_budget:
+            raise MlxqError("Several --bits cannot go with --bpw or --max-size.")
+
+    def members(self) -> list["Request"]:
+        """Return a request for each folder that is to be written."""
+        return [replace(self, recipe=replace(self.recipe, bits=b)) for b in self.widths] or [self]
 
     def output_for(self, origin: Origin, usual: WeightFormat) -> Path:
         """Return the output folder. The default is like `gpt2-4bit`, in this directory."""
@@ -30,6 +44,8 @@ class Request:
         size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
         width = f"{usual.bits}bit" if usual.mode == AFFINE else usual.mode
         kind = size or (width if recipe.quantize else "mlx")
+        if self.widths:
+            return (self.output or Path()) / f"{name}-{recipe.bits}bit"
         return self.output or Path(f"{name}-{kind}")
 
     def inputs(self, origin: Origin) -> list[Path]:
@@ -39,8 +55,8 @@ class Request:
         paths = [Path(name) for name in (*named, self.recipe.calibration) if name]
         return [*origin.weight_files, *(path for path in paths if path.exists())]
 
-    def command(self, origin: Origin, keeps_formats: bool) -> str:
-        """The command line that does this, with each local path cut to its last part."""
+    def command(self, keeps_formats: bool) -> Command:
+        """Return the command that writes this folder."""
         recipe, options = self.recipe, self.options
         bits = recipe.bits if keeps_formats or recipe.mode else recipe.format.bits
         pictures = recipe.calibration_pictures
@@ -55,25 +71,30 @@ class Request:
             *(("--layer", f"{glob}={bits or 'float'}") for glob, bits in recipe.layers.items()),
             ("--no-quantize", not recipe.quantize),
             ("--dtype", recipe.dtype),
-            ("--calibration", _without_folders(recipe.calibration)),
+            ("--calibration", recipe.calibration),
             ("--calibration-tokens", recipe.calibration_tokens),
             ("--calibration-pictures", None if pictures is None else str(pictures)),
             ("--text-only", options.text_only),
-            ("--adapter", _without_folders(options.adapter)),
-            ("--base", _without_folders(options.base)),
-            ("--tokenizer", _without_folders(options.tokenizer)),
-            ("--config", _without_folders(options.config)),
+            ("--adapter", options.adapter),
+            ("--base", options.base),
+            ("--tokenizer", options.tokenizer),
+            ("--config", options.config),
             *(("--set", f"{key}={json.dumps(value)}") for key, value in options.settings.items()),
             ("--trust-remote-code", options.trust_remote_code),
         ]
-        words = ["mlxq", "convert", origin.name]
-        for flag, value in flags:
-            if value:
-                words += [flag] if value is True else [flag, str(value)]
-        return shlex.join(words)
+        given = ((flag, None if value is True else str(value)) for flag, value in flags if value)
+        return Command(self.source, tuple(given))
 
 
-def _without_folders(name: Path | str | None) -> str | None:
+def published(command: Command, origin: Origin) -> str:
+    """Return the command line with each local path cut to its last part."""
+    flags = (
+        (f, _without_folders(value) if f in FILE_FLAGS else value) for f, value in command.flags
+    )
+    return str(Command(origin.name, tuple(flags)))
+
+
+def _without_folders(name: str | None) -> str | None:
     """Return a local path's last part, or a Hub id whole."""
     if name is None:
         return None

@@ -71,7 +71,8 @@ def prepare_seeing(
     if not request.recipe.calibrates or count == 0:
         return seeing
     chats = users_chats(own) if own else drawn(CALIBRATION)
-    processed = process_some(seeing.processor, chats, request.recipe.tokens // 2, count)
+    tokens = request.recipe.calibration_tokens or request.recipe.method.tokens
+    processed = process_some(seeing.processor, chats, tokens // 2, count)
     if own and count and len(processed) < count:
         listener.warn(f"{own.path} gives only {len(processed)} of the {count} pictures wanted.")
     longest = network.window_length(_LONGEST_CHAT)

@@ -1,47 +1,81 @@
-"""Fills a folder with a job's weights."""
+"""Fills folders with their jobs' weights."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from mlxq.conversion.calibration import calibrate
+from mlxq.conversion.fisher import Fisher
 from mlxq.conversion.job import Job
 from mlxq.conversion.layer_writer import LayerWriter
 from mlxq.conversion.progress import QUANTIZING, RunProgress
 from mlxq.conversion.solving import Solver
+from mlxq.files.scratch import Scratch
 from mlxq.quantize import native
 from mlxq.ranks import Ranks
 from mlxq.report.record import LayerRecord
 
 
 def write_weights(
-    job: Job, folder: Path, ranks: Ranks | None, listener: RunProgress
-) -> tuple[LayerRecord, ...]:
-    """Return each layer's record, in the model's order. Layers already in `folder` are kept."""
-    plan, streamed, seeing = job.plan, job.streamed, job.seeing
-    towers = {n: t for n, t in seeing.layers.items() if plan.precisions.get(n)} if seeing else {}
-    order = [*towers, *streamed.order]
-    quantized = [name for name in order if plan.precisions[name]]
+    jobs: Sequence[Job], folders: Sequence[Path], ranks: Ranks | None, listener: RunProgress
+) -> list[tuple[LayerRecord, ...]]:
+    """Return each layer's record, in the model's order. Layers already in a folder are kept.
+
+    The jobs differ only in their bits, so one calibration serves them all. With feedback it follows
+    the layers that are quantized so far, and each needs its own.
+    """
+    first = jobs[0]
+    streamed, seeing, method = first.streamed, first.seeing, first.request.recipe.method
+    planned = first.plan.precisions
+    towers = {n: t for n, t in seeing.layers.items() if planned.get(n)} if seeing else {}
+    order, solvers = [*towers, *streamed.order], list[Solver]()
+    quantized = [name for name in order if planned[name]]
+    total = len(quantized) * len(jobs)
+
+    def written() -> int:
+        return sum(len(solver.writer.written) for solver in solvers)
 
     def advance(name: str) -> None:
-        listener.progress(QUANTIZING, len(writer.written), len(quantized))
+        listener.progress(QUANTIZING, written(), total)
 
     def turn(name: str) -> tuple[bool, bool]:
-        return name not in plan.carried, name == streamed.head
+        return name not in first.plan.carried, name == streamed.head
 
-    with LayerWriter(folder, plan, advance) as writer:
-        writer.resume(ranks)
-        if writer.written:
-            listener.note(f"Resuming: {len(writer.written)} of {len(quantized)} layers are done.")
-        due = sorted(filter(writer.is_due, quantized), key=turn)
-        sizes = [plan.weights[f"{name}.weight"].size for name in due]
-        listener.begin(QUANTIZING, [0] * len(writer.written) + sizes)
-        solver = Solver(streamed.layers | towers, plan, writer, ranks)
-        for name in filter(plan.carried.__contains__, due):
-            solver.carry(name)
-        if job.windows is not None and not writer.is_complete:
-            if not native.IS_NATIVE:
-                listener.warn("The C search was not built, so its slower NumPy fallback runs.")
-            feedback = job.request.recipe.method.feedback
-            calibrate(streamed, job.windows, seeing, solver, feedback, listener)
-        solver.solve_unreached(due, searches=job.windows is not None)
-        records = writer.finish()
-    return tuple(records[name] for name in order)
+    def due(solver: Solver) -> list[str]:
+        return sorted(filter(solver.writer.is_due, quantized), key=turn)
+
+    with ExitStack() as stack:
+        for job, folder in zip(jobs, folders, strict=True):
+            writer = stack.enter_context(LayerWriter(folder, job.plan, advance))
+            writer.resume(ranks)
+            solvers.append(Solver(streamed.layers | towers, job.plan, writer, ranks))
+        if written():
+            listener.note(f"Resuming: {written()} of {total} layers are done.")
+        is_open = any(set(due(solver)) - solver.plan.carried.keys() for solver in solvers)
+        if method.gradients and first.windows is not None and is_open:
+            scratch = stack.enter_context(Scratch())
+            fisher = Fisher.measure(streamed, first.windows, scratch, listener)
+            solvers[:] = [replace(solver, fisher=fisher) for solver in solvers]
+        passes = [[solver] for solver in solvers] if method.feedback else [solvers]
+        sizes = [
+            solver.plan.weights[f"{name}.weight"].size
+            for together in passes
+            for name in sorted(quantized, key=turn)
+            for solver in together
+            if solver.writer.is_due(name)
+        ]
+        listener.begin(QUANTIZING, [0] * written() + sizes)
+        for together in passes:
+            for solver in together:
+                for name in filter(solver.plan.carried.__contains__, due(solver)):
+                    solver.carry(name)
+            if first.windows is not None and any(map(due, together)):
+                if not native.IS_NATIVE:
+                    listener.warn("The C search was not built, so its slower NumPy fallback runs.")
+                opening = len(first.tokenizer.opening_ids)
+                calibrate(streamed, first.windows, opening, seeing, together, method, listener)
+            for solver in together:
+                solver.solve_unreached(due(solver), searches=first.windows is not None)
+        records = [solver.writer.finish() for solver in solvers]
+    return [tuple(found[name] for name in order) for found in records]

@@ -54,9 +54,10 @@ def check_output(
         raise MlxqError(f"{output} already holds a model. Add --force to replace it.")
 
 
-def check_free_space(folder: Path, needed: int) -> None:
-    """What a run that resumes has already written into `folder` counts as free."""
-    written = sum(512 * file.stat().st_blocks for file in folder.rglob("*"))
+def check_free_space(folder: Path, needed: int, *others: Path) -> None:
+    """What a run that resumes has already written, into `folder` and `others`, counts as free."""
+    files = (file for each in (folder, *others) for file in each.rglob("*"))
+    written = sum(512 * file.stat().st_blocks for file in files)
     free = shutil.disk_usage(folder).free + written
     if needed > free:
         cause = f"it needs {format_size(needed)}, and its disk has {format_size(free)} free"

@@ -6,6 +6,8 @@ import re
 REPO_PLACEHOLDER = "YOUR_NAME/THIS_MODEL"  # a folder may go to any repo, so upload fills it in
 
 _STAMP = re.compile(r"<!-- Written by mlxq, which keeps this card if you edit it\. (\w+) -->")
+WIDTH_ENDING = re.compile(r"-\dbit$")  # of each folder and repo of a family
+_SIBLING = re.compile(r"\[(\d)-bit\]\(\.\./[^()\s]*\)")
 
 
 def stamped(card: str) -> str:
@@ -24,9 +26,22 @@ def is_as_written(card: str) -> bool:
 
 
 def for_repo(card: str, repo: str) -> str:
-    """The card with the repo's id in its examples, as edited or unedited as it was."""
-    filled = card.replace(REPO_PLACEHOLDER, repo)
+    """The card with the repo's id and its siblings' in it, as edited or unedited as it was."""
+    siblings = sibling_repos(card, repo)
+
+    def link(match: re.Match[str]) -> str:
+        label, sibling = f"{match[1]}-bit", siblings.get(match[1])
+        return f"[{label}](https://huggingface.co/{sibling})" if sibling else label
+
+    filled = _SIBLING.sub(link, card).replace(REPO_PLACEHOLDER, repo)
     return stamped(_STAMP.sub("", filled)) if is_as_written(card) else filled
+
+
+def sibling_repos(card: str, repo: str) -> dict[str, str]:
+    """Return the repo of each other width in the card, if `repo` is named like you/model-4bit."""
+    if not WIDTH_ENDING.search(repo):
+        return {}
+    return {bits: WIDTH_ENDING.sub(f"-{bits}bit", repo) for bits in _SIBLING.findall(card)}
 
 
 def _checksum(card: str) -> str:

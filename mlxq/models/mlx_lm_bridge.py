@@ -1,4 +1,4 @@
-"""Finds the MLX class for a config. Every private name of mlx-lm that mlxq uses is in this file."""
+"""Finds the MLX class for a config. mlx-lm's private names are here and in server_bridge.py."""
 
 import importlib.util
 import re

@@ -6,7 +6,8 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -214,7 +215,11 @@ def load_processor(folder: Path, config: Mapping[str, Any], trust_remote_code: b
 
 
 def render_chat(
-    processor: Any, config: Mapping[str, Any], messages: Sequence[Any], counts: Sequence[int]
+    processor: Any,
+    config: Mapping[str, Any],
+    messages: Sequence[Any],
+    counts: Sequence[int],
+    variables: Mapping[str, Any],
 ) -> str:
     """Return a chat as text, with `counts` pictures in its messages, placed as mlx-vlm does."""
     prompts = _part("prompt_utils")
@@ -230,7 +235,10 @@ def render_chat(
         )
         for place, (message, count) in enumerate(zip(messages, counts, strict=True))
     ]
-    return str(prompts.get_chat_template(processor, turns, messages[-1]["role"] != "assistant"))
+    # It keeps only the role and the content, and a message may have tool calls too.
+    turns = [{**m, **t} if isinstance(t, dict) else t for m, t in zip(messages, turns, strict=True)]
+    asks = messages[-1]["role"] != "assistant"
+    return str(prompts.get_chat_template(processor, turns, asks, **variables))
 
 
 def process(
@@ -293,6 +301,15 @@ def _with_familiar_layers(model: Any) -> Any:
             module.__class__ = same
     model.eval()
     return model
+
+
+@contextmanager
+def own_positions(network: Any, positions: dict[str, Any]) -> Iterator[None]:
+    """Run `network` with one text's `positions`, and update them, so that texts can take turns."""
+    language_model: Any = getattr(network, "language_model", None)
+    _set_positions(language_model, positions)
+    yield
+    positions.update({key: getattr(language_model, key, None) for key in _POSITIONS})
 
 
 def _set_positions(language_model: nn.Module, positions: Mapping[str, Any]) -> None:

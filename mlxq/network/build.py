@@ -148,12 +148,17 @@ def _zeros_warning(listener: Listener) -> Callable[[Path, str], None]:
 
 
 def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None]) -> LazyTensor:
+    checked: set[tuple[int | None, int | None]] = set()  # a conversion reads each span many times
+
     @cache
     def is_all_zeros() -> bool:
         return all(_is_zeros(tensor.read(span)) for span in spans(tensor))
 
     def read(rows: slice) -> mx.array:
         array = mx.contiguous(tensor.read(rows))
+        if (rows.start, rows.stop) in checked:
+            mx.eval(array)
+            return array
         if array.size and array.dtype in _INFINITY and not _is_finite(array):
             raise DamagedModel(
                 f"{tensor.file}: {name} holds NaN or infinity. The checkpoint is damaged, "
@@ -161,6 +166,7 @@ def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None
             )
         if array.ndim > 1 and array.size and _is_zeros(array) and is_all_zeros():
             on_zeros(tensor.file, name)
+        checked.add((rows.start, rows.stop))
         return array
 
     return replace(tensor, read=read).packed_as(tensor.packing)

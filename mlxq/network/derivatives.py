@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
+from mlxq.converters.pieces import held_if_small
 from mlxq.cpu import matmul
 from mlxq.cpu.arrays import view
 from mlxq.cpu.backend import on_cpu
@@ -32,14 +33,16 @@ def with_derivative(call: Call, anchor: mx.array, visit: Visit) -> mx.array:
 
     def backward(x: mx.array, gradient: mx.array, _: mx.array) -> mx.array:
         gradient = _untraced(gradient)
-        visit(untraced, gradient)
         if call.role == "embedding":
+            visit(untraced, gradient)
             return mx.zeros_like(x)
+        held = held_if_small(call.weight)
+        visit(replace(untraced, weight=held), gradient)
         if call.role == "linear":
-            return linear_vjp(gradient, call.weight)
+            return linear_vjp(gradient, held)
         if untraced.experts is not None:
-            return expert_products(gradient, call.weight, untraced.experts, transpose=False)
-        weight = call.weight.load()
+            return expert_products(gradient, held, untraced.experts, transpose=False)
+        weight = held.load()
         return mx.vjp(lambda x: replace(call, inputs=x).run_with(weight), [x], [gradient])[1][0]
 
     layer = _custom(lambda _: untraced.apply(), backward)

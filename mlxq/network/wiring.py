@@ -30,6 +30,8 @@ class Wiring:
     float_only: frozenset[str]  # layers that the model's class cannot run when they are packed
     vocabulary: int  # the width of the logits
     widest: int  # the most values that one token has at a layer, in all its experts; head aside
+    filling: int  # the tokens that give every matrix, and so each expert, one for each column
+    fuses_attention: bool  # so that no array has a value for each head and pair of tokens
 
 
 def norms_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -61,10 +63,11 @@ class Sample:
     tokens: NDArray[np.int32] = field(default_factory=lambda: _TRACE_TOKENS)
     inputs: Mapping[str, Any] = field(default_factory=dict)  # such as a picture
 
-    def run(self, model: nn.Module) -> Any:
+    def run(self, model: nn.Module, see_mask: Callable[[Any], None] = lambda mask: None) -> Any:
         """Run the model without attention, whose result only goes to a layer that is made up."""
 
-        def skipped(q: mx.array, _: mx.array, v: mx.array, **__: Any) -> mx.array:
+        def skipped(q: mx.array, _: mx.array, v: mx.array, **options: Any) -> mx.array:
+            see_mask(options.get("mask"))
             return mx.zeros((*q.shape[:-1], v.shape[-1]))
 
         with patched((mx.fast, "scaled_dot_product_attention", skipped)):
@@ -81,6 +84,7 @@ class _Traced:
     transposed: bool
     shares_inputs: bool
     size: int
+    filling: int
 
 
 def trace(
@@ -94,6 +98,7 @@ def trace(
     calls: list[_Traced] = []
     last_output, last_product = mx.zeros(0), list[Call]()
     streams: dict[str, str] = {}
+    masks: list[Any] = []
     norm_inputs: dict[tuple[int, ...], tuple[str, mx.array]] = {}  # the latest of each shape
 
     def made_up(call: Call) -> mx.array:
@@ -107,9 +112,11 @@ def trace(
         if call.role != "embedding":
             last_product[:] = [call]
         size = max(call.inputs.size, last_output.size)
-        calls.append(
-            _Traced(call.layer.name, call.role, call.by_window, call.transposed, shares, size)
-        )
+        *matrices, _, filling = call.layer.shape
+        if call.experts is not None:
+            filling = filling * matrices[0] * tokens.size // max(1, call.experts.size)
+        facts = call.layer.name, call.role, call.by_window, call.transposed
+        calls.append(_Traced(*facts, shares, size, filling))
         return last_output
 
     def watch(norm: str, x: mx.array) -> None:
@@ -120,7 +127,7 @@ def trace(
         norm_inputs[x.shape] = norm, x
 
     with tapped(layers, tokens, weights, made_up), watching_norms(norms, watch):
-        result = sample.run(model)
+        result = sample.run(model, masks.append)
 
     logits = result if isinstance(result, mx.array) else mx.zeros(1)  # towers give no logits
     is_head = bool(calls) and calls[-1].role == "linear" and last_output.shape == logits.shape
@@ -138,6 +145,8 @@ def trace(
         float_only=_float_only(model, layers, weights, sample),
         vocabulary=logits.shape[-1],
         widest=max((call.size for call in inner), default=0) // tokens.size,
+        filling=max((call.filling for call in products), default=0),
+        fuses_attention=bool(masks) and all(getattr(mask, "ndim", 0) < 4 for mask in masks),
     )
 
 

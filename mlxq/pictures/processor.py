@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -26,6 +26,7 @@ class PictureChat:
     messages: Sequence[Message]  # each with its text alone
     pictures: Sequence[tuple[int, "Image"]]  # the place of a message, and a picture in it
     name: str = "a picture"  # for a message
+    variables: Mapping[str, Any] = field(default_factory=dict)  # tools and the template's options
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ class Processor:
         last, pictures = chat.messages[-1], [picture for _, picture in chat.pictures]
         answer = last["content"].strip() if last["role"] == "assistant" else ""
         try:
-            text = mlx_vlm_bridge.render_chat(self._backend, self._config, chat.messages, counts)
+            text = mlx_vlm_bridge.render_chat(
+                self._backend, self._config, chat.messages, counts, chat.variables
+            )
             if answer and answer in text:
                 text = text[: text.rindex(answer) + len(answer)]
             ids, inputs = mlx_vlm_bridge.process(self._backend, self._config, text, pictures)

@@ -15,6 +15,13 @@ _NEIGHBOURS = {
 }
 
 
+def scales_to_try(precision: WeightFormat) -> tuple[Floats, range]:
+    """Return every scale that `nearest_scale` gives, in order, and how far around it to look."""
+    every = np.arange(256, dtype=np.uint8).view(precision.scale_type).astype(np.float32)
+    usable = nearest_scale(every[every > 0], precision)
+    return np.unique(usable), _NEIGHBOURS[precision.scale_type]
+
+
 def nearest_scale(values: Floats, precision: WeightFormat, further: int = 0) -> Floats:
     """Return the nearest positive finite scale that can be stored, or the `further`th after it."""
     facts = ml_dtypes.finfo(precision.scale_type)

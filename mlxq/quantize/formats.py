@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.cpu import backend
 from mlxq.cpu.arrays import Floats, output, view, widen
 from mlxq.cpu.backend import dequantize, on_cpu
 from mlxq.files.shards import TensorSpec
@@ -108,7 +109,15 @@ class WeightFormat:
 
     def encode(self, weight: mx.array) -> Sequence[mx.array]:
         """Round plainly, as mlx-lm does, and return the tensors in the order of `specs`."""
-        return mx.quantize(weight, **self.settings)
+        if self.mode != AFFINE or not (on_cpu() and backend.is_native()):
+            return mx.quantize(weight, **self.settings)
+        # The same codes: MLX's CPU loop has one thread and no vectors.
+        specs = self.specs(weight.shape)
+        words = np.empty(specs["weight"].shape, np.uint32)
+        grids = np.empty((2, *specs["scales"].shape), np.float32)
+        values = np.ascontiguousarray(view(weight))
+        backend.kernels.round_plainly(values, self.bits, self.group_size, words, grids[0], grids[1])
+        return [mx.array(words), *(mx.array(grid).astype(weight.dtype) for grid in grids)]
 
     def decode(
         self,

@@ -1,18 +1,21 @@
 """The `imatrix` method: each group's scale and bias, with the least error where it matters."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 
 from mlxq.cpu.arrays import Floats
+from mlxq.cpu.threads import thread_count
 from mlxq.quantize import native
 from mlxq.quantize.float_scales import search_scales
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.packing import Quantized
 from mlxq.quantize.storage import STORAGES, Storage
 
-_REFITS = 2
+REFITS = 2
 _PIECE = 2**18  # weights to a task
 _IMPORTANCE_FLOOR = 1e-4  # of the median: a channel that the text never woke still counts a little
 
@@ -20,7 +23,7 @@ _IMPORTANCE_FLOOR = 1e-4  # of the median: a channel that the text never woke st
 _TRIM_STEPS = (-0.3, 0.0, 0.3, 0.6, 1.0, 1.6)
 
 
-def _trims(bits: int) -> Floats:
+def trims_for(bits: int) -> Floats:
     """[candidates, 2]: the fractions of the range to cut below and above."""
     fractions = [steps / (2**bits + 1) for steps in _TRIM_STEPS]
     return np.array([(below, above) for below in fractions for above in fractions], np.float32)
@@ -50,10 +53,9 @@ def search(
     usable = np.ones(columns, np.float32) if importance is None else _usable(importance)
     codes = np.empty((rows, columns), precision.code_type)
     scales, biases = np.empty((2, rows, columns // group), np.float32)
-    step, trims = max(1, _PIECE // columns // native.ROWS) * native.ROWS, _trims(bits)
+    trims = trims_for(bits)
 
-    def search_piece(start: int) -> None:
-        part = slice(start, start + step)
+    def search_piece(part: slice) -> None:
         piece = np.ascontiguousarray(weight[part], np.float32)
         if precision.mode != AFFINE:
             found = search_scales(piece, usable, precision)
@@ -61,9 +63,21 @@ def search(
             return
         native.loops.search_groups(
             piece, usable, trims, codes[part], scales[part], biases[part],
-            len(piece), columns, group, bits, STORAGES.index(storage), _REFITS,
+            len(piece), columns, group, bits, STORAGES.index(storage), REFITS,
         )  # fmt: skip
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(search_piece, range(0, rows, step)))
+    on_every_core(search_piece, rows, columns)
     return Quantized(codes, scales, biases)
+
+
+def on_every_core(work: Callable[[slice], None], rows: int, columns: int) -> None:
+    """Call `work` on some rows of a matrix at a time."""
+    step = max(1, _PIECE // columns // native.ROWS) * native.ROWS
+    parts = [slice(start, start + step) for start in range(0, rows, step)]
+    list(_pool(os.getpid(), thread_count()).map(work, parts))
+
+
+@lru_cache(maxsize=1)
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """`process` only renews the cache, as a forked child has none of the threads."""
+    return ThreadPoolExecutor(threads)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
@@ -15,20 +16,40 @@ from mlxq.files.mlx_folder import CARD, REPORT_FILE
 from mlxq.files.textfiles import decode_text, read_bytes
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
-from mlxq.report.record import Report
-from mlxq.report.verdict import grade
+from mlxq.report.markdown import TITLES, as_text, model_cells, one_line, table
+from mlxq.report.record import Report, Score
+from mlxq.report.verdict import against_plain, grade, kind_title
 from mlxq.sizes import format_size
 
 _LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
 _TAG = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)
+_STOCK_EXAMPLE = f"""from mlx_lm import generate, load
+
+model, tokenizer = load("{REPO_PLACEHOLDER}")
+prompt = "Hello"
+if tokenizer.has_chat_template:
+    messages = [{{"role": "user", "content": prompt}}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+print(generate(model, tokenizer, prompt))"""
+_OWN_EXAMPLE = f"""import mlxq
+
+print(mlxq.generate(mlxq.load("{REPO_PLACEHOLDER}"), "Hello"))"""
 
 
-def model_card(report: Report, origin: Origin, config: Mapping[str, Any]) -> str:
+def model_card(
+    report: Report,
+    origin: Origin,
+    config: Mapping[str, Any],
+    family: Mapping[str, Report] | None = None,
+) -> str:
+    """`family` has the reports of the folders that were written together, by their names."""
     matter = yaml.safe_dump(_front_matter(report, origin), sort_keys=False)
     sections = [
         f"---\n{matter}---",
         _introduction(report, origin),
+        _lead(report),
         _table(report),
+        _family(report, family or {}),
         _quality(report),
         _usage(config, sees=report.vision_parameters > 0),
         _provenance(report),
@@ -41,7 +62,7 @@ def draft_head_card(origin: Origin) -> str:
     matter = {key: value for key, value in (stated | _inherited(origin.card_data)).items() if value}
     return stamped(
         f"---\n{yaml.safe_dump(matter, sort_keys=False)}---\n\n"
-        f"The multi-token prediction head of {_text(origin.name)}, converted by mlxq. It is no "
+        f"The multi-token prediction head of {as_text(origin.name)}, converted by mlxq. It is no "
         "model by itself: give it to mlx-vlm as `--draft-model`, beside a conversion of that model."
     )
 
@@ -74,7 +95,7 @@ def _front_matter(report: Report, origin: Origin) -> dict[str, Any]:
     matter: dict[str, Any] = {
         "library_name": "mlx",
         "pipeline_tag": pipeline_tag(sees=report.vision_parameters > 0),
-        "tags": ["mlx", "mlxq", *([f"{report.bits}-bit"] if quantized else [])],
+        "tags": ["mlx", "mlxq", *([report.width or "mixed-precision"] if quantized else [])],
     }
     if origin.hub_id:  # the Hub refuses a base_model that is not one of its ids
         matter["base_model"] = origin.hub_id
@@ -103,18 +124,50 @@ def _matching(value: Any, pattern: re.Pattern[str]) -> list[str]:
 
 
 def _introduction(report: Report, origin: Origin) -> str:
-    source = _text(origin.name)
+    source = as_text(origin.name)
     if origin.hub_id:
         source = f"[{source}](https://huggingface.co/{origin.hub_id})"
     if origin.revision:
-        source += f" at revision {_text(origin.revision[:12])}"
-    kind = _text(report.dtype) if report.bits is None else f"{report.bits}-bit"
+        source += f" at revision {as_text(origin.revision[:12])}"
+    bits = f"{report.bits_per_weight:.2f} bits per weight"
+    kind = f"{as_text(report.width)} MLX ({bits})" if report.width else f"MLX at {bits}"
+    if report.bits is None:
+        kind = f"{as_text(report.dtype)} MLX"
     done = "converted" if report.bits is None else "quantized"
     return (
-        f"# {_text(origin.name.rpartition('/')[2])}, {kind} MLX\n\n"
+        f"# {as_text(origin.name.rpartition('/')[2])}, {kind}\n\n"
         f"This is {source}, {done} for [MLX](https://github.com/ml-explore/mlx) by mlxq. "
         "The source's licence and limits apply."
     )
+
+
+def _lead(report: Report) -> str:
+    quality = report.quality
+    if quality is None or quality.plain_top1 is None or not (compared := against_plain(quality)):
+        return ""
+    rows = [
+        ["**This model**", f"**{quality.kl:.4f}**", f"**{quality.top1:.1%}**"],
+        ["Plain rounding", f"{quality.plain_kl:.4f}", f"{quality.plain_top1:.1%}"],
+    ]
+    titles = [f"At {format_size(report.bytes_after)}", "KL from the source", "Same next token"]
+    word = "as" if compared.endswith("much") else "than"
+    return (
+        f"**It loses {compared} {word} plain rounding at the same size.**\n\n"
+        f"{table(titles, rows)}\n\n"
+        "Plain rounding is what `mlx_lm.convert -q` does, here with the same bits in each layer. "
+        "Both are measured on the same text, and a lower KL is closer to the source."
+    )
+
+
+def _family(report: Report, family: Mapping[str, Report]) -> str:
+    if len(family) < 2:
+        return ""
+    rows = []
+    for name, each in family.items():
+        width = name.rpartition("-")[2].replace("bit", "-bit")
+        label = f"**{width}** (this one)" if each is report else f"[{width}](../{quote(name)})"
+        rows.append([label, *model_cells(each.bytes_after, each.bits_per_weight, each.quality)])
+    return f"## Other sizes\n\n{table(['Model', *TITLES], rows)}"
 
 
 def _table(report: Report) -> str:
@@ -122,8 +175,16 @@ def _table(report: Report) -> str:
         "Size": f"{format_size(report.bytes_after)}, from {format_size(report.bytes_before)}",
         "Parameters": f"{report.parameters:,}",
         "Bits per weight": f"{report.bits_per_weight:.2f}",
-        "Method": _text(report.recipe),
+        "Method": as_text(report.recipe),
     }
+    if cache := report.cache:
+        rows["Memory"] = (
+            f"About {format_size(report.bytes_after + cache.bytes)} for the weights and "
+            f"{cache.tokens:,} tokens of context. A Mac's GPU may use about "
+            "two thirds of its memory"
+        )
+    if report.context_length:
+        rows["Context length"] = f"{report.context_length:,} tokens"
     if report.vision_parameters:
         towers = f"{report.vision_parameters:,} more parameters, {format_size(report.vision_bytes)}"
         rows["Towers"] = f"{towers}, not counted in the parameters and bits above"
@@ -134,13 +195,13 @@ def _table(report: Report) -> str:
             for bits, count in widths.most_common()
         )
     if report.carried:
-        rows["From the source"] = f"Its own quantized codes, in {_text(report.carried)}"
+        rows["From the source"] = f"Its own quantized codes, in {as_text(report.carried)}"
     if calibration := report.calibration:
-        text = _text(Path(calibration.file).name) if calibration.file else "mlxq's own mixed text"
+        text = as_text(Path(calibration.file).name) if calibration.file else "mlxq's own mixed text"
         rows["Calibration"] = f"{calibration.tokens:,} tokens of {text}"
         if calibration.pictures:
             rows["Calibration"] += f", and {calibration.pictures:,} chats about pictures"
-    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {row} |" for name, row in rows.items())])
+    return table(["", ""], list(rows.items()))
 
 
 def _quality(report: Report) -> str:
@@ -149,25 +210,32 @@ def _quality(report: Report) -> str:
     layers = f"`{REPORT_FILE}` has the error of each layer."
     if (quality := report.quality) is None:
         return f"## Quality\n\nNot measured: `mlxq eval` scores it against its source. {layers}"
-    verdict = grade(quality.kl)
-    scores = {"Text": quality, "Answers about pictures": report.picture_quality}
+    verdict = grade(quality)
+    scores: dict[str, Score | None] = {"All the text": quality}
+    scores |= {as_text(kind_title(kind)): score for kind, score in quality.kinds.items()}
+    scores["Answers about pictures"] = report.picture_quality
     rows = [
-        f"| {name} | {score.kl:.4f} ± {score.kl_standard_error:.4f} nats | {score.top1:.1%} "
-        f"| {score.tokens:,} |"
-        for name, score in scores.items()
-        if score
+        [
+            name,
+            f"{each.kl:.4f} ± {each.kl_standard_error:.4f} nats",
+            f"{each.top1:.1%}",
+            f"{each.tokens:,}",
+        ]
+        for name, each in scores.items()
+        if each
     ]
-    material = "mixed text and drawn pictures that come" if rows[1:] else "mixed text that comes"
+    sees = report.picture_quality is not None
+    material = "mixed text and drawn pictures that come" if sees else "mixed text that comes"
+    titles = ["Against the source", "Mean KL divergence", "Top-1 agreement", "Tokens"]
     meaning = verdict.meaning
     if report.carried:
         meaning += " That source was itself quantized, and what it had lost is not measured here."
     return (
         f"## Quality\n\n**{verdict.name.capitalize()}.** {meaning}\n\n"
-        "| Against the source | Mean KL divergence | Top-1 agreement | Tokens |\n"
-        "|---|---|---|---|\n"
-        + "\n".join(rows)
-        + f"\n\nBoth compare the two models' predictions of each next token, on {material} with "
-        f"mlxq and that calibration did not see. The ± is one standard error. {layers}"
+        f"{table(titles, rows)}\n\n"
+        f"Both compare the two models' predictions of each next token, on {material} with "
+        f"mlxq and that calibration did not see. The ± is one standard error. Each kind of "
+        f"text is a passage or two; `mlxq eval` scores more. {layers}"
     )
 
 
@@ -178,31 +246,23 @@ def _usage(config: Mapping[str, Any], sees: bool) -> str:
         commands["mlx-vlm"] = f"mlx_vlm.generate --model {REPO_PLACEHOLDER} {picture}"
     stock = f"mlx_lm.generate --model {REPO_PLACEHOLDER} {text}"
     if model_file := config.get("model_file"):
-        commands[f"mlx-lm, which runs this repo's {_text(model_file)}"] = (
+        commands[f"mlx-lm, which runs this repo's {as_text(model_file)}"] = (
             f"{stock} --trust-remote-code"
         )
     elif is_in_mlx_lm(config.get("model_type")):
         commands["mlx-lm, for text" if sees else "mlx-lm"] = stock
     ways = (f"With {tool}:\n\n```sh\n{command}\n```" for tool, command in commands.items())
-    return "\n\n".join(["## Run it", *ways])
+    is_stock = is_in_mlx_lm(config.get("model_type")) and not model_file
+    example = f"From Python:\n\n```python\n{_STOCK_EXAMPLE if is_stock else _OWN_EXAMPLE}\n```"
+    return "\n\n".join(["## Run it", *ways, example])
 
 
 def _provenance(report: Report) -> str:
     if not report.command:
         return ""
-    command = _one_line(report.command)
+    command = one_line(report.command)
     if re.search(r"[<`]", command):  # could end a fence, or be a tag to a careless renderer
         block = f"<pre>{html.escape(command)}</pre>"
     else:
         block = f"```sh\n{command}\n```"
-    return f"## How it was made\n\nWith mlxq {_text(report.mlxq_version)}:\n\n{block}"
-
-
-def _text(name: str) -> str:
-    """`name` such that Markdown and HTML show it as it is."""
-    markup = r"[&<>\\`*\[\]|#~$!:@]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", _one_line(name))
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+    return f"## How it was made\n\nWith mlxq {as_text(report.mlxq_version)}:\n\n{block}"

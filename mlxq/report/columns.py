@@ -38,7 +38,7 @@ _COLUMNS = (
     Column(
         "output_error", "output error", ".1%", "how far its output moved on the calibration text"
     ),
-    Column("kl", "KL", ".5f", "the model's KL if only this layer were quantized; an estimate"),
+    Column("kl", "KL", ".5f", "its share of the model's KL: about what 8 bits here would save"),
 )
 
 

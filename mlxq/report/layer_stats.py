@@ -1,22 +1,21 @@
-"""One layer's record, from its weight before and after quantizing.
-
-This runs on every layer of every conversion, so it reads the weights in pieces that stay in cache.
-"""
+"""One layer's record, from its weight before and after quantizing."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.lazy_ops import shared_spans
-from mlxq.converters.pieces import float_pieces
-from mlxq.cpu.arrays import Floats, floats
+from mlxq.converters.pieces import spans
+from mlxq.cpu import backend
+from mlxq.cpu.arrays import Floats, ends, floats, view, widen
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.report.record import Histogram, LayerRecord
 
 OUTLIER_DEVIATIONS = 6  # standard deviations from the mean; a normal layer has no weight so far
-_CACHED = 2**16  # values at a time
 _SAMPLE = 2**15
 _BINS = 40
 _EXTREMES = 12
@@ -30,12 +29,12 @@ class LayerMeter:
         stride = max(1, weight.size // _SAMPLE)
         while math.gcd(stride, weight.shape[-1]) != 1:  # so that it visits every column
             stride += 1
-        ends, samples, passed = [], [], 0
-        for piece in float_pieces(weight):
-            ends += [piece.min(), piece.max()]
-            samples.append(piece.flat[-passed % stride :: stride])
+        ranges, samples, passed = [], [], 0
+        for piece in (view(weight.read(span)) for span in spans(weight)):
+            ranges.append(ends(piece))
+            samples.append(widen(piece.flat[-passed % stride :: stride]))
             passed += piece.size
-        self._min, self._max = float(np.min(ends)), float(np.max(ends))
+        self._min, self._max = float(np.min(ranges)), float(np.max(ranges))
         if not math.isfinite(self._max - self._min):
             raise DamagedModel(f"{name} holds NaN or infinite weights.")
         self._scale = (self._max - self._min) / 255
@@ -45,30 +44,24 @@ class LayerMeter:
         self._high = float(np.float32(min(self._max, self._mean + reach)))
         # Sums of squares are taken in units of the largest weight, so float32 cannot overflow.
         self._unit = max(-self._min, self._max, 1e-30)
-        self._norm = self._error = self._rounding = 0.0
+        self._squares = np.zeros(3)
         self._outliers, self._extremes = 0, np.empty(0, np.float32)
 
-    def add(self, weight: Floats, stored: Floats | None) -> None:
-        """Take in some rows, and what they became. None means that they are stored exactly."""
-        ours = weight.reshape(-1)
-        theirs = None if stored is None else stored.reshape(-1)
-        for part in (slice(start, start + _CACHED) for start in range(0, len(ours), _CACHED)):
-            values = ours[part]
-            self._norm += _squares(values / self._unit)
-            if theirs is not None:
-                self._error += _squares((values - theirs[part]) / self._unit)
-            if np.float32(self._scale):
-                steps = values - self._min
-                steps /= self._scale
-                steps -= np.rint(steps)
-                self._rounding += _squares(steps)
-            if self._min < self._low or self._max > self._high:
-                self._add_outliers(values[(values < self._low) | (values > self._high)])
+    def add(self, weight: NDArray[Any], stored: Floats | None) -> None:
+        """Take in a `view` of some rows, and what they became, or None if that is the same."""
+        ours, theirs = weight.ravel(), None if stored is None else stored.ravel()
+        outside = np.zeros(len(ours), np.bool_)
+        backend.kernels.weight_losses(
+            ours, theirs, self._unit, self._min, self._scale, self._low, self._high,
+            self._squares, outside,
+        )  # fmt: skip
+        self._add_outliers(widen(ours[outside]))
 
     def record(self, format_: WeightFormat | None, stored_bytes: int) -> LayerRecord:
-        if not math.isfinite(self._error):
+        squares, error, rounding = self._squares.tolist()
+        if not math.isfinite(error):
             raise MlxqError(f"{self._name} holds NaN or infinite weights once quantized.")
-        norm = math.sqrt(self._norm) * self._unit or 1.0
+        norm = math.sqrt(squares) * self._unit or 1.0
         return LayerRecord(
             name=self._name,
             shape=self._shape,
@@ -80,8 +73,8 @@ class LayerMeter:
             min=self._min,
             max=self._max,
             scale=self._scale,
-            weight_error=math.sqrt(self._error) * self._unit / norm,
-            one_scale_error=math.sqrt(self._rounding) * self._scale / norm,
+            weight_error=math.sqrt(error) * self._unit / norm,
+            one_scale_error=math.sqrt(rounding) * self._scale / norm,
             histogram=self._histogram(),
         )
 
@@ -117,10 +110,5 @@ def measure_layer(
     """Compare a layer's `weight` with what was `stored` for it. None means the same values."""
     meter = LayerMeter(name, weight)
     for span in shared_spans(weight, stored or weight):
-        meter.add(floats(weight.read(span)), None if stored is None else floats(stored.read(span)))
+        meter.add(view(weight.read(span)), None if stored is None else floats(stored.read(span)))
     return meter.record(format_, stored_bytes)
-
-
-def _squares(values: Floats) -> float:
-    # Not np.dot: BLAS would wake its threads for each piece.
-    return float(np.einsum("i,i->", values, values))

@@ -6,8 +6,9 @@ fields that they do not know. Any other change needs a new version.
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,7 @@ FORMAT_VERSION = 1
 UNWEIGHTED = "unweighted"  # the method of a layer that the calibration text never reached
 CARRIED = "carried"  # of a layer that has the codes of its already quantized source
 POOLED = "pooled"  # of an expert that no token reached: imatrix, by its whole layer's statistics
+_NEARLY_ALL = 0.97  # routers and tables of positions keep 8 bits
 
 # The bounds are checked on reading. They also keep out NaN and the infinities.
 Number = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]
@@ -48,13 +50,31 @@ class Calibration:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quality:
-    """The quantized model against its source, on shipped text that no fit saw."""
+class Score:
+    """A model against its source, on some tokens."""
 
     kl: Magnitude  # the mean KL(source || quantized), in nats per token
     kl_standard_error: Magnitude
     top1: Fraction  # how often the two agree on the likeliest token
     tokens: Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality(Score):
+    """The score on text that no fit saw."""
+
+    file: str | None = None  # the name of the user's file, or None for the shipped text
+    plain_kl: Magnitude | None = None  # had each layer been rounded plainly, to the same bits
+    plain_top1: Fraction | None = None
+    kinds: dict[str, Score] = field(default_factory=dict)  # of the shipped text
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSize:
+    """What generation holds beside the weights, once it has read so many tokens."""
+
+    tokens: Count
+    bytes: Count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +91,7 @@ class Histogram:
 @dataclass(frozen=True, kw_only=True)
 class LayerRecord:
     name: str  # the module's path, as `--layer` takes it
-    shape: Annotated[tuple[Positive, ...], msgspec.Meta(max_length=8)]
+    shape: Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1, max_length=8)]
     bits: Positive | None  # None when left float
     group_size: Positive | None
     mode: str = AFFINE
@@ -117,13 +137,27 @@ class Report:
     vision_parameters: Count = 0  # of the towers, for pictures and sound
     vision_bytes: Count = 0  # of bytes_after, those that a folder for text alone would not hold
     quality: Quality | None = None
-    picture_quality: Quality | None = None  # on answers about pictures
-    layers: tuple[LayerRecord, ...]  # the towers' quantized layers, then all the language model's
+    picture_quality: Score | None = None  # on answers about pictures
+    head: str | None = None  # the layer that gives the logits
+    context_length: Positive | None = None  # None if the model states none
+    cache: CacheSize | None = None
+    # The towers' quantized layers, then all the language model's.
+    layers: Annotated[tuple[LayerRecord, ...], msgspec.Meta(min_length=1)]
 
     @property
     def bits_per_weight(self) -> float:
         """Of the language model."""
         return 8 * (self.bytes_after - self.vision_bytes) / self.parameters
+
+    @property
+    def width(self) -> str | None:
+        """'4-bit' or 'mxfp4', if nearly all of the language model's weights are so; else None."""
+        sizes: Counter[str] = Counter()
+        for layer in self.layers:
+            label = f"{layer.bits}-bit" if layer.mode == AFFINE else layer.mode
+            sizes[label if layer.bits else ""] += layer.parameters
+        usual, size = max(sizes.items(), key=lambda item: item[1], default=("", 0))
+        return usual if usual and size >= _NEARLY_ALL * sizes.total() else None
 
     @property
     def recipe(self) -> str:
@@ -156,9 +190,9 @@ def _span(values: set[int | None], usual: int | None) -> str:
     return f"{known[0]} to {known[-1]}" if len(known) > 1 else str(usual)
 
 
-def report_json(report: Report) -> str:
+def report_json(report: Report, **derived: object) -> str:
     """The report as JSON, with one field or layer to a line."""
-    fields = {"format_version": FORMAT_VERSION, **asdict(report)}
+    fields = {"format_version": FORMAT_VERSION, **asdict(report), **derived}
     layers = ",\n".join(f"    {json.dumps(layer)}" for layer in fields.pop("layers"))
     fields["bits_per_weight"] = report.bits_per_weight
     head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in fields.items())

@@ -1,6 +1,8 @@
 """A network's cache, together with the tokens that it holds."""
 
 import copy
+import itertools
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,18 +12,36 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlxq.cpu.backend import on_cpu
 from mlxq.errors import MODEL_FAULTS, MlxqError
+from mlxq.models.mlx_vlm_bridge import own_positions
 
 KV_BITS = (4, 8)  # mlx-lm's quantized cache sizes its buffers wrongly at 3, 5 and 6 bits
 _PREFILL_STEP_ON_GPU = 2048
 _PREFILL_STEP_ON_CPU = 512  # Ctrl-C and the progress bar wait for a step to end
+# Many templates write an answer's opening, such as <think>, in another way once it is history.
+_UNSETTLED_TOKENS = 16
+
+_Saved = tuple[int, dict[int, Any]]  # a length, and copies of the layers that cannot be cut to it
 
 
 class Context:
     def __init__(self, network: Any, kv_bits: int | None = None) -> None:
         self._network = network
         self._kv_bits = kv_bits
-        self._mark: tuple[int, dict[int, Any]] | None = None
+        self.is_kept = False  # for a next turn, and so worth a checkpoint
         self._clear()
+
+    def _clear(self) -> None:
+        self.tokens: list[int] = []
+        self._fed = 0  # differs from len(tokens) while a step is under way
+        self._cache: list[Any] = make_prompt_cache(self._network)
+        self._positions: dict[str, Any] = {}
+        self._mark: _Saved | None = None
+        self._checkpoint: _Saved | None = None
+
+    @property
+    def nbytes(self) -> int:
+        saved = self._checkpoint[1].values() if self._checkpoint else ()
+        return sum(layer.nbytes for layer in (*self._cache, *saved)) if self._fed else 0
 
     def run(self, tokens: Sequence[int]) -> mx.array:
         """Append `tokens`, and return their logits [1, len(tokens), vocabulary]."""
@@ -47,6 +67,11 @@ class Context:
             raise self.failure(error) from error
         self.confirm(tokens)
 
+    def settle(self) -> None:
+        """Start what a step left lazy in recurrent state, which no other thread could evaluate."""
+        if self._fed:
+            mx.async_eval([layer.state for layer in self._cache if not _trims(layer, 0)])
+
     def move_to(
         self, tokens: Sequence[int], progress: Callable[[int, int], None] | None = None
     ) -> int:
@@ -55,8 +80,13 @@ class Context:
         reused = len(self.tokens)
         step = _PREFILL_STEP_ON_CPU if on_cpu() else _PREFILL_STEP_ON_GPU
         is_long = len(tokens) - reused > step
-        for start in range(reused, len(tokens), step):
-            self.prefill(tokens[start : start + step])
+        ends, settled = {*range(reused, len(tokens), step), len(tokens)}, None
+        if self.is_kept and not all(_trims(layer, sys.maxsize) for layer in self._cache):
+            ends.add(settled := max(reused, len(tokens) - _UNSETTLED_TOKENS))
+        for start, end in itertools.pairwise(sorted(ends)):
+            self.prefill(tokens[start:end])
+            if end == settled:
+                self.checkpoint()
             if is_long:
                 mx.clear_cache()  # each step's buffers have new sizes, so none would be reused
             if is_long and progress:
@@ -65,20 +95,26 @@ class Context:
 
     def keep_start_of(self, tokens: Sequence[int]) -> None:
         """Drop whatever is held past the point where `tokens` differ."""
-        self.rewind(_shared_length(self.tokens, tokens))
+        self.rewind(shared_length(self.tokens, tokens))
 
     def mark(self, ahead: int) -> None:
         """Make sure of a way back to this point from up to `ahead` tokens further on."""
-        reach = len(self.tokens) + ahead
+        self._mark = self._save(len(self.tokens) + ahead)
+
+    def checkpoint(self) -> None:
+        """Make sure of a way back to this point from anywhere, and any number of times."""
+        self._checkpoint = self._save(sys.maxsize)
+
+    def _save(self, reach: int) -> _Saved:
         # A copy shares its arrays with the original, until one of the two writes to them.
         saved = {i: copy.deepcopy(c) for i, c in enumerate(self._cache) if not _trims(c, reach)}
-        self._mark = (len(self.tokens), saved)
+        return len(self.tokens), saved
 
     def rewind(self, length: int) -> None:
         """Hold no more than the first `length` tokens.
 
-        Recurrent state and a full sliding window cannot be cut back. Those go back to the mark, or
-        to the start, and the caller runs what is missing from `tokens` again.
+        Recurrent state and a full sliding window cannot be cut back. Those go back to the mark,
+        the checkpoint or the start, and the caller runs what is missing from `tokens` again.
         """
         held = len(self.tokens)
         if self._fed != held or length == 0:  # a step was interrupted, or nothing is to stay
@@ -87,14 +123,17 @@ class Context:
             return
         elif all(_trims(layer, held) for layer in self._cache):
             self._cut_to(length, {})
-        elif self._mark and self._mark[0] <= length and self._mark_covers(held):
+        elif self._mark and self._leads_back(self._mark, length):
             self._cut_to(*self._mark)
+        elif self._checkpoint and self._leads_back(self._checkpoint, length):
+            self._cut_to(*copy.deepcopy(self._checkpoint))
         else:
             self._clear()
 
-    def _mark_covers(self, held: int) -> bool:
-        saved = self._mark[1] if self._mark else {}
-        return all(i in saved or _trims(layer, held) for i, layer in enumerate(self._cache))
+    def _leads_back(self, point: _Saved, length: int) -> bool:
+        """Whether `point` is within `length`, and has a copy of each layer that cannot be cut."""
+        uncut = {i for i, layer in enumerate(self._cache) if not _trims(layer, len(self.tokens))}
+        return point[0] <= length and uncut <= point[1].keys()
 
     def _cut_to(self, length: int, saved: dict[int, Any]) -> None:
         surplus, self._fed = len(self.tokens) - length, length
@@ -105,18 +144,15 @@ class Context:
                 layer.trim(surplus)
         del self.tokens[length:]
         self._mark = None
-
-    def _clear(self) -> None:
-        self.tokens: list[int] = []
-        self._fed = 0  # differs from len(tokens) while a step is under way
-        self._cache: list[Any] = make_prompt_cache(self._network)
-        self._mark = None
+        if self._checkpoint and self._checkpoint[0] > length:
+            self._checkpoint = None
 
     def _forward(self, call: Callable[..., Any], tokens: mx.array) -> Any:
         is_first = self._fed == 0
         self._fed += tokens.size
         try:
-            output = call(tokens, cache=self._cache)
+            with own_positions(self._network, self._positions):
+                output = call(tokens, cache=self._cache)
         except MODEL_FAULTS as error:
             raise self.failure(error) from error
         if is_first and self._kv_bits:
@@ -134,7 +170,7 @@ def _as_batch(tokens: Sequence[int]) -> mx.array:
     return mx.array([list(tokens)], mx.uint32)
 
 
-def _shared_length(held: list[int], wanted: Sequence[int]) -> int:
+def shared_length(held: list[int], wanted: Sequence[int]) -> int:
     if held == wanted[: len(held)]:
         return len(held)
     differences = (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b)

@@ -1,30 +1,30 @@
 """A chat: its messages, and the cache that is kept between its turns."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.pictures.processor import PictureChat
 from mlxq.runtime.generation import Generation
+from mlxq.runtime.messages import TemplateInputs
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
-from mlxq.runtime.prompts import Prompt, chat_prompt, opening_messages, picture_prompt
+from mlxq.runtime.prompts import Prompt, chat_prompt, opening_messages
 from mlxq.text.tokenizer import Message
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_MARK = "ResultOfTheCall"
 
 
 @dataclass(frozen=True)
 class _Question:
     text: str
     pictures: Sequence["Image"] = ()
-
-
-class MessageTooLong(MlxqError):
-    """The chat is unchanged, and can go on."""
+    role: str = "user"  # or "tool", for a call's result
 
 
 class Conversation:
@@ -34,6 +34,7 @@ class Conversation:
         options: GenerationOptions,
         system_prompt: str | None,
         listener: Listener,
+        inputs: TemplateInputs | None = None,
     ) -> None:
         if not model.tokenizer.has_chat_template:
             raise MlxqError(
@@ -41,15 +42,22 @@ class Conversation:
                 "Use `mlxq generate` to continue a text with it."
             )
         self._model, self._options, self._listener = model, options, listener
+        self._inputs = inputs or TemplateInputs()
+        self._inputs.check(model.tokenizer, listener)
         self._opening = opening_messages(system_prompt)
         self._turns: list[tuple[_Question, Generation]] = []
         self._context = model.new_context()
         # A template that fails does so now, before the user has typed.
         self._prompt(_Question("Hello"))
 
-    def ask(self, text: str, pictures: Sequence["Image"] = ()) -> Generation:
-        """The answer, to be read by the caller. As much as was read becomes part of the chat."""
-        prompt = self._fitting_prompt(question := _Question(text, pictures))
+    def ask(self, text: str, pictures: Sequence["Image"] = (), role: str = "user") -> Generation:
+        """The answer, to be read by the caller. As much as was read becomes part of the chat.
+
+        After a refusal the chat is unchanged, and can go on.
+        """
+        if role == "tool" and not self._turns:
+            raise MlxqError("A tool's result must follow the answer that calls it.")
+        prompt = self._fitting_prompt(question := _Question(text, pictures, role))
         answer = Generation(self._model, prompt, self._options, self._listener, self._context)
         self._context = answer.context
         self._turns.append((question, answer))
@@ -63,15 +71,19 @@ class Conversation:
         prompt, limit = self._prompt(question), self._model.limit
         if limit is None or len(prompt.ids) <= limit.length * 7 // 8:
             return prompt
-        if len(self._prompt(question, len(self._turns)).ids) > limit.length:
-            raise MessageTooLong(
+        # A tool's result stays with the question that led to its call.
+        asked = (*(earlier for earlier, _ in self._turns), question)
+        starts = [place for place, each in enumerate(asked) if each.role == "user"]
+        if len(self._prompt(question, starts[-1]).ids) > limit.length:
+            raise MlxqError(
                 f"That message does not fit the {limit.length} positions of {self._model.name}."
             )
-        if not self._turns:
+        if starts == [0]:
             return prompt
-        while self._turns and len(prompt.ids) > limit.length // 2:
-            del self._turns[0]
-            prompt = self._prompt(question)
+        for start in starts[1:]:
+            if len((prompt := self._prompt(question, start)).ids) <= limit.length // 2:
+                break
+        del self._turns[:start]
         self._listener.warn(
             f"The chat has outgrown the {limit.length} positions of {self._model.name}, "
             "so its oldest turns are left out."
@@ -83,9 +95,33 @@ class Conversation:
         pictures = []
         for asked, answer in (*self._turns[first_turn:], (question, None)):
             pictures += [(len(messages), picture) for picture in asked.pictures]
-            messages.append({"role": "user", "content": asked.text})
+            message: Message = {"role": asked.role, "content": asked.text}
+            if asked.role == "tool":
+                messages[-1], message = self._as_call(messages[-1], message, len(messages))
+            messages.append(message)
             if answer:
                 messages.append({"role": "assistant", "content": answer.text})
-        if pictures:
-            return picture_prompt(self._model, PictureChat(messages, pictures))
-        return chat_prompt(self._model.tokenizer, messages)
+        return chat_prompt(self._model, messages, pictures, self._inputs)
+
+    def _as_call(self, answer: Message, result: Message, place: int) -> tuple[Message, Message]:
+        """Return an answer with its calls parsed, and the result tied to them."""
+        from mlxq.models.server_bridge import Markup  # few chats need mlx-lm's server
+
+        tokenizer, tools = self._model.tokenizer, self._inputs.tools
+        markup = Markup(tokenizer.backend, self._model.name)
+        words, found = markup.split_calls(answer["content"], tools)
+        calls = [
+            {"id": f"{place:06}{n:03}", "type": "function", "function": call}
+            for n, call in enumerate({key: c[key] for key in ("name", "arguments")} for c in found)
+        ]
+        if calls:
+            answer = {**answer, "content": words, "tool_calls": calls}
+            result = {**result, "tool_call_id": f"{place:06}000", "name": found[0]["name"]}
+        turns = [{"role": "user", "content": "Hello"}, answer, {**result, "content": _MARK}]
+        with suppress(MlxqError):
+            if _MARK in tokenizer.render_chat(turns, tools, True):
+                return answer, result
+        raise MlxqError(
+            f"The chat template of {self._model.name} takes no result here"
+            + ("." if calls else ": the last answer has no tool call that mlx-lm can read.")
+        )

@@ -10,7 +10,7 @@ from mlxq.models.context_limit import Overflow
 from mlxq.runtime.context import Context
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import UNLIMITED, GenerationOptions
-from mlxq.runtime.sampling import DeviceSampler, HostSampler, check_finite
+from mlxq.runtime.sampling import DeviceSampler, HostSampler, Sampler, check_finite
 from mlxq.runtime.speculation import MOST_GUESSES, DraftModel, PromptLookup, Speculator
 
 _CLEAR_BUFFERS_EVERY = 256  # tokens: the cache grows by this step, leaving its old buffers behind
@@ -19,11 +19,19 @@ _CLEAR_BUFFERS_EVERY = 256  # tokens: the cache grows by this step, leaving its 
 class Decoder:
     """Generates one text. It knows nothing of stop tokens: the caller stops asking."""
 
-    def __init__(self, model: LoadedModel, context: Context, options: GenerationOptions) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        context: Context,
+        options: GenerationOptions,
+        sampler: Sampler | None = None,
+    ) -> None:
         self.steps = 0  # of the model; fewer than the tokens when speculation pays
         self._context = context
         self._max_tokens = sys.maxsize if options.max_tokens == UNLIMITED else options.max_tokens
-        self._sampler = (DeviceSampler if model.samples_on_device else HostSampler)(options)
+        self._sampler = sampler or (DeviceSampler if model.samples_on_device else HostSampler)(
+            options
+        )
         looks_up = on_cpu() if options.lookup is None else options.lookup
         self._lookup = PromptLookup() if looks_up else None
         self._draft = DraftModel(model.draft, model.vocabulary) if model.draft else None
@@ -37,6 +45,12 @@ class Decoder:
             yield from self._tokens(prompt)
         except RuntimeError as error:  # a GPU reports a lack of memory when a token is read
             raise self._context.failure(error) from error
+
+    def settle(self) -> None:
+        """Let another thread ask for the next token."""
+        self._context.settle()
+        if self._draft:
+            self._draft.context.settle()
 
     def _tokens(self, prompt: list[int]) -> Iterator[int]:
         history = list(prompt)

@@ -1,13 +1,10 @@
-"""Generating text, in pieces as it comes or all at once."""
+"""One answer, in pieces as it comes."""
 
 import contextlib
 import functools
-import os
 import time
-from collections.abc import Generator, Iterator, Sequence
-from typing import Unpack
+from collections.abc import Generator
 
-from mlxq.arguments import public
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models.context_limit import Overflow
@@ -15,38 +12,13 @@ from mlxq.runtime.context import Context
 from mlxq.runtime.decoding import Decoder
 from mlxq.runtime.eyes import PictureContext
 from mlxq.runtime.model import LoadedModel
-from mlxq.runtime.options import GenerationOptions, OptionKeywords
-from mlxq.runtime.prompts import Prompt, open_pictures, prompt_about
+from mlxq.runtime.options import GenerationOptions
+from mlxq.runtime.prompt_cache import PromptCache
+from mlxq.runtime.prompts import Prompt
+from mlxq.runtime.sampling import Sampler
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
 from mlxq.runtime.wired_memory import wired_memory
 from mlxq.wording import listed
-
-
-@public
-def generate(
-    model: LoadedModel,
-    prompt: str,
-    *,
-    images: Sequence[str | os.PathLike[str]] = (),
-    system_prompt: str | None = None,
-    raw: bool = False,
-    listener: Listener | None = None,
-    **options: Unpack[OptionKeywords],
-) -> str:
-    """The model's answer to `prompt`, or with `raw` or no chat template, its continuation.
-
-    `images` are the files of pictures to ask about. The `options` are those of `mlxq generate`:
-    max_tokens, temp, top_p, top_k, min_p, repetition_penalty, seed, stop and lookup.
-    Threads that share a model take turns.
-    """
-    chosen = GenerationOptions(**options)
-    pictures = open_pictures([images] if isinstance(images, str) else [*map(str, images)])
-    with model.turn:
-        encoded = prompt_about(model, prompt, pictures, system_prompt, raw)
-        generation = Generation(model, encoded, chosen, listener or Listener())
-        text = "".join(generation.pieces())
-    generation.warn_past_context()
-    return text
 
 
 class Generation:
@@ -58,7 +30,8 @@ class Generation:
         prompt: Prompt,
         options: GenerationOptions,
         listener: Listener,
-        context: Context | None = None,  # whatever it shares with the prompt is not run again
+        held: Context | PromptCache | None = None,  # what it shares with the prompt is not rerun
+        sampler: Sampler | None = None,  # in place of the one that `options` describe
     ) -> None:
         _check_prompt(model, prompt.ids, listener)
         if prompt.dropped:
@@ -74,12 +47,30 @@ class Generation:
         self.prompt_seconds = 0.0  # up to the first token
         self.decode_seconds = 0.0  # from the first token to the last in `tokens`
         self._model, self._prompt, self._options, self._listener = model, prompt, options, listener
+        self._cache = held if isinstance(held, PromptCache) else None
+        context = held.take(model, prompt.ids) if isinstance(held, PromptCache) else held
         self.context = _context_for(model, prompt, context)
+        self.context.is_kept = held is not None
+        self._decoder: Decoder | None = Decoder(model, self.context, options, sampler)
 
     def pieces(self) -> Generator[str, None, None]:
-        for piece in filter(None, self._pieces()):
-            self.text += piece
-            yield piece
+        try:
+            with contextlib.closing(self._pieces()) as pieces:
+                for piece in filter(None, pieces):
+                    self.text += piece
+                    yield piece
+        except MlxqError:
+            self._cache = None  # the context may hold what a failed step left
+            raise
+        finally:
+            self._decoder = None  # a chat keeps its answers, and this holds the draft's cache
+            if self._cache:
+                self._cache.keep(self.context, self.prompt_tokens)
+
+    def settle(self) -> None:
+        """Let another thread read the next piece."""
+        if self._decoder:
+            self._decoder.settle()
 
     @property
     def prefill_tps(self) -> float:
@@ -91,7 +82,7 @@ class Generation:
         """Return the tokens a second, or 0 until there are two tokens to time."""
         return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
-    def _pieces(self) -> Iterator[str]:
+    def _pieces(self) -> Generator[str, None, None]:
         detokenizer = Detokenizer(self._model.tokenizer, self._prompt.lead_in)
         stops = StopFilter(self._options.stop)
         with wired_memory(self._listener), contextlib.closing(self._tokens()) as tokens:
@@ -109,7 +100,8 @@ class Generation:
         if not (limit and limit.overflow is Overflow.SLIDES and len(ids) > limit.length):
             progress = functools.partial(self._listener.progress, "Reading the prompt")
             self.reused_tokens = self.context.move_to(ids[:-1], progress)
-        for token in Decoder(self._model, self.context, self._options).tokens(ids):
+        assert self._decoder, "an answer is read once"
+        for token in self._decoder.tokens(ids):
             elapsed = time.perf_counter() - started
             self.prompt_seconds = self.prompt_seconds or elapsed
             if token in self._prompt.stop_ids:

@@ -13,7 +13,7 @@ from mlxq.runtime.eyes import Eyes
 from mlxq.text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoadedModel:
     name: str
     path: Path

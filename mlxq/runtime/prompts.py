@@ -8,6 +8,7 @@ from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
 from mlxq.pictures.opening import open_picture
 from mlxq.pictures.processor import PictureChat, Processed
+from mlxq.runtime.messages import TemplateInputs, read_messages
 from mlxq.runtime.model import LoadedModel
 from mlxq.text.tokenizer import Message, Tokenizer
 
@@ -33,51 +34,81 @@ def open_pictures(names: Sequence[str]) -> list["Image"]:
 
 
 def prompt_about(
-    model: LoadedModel, text: str, pictures: Sequence["Image"], system_prompt: str | None, raw: bool
+    model: LoadedModel,
+    asked: str | Sequence[Message],
+    pictures: Sequence["Image"],
+    system_prompt: str | None,
+    raw: bool,
+    inputs: TemplateInputs,
 ) -> Prompt:
-    """`text` as a question about `pictures`, if there are any."""
-    if not pictures:
-        return encode_prompt(model.tokenizer, text, system_prompt, raw)
-    if raw:
-        raise MlxqError("--image needs the chat template, and --raw skips it.")
-    messages = [*opening_messages(system_prompt), {"role": "user", "content": text}]
-    return picture_prompt(model, PictureChat(messages, [(len(messages) - 1, p) for p in pictures]))
-
-
-def picture_prompt(model: LoadedModel, chat: PictureChat) -> Prompt:
-    for message in chat.messages:
-        _check_text(message["content"])
-    ids, opening = model.eyes().read(chat)
-    return Prompt(ids, model.tokenizer.stop_ids | model.tokenizer.turn_end_ids, opening=opening)
-
-
-def encode_prompt(
-    tokenizer: Tokenizer, text: str, system_prompt: str | None = None, raw: bool = False
-) -> Prompt:
-    """`text` as a user's turn if the model has a chat template, else as text to continue."""
-    _check_text(text)
-    if tokenizer.has_chat_template and not raw:
-        if not text:
-            raise MlxqError("The prompt is empty.")
-        messages = [*opening_messages(system_prompt), {"role": "user", "content": text}]
-        return chat_prompt(tokenizer, messages)
-    if system_prompt is not None:
-        cause = "--raw skips it" if raw else f"{tokenizer.name} has none"
-        raise MlxqError(f"--system-prompt needs a chat template, and {cause}.")
-    return _raw_prompt(tokenizer, text)
+    """A text or OpenAI's messages, whose last question is about `pictures` if there are any."""
+    given = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+    messages, named = read_messages(given)
+    if system_prompt is not None and messages[0]["role"] == "system":
+        raise MlxqError("There are two system messages: system_prompt, and the first message.")
+    opening = opening_messages(system_prompt)
+    shown = [(place, open_pictures([name])[0]) for place, name in named]
+    last = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)
+    shown += [(last, picture) for picture in pictures]
+    placed = [(place + len(opening), picture) for place, picture in shown]
+    return chat_prompt(model, [*opening, *messages], placed, inputs, raw)
 
 
 def opening_messages(system_prompt: str | None) -> list[Message]:
     return [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> Prompt:
+def chat_prompt(
+    model: LoadedModel,
+    messages: Sequence[Message],
+    pictures: Sequence[tuple[int, "Image"]],  # each with the place of its message
+    inputs: TemplateInputs,
+    raw: bool = False,
+) -> Prompt:
+    if not pictures:
+        return encode_prompt(model.tokenizer, messages, raw, inputs)
+    if raw:
+        raise MlxqError("--image needs the chat template, and --raw skips it.")
     for message in messages:
         _check_text(message["content"])
-    ids = tokenizer.encode_chat(messages)
-    if not ids:
-        raise MlxqError(f"The chat template of {tokenizer.name} wrote nothing.")
-    return Prompt(ids, tokenizer.stop_ids | tokenizer.turn_end_ids)
+    variables = {**inputs.options, **({"tools": list(inputs.tools)} if inputs.tools else {})}
+    ids, opening = model.eyes().read(PictureChat(messages, pictures, variables=variables))
+    return _answer_prompt(model.tokenizer, messages, ids, opening)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    asked: str | Sequence[Message],
+    raw: bool = False,
+    inputs: TemplateInputs | None = None,
+) -> Prompt:
+    """A chat, or a text as a user's turn. With no template, that text alone can be continued."""
+    messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+    inputs, roles = inputs or TemplateInputs(), [message["role"] for message in messages]
+    for message in messages:
+        _check_text(message["content"])
+    if tokenizer.has_chat_template and not raw:
+        if roles[-1] == "user" and not messages[-1]["content"]:
+            raise MlxqError("The prompt is empty.")
+        if not (ids := tokenizer.encode_chat(messages, inputs.tools, inputs.options)):
+            raise MlxqError(f"The chat template of {tokenizer.name} wrote nothing.")
+        return _answer_prompt(tokenizer, messages, ids)
+    if inputs or roles != ["user"]:
+        what = "A system prompt" if roles == ["system", "user"] else "A conversation"
+        what = "A tool or a template option" if inputs else what
+        cause = "--raw skips it" if raw else f"{tokenizer.name} has none"
+        raise MlxqError(f"{what} needs a chat template, and {cause}.")
+    return _raw_prompt(tokenizer, messages[0]["content"])
+
+
+def _answer_prompt(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    ids: list[int],
+    opening: Processed | None = None,
+) -> Prompt:
+    lead_in = ids[-_LEAD_IN_TOKENS:] if messages[-1]["role"] == "assistant" else ()
+    return Prompt(ids, tokenizer.stop_ids | tokenizer.turn_end_ids, lead_in, opening=opening)
 
 
 def _raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:

@@ -66,7 +66,7 @@ class DraftModel:
     def __init__(self, draft: LoadedModel, vocabulary: int) -> None:
         self._draft = draft
         self._vocabulary = min(vocabulary, draft.vocabulary)  # either may be padded
-        self._context = draft.new_context()
+        self.context = draft.new_context()
         self._greedy = HostSampler(GenerationOptions())
         self._count = 3
 
@@ -77,8 +77,8 @@ class DraftModel:
         if count < 1 or max(history) >= self._vocabulary:
             return []
         fresh = self._catch_up(history)
-        logits = self._context.run(fresh)
-        self._context.mark(count)
+        logits = self.context.run(fresh)
+        self.context.mark(count)
         follow = self._follow_on_device if self._draft.samples_on_device else self._follow
         guesses = follow(logits, count)
         return guesses if max(guesses) < self._vocabulary else []
@@ -89,24 +89,24 @@ class DraftModel:
 
     def _catch_up(self, history: list[int]) -> list[int]:
         """Drop the guesses that were wrong, and return the last few tokens, still to be run."""
-        self._context.keep_start_of(history[:-1])
-        if len(history) - len(self._context.tokens) > MOST_GUESSES + 1:
-            self._context.move_to(history[:-1])
-        return history[len(self._context.tokens) :]
+        self.context.keep_start_of(history[:-1])
+        if len(history) - len(self.context.tokens) > MOST_GUESSES + 1:
+            self.context.move_to(history[:-1])
+        return history[len(self.context.tokens) :]
 
     def _follow(self, logits: mx.array, count: int) -> list[int]:
         guesses = self._greedy.pick(logits, [])
         while len(guesses) < count:
-            guesses += self._greedy.pick(self._context.run(guesses[-1:]), [])
+            guesses += self._greedy.pick(self.context.run(guesses[-1:]), [])
         return guesses
 
     def _follow_on_device(self, logits: mx.array, count: int) -> list[int]:
         tokens = [mx.argmax(logits[:, -1], axis=-1)]
         while len(tokens) < count:
             mx.async_eval(tokens[-1])
-            tokens.append(mx.argmax(self._context.run_ahead(tokens[-1])[:, -1], axis=-1))
+            tokens.append(mx.argmax(self.context.run_ahead(tokens[-1])[:, -1], axis=-1))
         guesses: list[int] = view(mx.concatenate(tokens)).tolist()
-        self._context.confirm(guesses[:-1])
+        self.context.confirm(guesses[:-1])
         return guesses
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.text.scoring import scoring_text
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer, lone_template
-from mlxq.text.windows import held_out_windows
 
 _FILE = "tokenizer.json"  # the only form that Swift and Rust apps read
 
@@ -27,7 +27,9 @@ def portable_files(
         completed = files | {_FILE: inner.to_str().encode()}
         with suppress(MlxqError):
             again = load_tokenizer(completed, config, trust_remote_code, tokenizer.name)
-            ours, theirs = (held_out_windows(each, 8, 256).tolist() for each in (again, tokenizer))
+            ours, theirs = (
+                scoring_text(each, None, 8, 256).windows.tolist() for each in (again, tokenizer)
+            )
             if ours == theirs and again.stop_ids == tokenizer.stop_ids:
                 return completed
     listener.warn(

@@ -145,9 +145,23 @@ def _chat(
     first = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
     pictures = sorted(pictures + [(first, name) for name in waiting], key=lambda pair: pair[0])
     texts = tuple({**message, "content": _text_of(message.get("content"))} for message in messages)
+    texts = tuple(
+        {**m, "tool_calls": [*map(_with_object, calls)]}
+        if isinstance(calls := m.get("tool_calls"), list)
+        else m
+        for m in texts
+    )
     if pictures:  # the model's own template marks where each goes
         texts = tuple({**m, "content": _LLAVA_MARK.sub("", m["content"])} for m in texts)
     return Chat(texts, tools, tuple((place, _picture_name(name)) for place, name in pictures))
+
+
+def _with_object(call: Any) -> Any:
+    """Return a call with its arguments as templates expect them. OpenAI's API has JSON text."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            return {**call, "function": {**function, "arguments": parsed_if_json(text)}}
+    return call
 
 
 def _picture_name(value: Any) -> str:

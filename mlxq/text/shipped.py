@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from importlib import resources
 
 from mlxq.text.records import Record, parse_record
@@ -10,6 +11,7 @@ CALIBRATION = "calibration.jsonl"
 HELD_OUT = "held_out.jsonl"  # no fit may see this
 
 _FEWEST_RECORDS = 16  # a small budget takes the starts of this many, so that every kind is in it
+_CHARACTERS_PER_TOKEN = 4
 
 
 def shipped_records(name: str) -> dict[str, list[Record]]:
@@ -21,17 +23,26 @@ def shipped_records(name: str) -> dict[str, list[Record]]:
     return dict(kinds)
 
 
-def even_mix(kinds: list[list[list[int]]], wanted: int) -> list[int]:
-    """Up to `wanted` tokens of the kinds' records, each kind at its share of all the tokens."""
-    longest = max(wanted // _FEWEST_RECORDS, 16)
-    if sum(min(len(ids), longest) for records in kinds for ids in records) < wanted:
-        longest = wanted
-    placed: list[tuple[float, list[int]]] = []
+def even_mix(
+    kinds: Collection[list[Record]], tokens_of: Callable[[Record], list[int]], wanted: int
+) -> list[int]:
+    """Up to `wanted` tokens of the kinds' records, each kind at its share of all the text."""
+    for longest in (max(wanted // _FEWEST_RECORDS, 16), wanted):
+        mix: list[int] = []
+        for ids in map(tokens_of, _interleaved(kinds, _CHARACTERS_PER_TOKEN * longest)):
+            mix += ids[:-1][: longest - 1] + ids[-1:]  # its last token parts it from the next
+            if len(mix) >= wanted:
+                return mix[:wanted]
+    return mix
+
+
+def _interleaved(kinds: Collection[list[Record]], longest: int) -> list[Record]:
+    """Place the records by their characters, so that only those that are used are tokenized."""
+    placed: list[tuple[float, Record]] = []
     for records in kinds:
-        total, taken = sum(map(len, records)), 0
-        for ids in filter(None, records):
-            piece = ids[:-1][: longest - 1] + ids[-1:]  # its last token parts it from the next
-            placed.append(((taken + len(piece) / 2) / total, piece))
-            taken += len(piece)
-    placed.sort(key=lambda pair: pair[0])
-    return [token for _, piece in placed for token in piece][:wanted]
+        sizes = [len(r if isinstance(r, str) else str(r.messages)) for r in records]
+        total, taken = sum(sizes), 0
+        for record, size in zip(records, sizes, strict=True):
+            placed.append(((taken + min(size, longest) / 2) / total, record))
+            taken += min(size, longest)
+    return [record for _, record in sorted(placed, key=lambda pair: pair[0])]

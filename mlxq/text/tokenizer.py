@@ -75,10 +75,11 @@ class Tokenizer:
         messages: Sequence[Message],
         tools: Sequence[Any] | None = None,
         add_generation_prompt: bool = False,
+        options: Mapping[str, Any] | None = None,  # the template's own, such as enable_thinking
     ) -> str:
         """A conversation as the model's template writes it, BOS included."""
         turns = list(map(_in_parts, messages)) if self._needs_parts else messages
-        return self._render(turns, tools, add_generation_prompt)
+        return self._render(turns, tools, add_generation_prompt, options or {})
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
@@ -86,29 +87,40 @@ class Tokenizer:
 
         def shows(message: Message) -> bool:
             with contextlib.suppress(MlxqError):
-                return "Hello" in self._render([message], None, False)
+                return "Hello" in self._render([message], None, False, {})
             return False
 
         greeting = {"role": "user", "content": "Hello"}
         return not shows(greeting) and shows(_in_parts(greeting))
 
     def _render(
-        self, messages: Sequence[Message], tools: Sequence[Any] | None, add_generation_prompt: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None,
+        add_generation_prompt: bool,
+        options: Mapping[str, Any],
     ) -> str:
         try:
             render = functools.partial(self.backend.apply_chat_template, tokenize=False)
             if self._template_module:
                 module = importlib.import_module(f"mlx_lm.chat_templates.{self._template_module}")
                 render = module.apply_chat_template
-            extras = {"tools": list(tools)} if tools else {}
+            extras = {**options, **({"tools": list(tools)} if tools else {})}
             turns = [dict(message) for message in messages]
             return str(render(turns, add_generation_prompt=add_generation_prompt, **extras))
         except Exception as error:  # a template may raise anything
             raise MlxqError(f"The chat template of {self.name} failed: {error}") from error
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The ids of a conversation, up to where the assistant's next answer starts."""
-        text = self.render_chat(messages, add_generation_prompt=True)
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids of a conversation, up to where the next answer starts or the last one goes on."""
+        goes_on = messages[-1]["role"] == "assistant"
+        options = {**(options or {}), **({"continue_final_message": True} if goes_on else {})}
+        text = self.render_chat(messages, tools, not goes_on, options)
         return self.encode(text, special_tokens=False)  # the template writes the BOS itself
 
     @functools.cached_property

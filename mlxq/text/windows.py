@@ -1,6 +1,7 @@
 """Text as equal windows of tokens, with no padding, for calibration and for scoring."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.text.records import Record, render, with_tool_turns_shown
-from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
+from mlxq.text.shipped import CALIBRATION, even_mix, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import CHARACTERS_PER_TOKEN, UserText
 
@@ -27,7 +28,7 @@ def calibration_windows(
     length = max(2, min(length, tokens))
     count = max(1, round(tokens / length))
     if file is None:
-        windows = _shipped_windows(tokenizer, CALIBRATION, count, length)
+        windows = _shipped_windows(tokenizer, count, length)
     else:
         windows = _file_windows(tokenizer, file, count, length, listener)
     if windows.size < count * length:
@@ -39,55 +40,45 @@ def calibration_windows(
     return windows
 
 
-def held_out_windows(tokenizer: Tokenizer, count: int, length: int) -> Windows:
-    """Up to `count` windows of the shipped text that no fit sees."""
-    return _shipped_windows(tokenizer, HELD_OUT, count, length)
-
-
-def evaluation_windows(
-    tokenizer: Tokenizer,
-    file: UserText | None,
-    count: int,
-    length: int,
-    listener: Listener | None = None,
-) -> Windows:
-    """Up to `count` windows to score on: of the held-out text, or evenly spaced through `file`.
+def scoring_windows(
+    tokenizer: Tokenizer, file: UserText, count: int, length: int, listener: Listener
+) -> tuple[Windows, int]:
+    """Return up to `count` windows spaced evenly through `file`, and how many tokens it gave.
 
     Plain text is scored the way perplexity usually is: as one stream of tokens, with no BOS.
     """
-    if file is None:
-        windows = held_out_windows(tokenizer, count, length)
-        distinct = windows.size
-    elif isinstance(content := file.content, str) and len(content) > _TOKENIZED_WHOLE:
+    if not isinstance(content := file.content, str):
+        windows = _file_windows(tokenizer, file, count, length, listener)
+    elif len(content) > _TOKENIZED_WHOLE:
         windows = _stretches(tokenizer, content, [], count, length, file.path)
-        distinct = windows.size
-    elif isinstance(content, str):
-        ids = _encode(tokenizer, content) if content.strip() else []
-        windows = _evenly_spaced(ids, count if len(ids) > length else 1, length, file.path)
-        distinct = len(ids)
     else:
-        windows = _file_windows(tokenizer, file, count, length, listener or Listener())
-        distinct = windows.size
-    if listener is not None and distinct < count * length:
-        listener.warn(
-            f"{_name_of(file)} gives only {distinct:,} of the {count * length:,} "
-            "tokens wanted for scoring, so the figures are less sure. Give more with --text FILE."
-        )
-    return windows
+        ids = encode(tokenizer, content) if content.strip() else []
+        return _evenly_spaced(ids, count if len(ids) > length else 1, length, file.path), len(ids)
+    return windows, windows.size
+
+
+def joined(windows: Windows, opening: int, longest: int) -> Windows:
+    """Return fewer and longer windows. Only the first of each run keeps its `opening` tokens."""
+    count, length = windows.shape
+    run = max(n for n in range(1, max(1, longest // length) + 1) if count % n == 0)
+    return np.hstack([windows[::run, :opening], windows[:, opening:].reshape(count // run, -1)])
+
+
+def record_tokens(record: Record, tokenizer: Tokenizer, opening: list[int]) -> list[int]:
+    """Return a record's tokens, and last those that part it from the next."""
+    return encode(tokenizer, _as_one_text([record], tokenizer, opening) + _SEPARATOR)
 
 
 def _name_of(file: UserText | None) -> Path | str:
     return file.path if file else "The shipped text"
 
 
-def _shipped_windows(tokenizer: Tokenizer, name: str, count: int, length: int) -> Windows:
+def _shipped_windows(tokenizer: Tokenizer, count: int, length: int) -> Windows:
     opening = tokenizer.opening_ids[: length - 1]
     wanted = count * (length - len(opening))
-    kinds = [
-        [_encode(tokenizer, _joined([record], tokenizer, opening) + _SEPARATOR) for record in kind]
-        for kind in shipped_records(name).values()
-    ]
-    return _cut(even_mix(kinds, wanted), opening, count, length, "The shipped text")
+    tokens_of = partial(record_tokens, tokenizer=tokenizer, opening=opening)
+    mix = even_mix(shipped_records(CALIBRATION).values(), tokens_of, wanted)
+    return cut(mix, opening, count, length, "The shipped text")
 
 
 def _file_windows(
@@ -101,7 +92,7 @@ def _file_windows(
                 f"The model's chat template leaves out tool calls or their results, so in "
                 f"{changed:,} chats of {file.path} they are written as plain text."
             )
-        content = _joined(shown, tokenizer, opening)
+        content = _as_one_text(shown, tokenizer, opening)
     return _stretches(tokenizer, content.strip(), opening, count, length, file.path)
 
 
@@ -116,18 +107,18 @@ def _stretches(
             stretch = stretch[space.start() :]  # not from the middle of a word
         rows.append(opening + _first_tokens(tokenizer, stretch, body))
         if len(rows[-1]) < length:
-            return _cut(_encode(tokenizer, text), opening, count, length, name)
+            return cut(encode(tokenizer, text), opening, count, length, name)
     return np.array(rows, np.int32)
 
 
 def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
     size = count * CHARACTERS_PER_TOKEN
-    while len(ids := _encode(tokenizer, text[:size])) <= count and size < len(text):
+    while len(ids := encode(tokenizer, text[:size])) <= count and size < len(text):
         size *= 4
     return ids[:count]
 
 
-def _cut(ids: list[int], opening: list[int], count: int, length: int, name: Path | str) -> Windows:
+def cut(ids: list[int], opening: list[int], count: int, length: int, name: Path | str) -> Windows:
     """As many windows as `ids` fills without overlap, up to `count`; at worst, one short one."""
     body = length - len(opening)
     rows = _evenly_spaced(ids, max(1, min(count, len(ids) // body)), body, name)
@@ -141,14 +132,15 @@ def _evenly_spaced(ids: list[int], count: int, length: int, name: Path | str) ->
     return np.array([ids[start : start + length] for start in starts], np.int32)
 
 
-def _joined(records: list[Record], tokenizer: Tokenizer, opening: list[int]) -> str:
+def _as_one_text(records: list[Record], tokenizer: Tokenizer, opening: list[int]) -> str:
     """Join the records without their templates' BOS, which belongs only at a window's start."""
     bos = tokenizer.decode(opening)
     texts = (render(record, tokenizer).removeprefix(bos).strip("\n") for record in records)
     return _SEPARATOR.join(text for text in texts if text)
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Return the ids of what the tokenizer knows of `text`, with no BOS."""
     try:
         return tokenizer.encode(text, special_tokens=False)
     except MlxqError:  # a character-level tokenizer refuses what it never saw

@@ -2,7 +2,9 @@ import io
 import re
 import sys
 import tempfile
+from functools import partial
 
+import numpy as np
 import pytest
 from converted import layers, snapshot, weight_bytes
 from stock_mlx_lm import stock_error
@@ -10,14 +12,18 @@ from tiny_checkpoints import llama
 from tiny_runners import random_folder
 
 import mlxq
+from mlxq.conversion.budget.gains import FeedbackGain
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
+from mlxq.files.scratch import Scratch
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
 from mlxq.network.gradients import NoGradients
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.report.record import read_report
-from mlxq.report.verdict import remedies
+from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.hessian import Hessian
+from mlxq.quantize.search import search
 
 PARAMETERS = sum(weight.size for weight in llama()[1].values())
 
@@ -89,18 +95,6 @@ def test_max_size_counts_a_card_that_is_kept(source, out, listener):
     assert sum(file.stat().st_size for file in out.iterdir()) <= 300_000
 
 
-@pytest.mark.parametrize(
-    ("budget", "advice"),
-    [({"bpw": 3}, "--bpw 3.5"), ({"max_size": "200kB"}, "a larger --max-size")],
-)
-def test_the_advice_under_a_budget_can_be_followed(
-    source, out, listener, monkeypatch, budget, advice
-):
-    monkeypatch.setattr("mlxq.report.verdict._DEGRADED_KL", 0)
-    mlxq.convert(source, out, listener=listener, **budget)
-    assert remedies(read_report(out)) == ["--method gptq", advice]
-
-
 def test_a_shortage_of_memory_is_told_before_the_backward_pass(source, out, listener, monkeypatch):
     def killed(*_):
         raise KeyboardInterrupt
@@ -128,3 +122,21 @@ def test_a_full_temporary_folder_is_named(cli, source, out, monkeypatch):
     refused = cli("convert", source, "-o", out, "--bpw", "4")
     assert refused.status == 1
     assert tempfile.gettempdir() in refused.err and "TMPDIR" in refused.err
+
+
+def test_the_foreseen_gain_of_feedback_is_the_real_one():
+    random, precision = np.random.default_rng(0), WeightFormat(4, 64)
+    normal = partial(random.standard_normal, dtype=np.float32)
+    inputs, weight = (
+        normal((2048, 8)) @ normal((8, 128)) / 2 + normal((2048, 128)),
+        normal((64, 128)),
+    )
+    with Scratch() as scratch:
+        (gain := FeedbackGain(128, scratch)).add(inputs)
+        left = gain.left
+    gram = inputs.T @ inputs
+    fed = quantize_with_feedback(weight, Hessian.of(gram, np.ones(128)), precision, "float16", 0)
+    plain = search(weight, gram.diagonal(), precision, "float16")
+    ours, theirs = (np.square(inputs @ (q.dense() - weight).T).sum() for q in (fed, plain))
+    assert left == pytest.approx(ours / theirs, rel=0.25)
+    assert left < 0.6

@@ -1,10 +1,14 @@
+import importlib
 import json
 import subprocess
 import sys
 
 import pytest
-from converted import layers, weight_bytes
+import typer
+from converted import layers, tensors, weight_bytes
 from tiny_checkpoints import EMBED, HEAD, llama, save
+
+from mlxq.cli.app import app
 
 
 def test_mlx_lms_flags_are_aliases(cli, source, tmp_path):
@@ -14,6 +18,31 @@ def test_mlx_lms_flags_are_aliases(cli, source, tmp_path):
     assert weight_bytes(tmp_path / "a") == weight_bytes(tmp_path / "b")
 
 
+def test_every_flag_of_mlx_lms_convert_works_or_says_what_to_use(cli, source, tmp_path):
+    ours = typer.main.get_command(app).commands["convert"].params
+    known = {flag for parameter in ours for flag in parameter.opts} | {"-h", "--help"}
+    theirs = importlib.import_module("mlx_lm.convert").configure_parser()._option_string_actions
+    for flag in theirs.keys() - known:
+        assert f"has no {flag}. Use " in cli("convert", source, flag, "mixed_3_6").err
+
+    unasked = cli("convert", "--hf-path", source, "--mlx-path", tmp_path / "a", "--method", "rtn")
+    assert "mlx-lm would not quantize" in unasked.err
+    assert layers(tmp_path / "a")["lm_head"]["bits"] == 4
+    floated = cli("convert", "--hf-path", tmp_path / "a", "--mlx-path", tmp_path / "b", "-d")
+    assert "would not quantize" not in floated.err
+    assert "lm_head.scales" not in tensors(tmp_path / "b")
+
+
+def test_a_repeated_flag_is_not_dropped_in_silence(cli, source, out):
+    flags = ("--method=rtn", "--q-bits", 3, "--bits=6", "--layer", "head=8", "--layer", "up_proj=8")
+    result = cli("convert", source, "-o", out, *flags)
+    assert result.err == (
+        "warning: --bits is given 2 times, and only 6 counts. "
+        "For several widths, write --bits 4,6,8.\n"
+    )
+    assert layers(out)["model.embed_tokens"]["bits"] == 6
+
+
 def test_the_summary_and_the_default_output(cli, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = cli("convert", source)
@@ -21,7 +50,7 @@ def test_the_summary_and_the_default_output(cli, source, tmp_path, monkeypatch):
     assert f"{report['bits_per_weight']:.2f} bits per weight" in result.out
     assert f"KL {report['quality']['kl']:.4f}" in result.out
     assert "mlxq generate source-4bit" in result.out
-    assert report["command"] == "mlxq convert source --bits 4 --method imatrix"
+    assert report["command"] == "mlxq convert source --bits 4 --method ldlq"
     assert not result.err
 
 
@@ -33,7 +62,8 @@ def test_a_damaged_model_gets_a_warning_with_the_layer_to_blame(cli, tmp_path, o
     result = cli("convert", tmp_path / "source", "-o", out)
     assert result.status == 0
     assert "warning: This model is damaged" in result.err
-    assert "--layer 'lm_head=8'" in result.err
+    assert "Most to blame: lm_head (" in result.err
+    assert f"Try      mlxq convert {tmp_path / 'source'} " in result.out
 
 
 def test_a_tokenizer_too_large_for_the_model_is_refused(cli, tmp_path, out):
@@ -49,6 +79,10 @@ def test_a_tokenizer_too_large_for_the_model_is_refused(cli, tmp_path, out):
     ("flags", "cause"),
     [
         ("--bits 7", "--bits must be"),
+        ("--bits 4,7", "--bits must be"),
+        ("--bits 4,4", "twice"),
+        ("--bits 4,6 --bpw 5", "cannot go with"),
+        ("--bits 4,6 --mode mxfp4", "always has 4 bits"),
         ("--method awq", "--method must be"),
         ("--dtype int8", "--dtype must be"),
         ("--layer mlp", "takes a pair"),

@@ -13,6 +13,7 @@ import mlxq
 import mlxq.api
 from mlxq import device
 from mlxq.cpu import matmul
+from mlxq.quantize.formats import WeightFormat
 
 
 def use(patch, gpu):
@@ -103,12 +104,12 @@ def test_memory_is_judged_by_the_gpus_own_limits(source, out, listener, monkeypa
 
 
 def test_an_array_that_fails_to_evaluate_stops_the_conversion(cli, source, out, monkeypatch):
-    def failing(weight, quantize=mx.quantize, **settings):
+    def failing(format_, weight, encode=WeightFormat.encode):
         # MLX finds only on evaluation that this cannot be computed, as it does a lack of memory.
         bad = mx.linalg.inv(mx.zeros((2, 2)), stream=mx.cpu).sum().astype(weight.dtype)
-        return quantize(weight + bad, **settings)
+        return encode(format_, weight + bad)
 
-    monkeypatch.setattr(mx, "quantize", failing)
+    monkeypatch.setattr(WeightFormat, "encode", failing)
     result = cli("convert", source, "-o", out, "--method", "rtn")
     assert (result.status, result.out) == (1, "")
     assert result.err.startswith("error: MLX failed")

@@ -6,9 +6,16 @@ import pytest
 from converted import layers, tensors, weight_bytes
 from stock_mlx_lm import stock_error
 from tiny_checkpoints import DOWN, EMBED, UP, Q, gpt2, llama, poke, save
+from tiny_runners import random_folder
 from tiny_transformers import save_model, tiny_model
 
 import mlxq
+from mlxq.converters.checkpoint import SourceOptions
+from mlxq.evaluation.models import open_model
+from mlxq.listener import Quiet
+from mlxq.network.gradients import NoGradients
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.methods import GPTQ
 from mlxq.quantize.packing import BITS
 
 
@@ -36,34 +43,37 @@ def test_each_method_beats_the_one_before_in_stock_mlx_lm(source, tmp_path, bits
             ),
             source,
         )
-        for method, text in [("rtn", {}), ("imatrix", {}), ("gptq", {"calibration_tokens": 4096})]
-    ]
-    assert errors[2] < errors[1] < errors[0] < 6 / 2**bits
+        for method, text in [
+            ("rtn", {}), ("imatrix", {}), ("ldlq", {}), ("gptq", {"calibration_tokens": 4096})
+        ]
+    ]  # fmt: skip
+    assert errors[3] < errors[2] < errors[1] < errors[0] < 6 / 2**bits
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "qwen2", "qwen3_moe", "gemma2", "mamba"])
-def test_gptq_beats_imatrix_on_other_architectures(model_type, tmp_path, listener):
+def test_feedback_beats_imatrix_on_other_architectures(model_type, tmp_path, listener):
     source = save_model(tiny_model(model_type), tmp_path / "source")
     options = {"calibration_tokens": 4096, "listener": listener}
     exact = mlxq.convert(source, tmp_path / "exact", quantize=False, dtype="float32")
-    plain = mlxq.convert(source, tmp_path / "imatrix", **options)
-    fed_back = mlxq.convert(source, tmp_path / "gptq", method="gptq", **options)
-    assert stock_error(fed_back, exact) < stock_error(plain, exact)
-    fitted = [name for name, layer in layers(fed_back).items() if layer["method"] == "gptq"]
-    assert any("switch_mlp" in name for name in fitted) == model_type.endswith("moe")
+    plain = mlxq.convert(source, tmp_path / "imatrix", method="imatrix", **options)
+    for method in ("ldlq", "gptq"):
+        fed_back = mlxq.convert(source, tmp_path / method, method=method, **options)
+        assert stock_error(fed_back, exact) < stock_error(plain, exact)
+        fitted = [name for name, layer in layers(fed_back).items() if layer["method"] == method]
+        assert any("switch_mlp" in name for name in fitted) == model_type.endswith("moe")
 
 
 @pytest.mark.parametrize("text", ["hi", "a" * 3000, "One short sentence, and no more."])
-def test_gptq_on_very_little_text_does_no_harm(source, tmp_path, text, listener):
+def test_feedback_on_very_little_text_does_no_harm(source, tmp_path, text, listener):
     (file := tmp_path / "text.txt").write_text(text)
-    plain, fed_back = (
+    plain, *fed_back = (
         mlxq.convert(source, tmp_path / m, method=m, calibration=file, listener=listener)
-        for m in ("imatrix", "gptq")
+        for m in ("imatrix", "ldlq", "gptq")
     )
-    assert stock_error(fed_back, source) < 1.1 * stock_error(plain, source)
+    assert max(stock_error(each, source) for each in fed_back) < 1.1 * stock_error(plain, source)
 
 
-@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+@pytest.mark.parametrize("method", ["ldlq", "gptq"])
 def test_the_same_input_gives_the_same_files(source, tmp_path, method):
     first, second = (
         mlxq.convert(source, tmp_path / name, method=method, calibration_tokens=1024)
@@ -165,8 +175,79 @@ def test_gptq_is_not_blamed_for_what_it_corrects(source, out):
 def test_gptq_on_text_that_repeats_itself_does_no_harm(source, tmp_path, text, tokens, listener):
     (file := tmp_path / "text.txt").write_text(text)
     options = {"calibration": file, "calibration_tokens": tokens, "listener": listener}
-    plain = mlxq.convert(source, tmp_path / "imatrix", **options)
+    plain = mlxq.convert(source, tmp_path / "imatrix", method="imatrix", **options)
     assert not listener.warnings
     fed_back = mlxq.convert(source, tmp_path / "gptq", method="gptq", **options)
     assert f"{file} repeats itself" in listener.warnings[0]
     assert stock_error(fed_back, source) < stock_error(plain, source)
+
+
+def test_best_moves_errors_to_where_the_loss_is_blind(tmp_path, listener):
+    # A random model minds all directions alike. This one's head reads only four.
+    model = tiny_model("llama", tie_word_embeddings=False)
+    head = model.lm_head.weight.data.numpy()
+    left, strengths, right = np.linalg.svd(head, full_matrices=False)
+    head[:] = 2 * left[:, :4] * strengths[:4] @ right[:4]
+    source = save_model(model, tmp_path / "source")
+    options = {"calibration_tokens": 2048, "listener": listener}
+    options |= {"bits": 8, "layers": {"layers.1.mlp.down_proj": 3}}
+    gptq, best = (mlxq.convert(source, tmp_path / m, method=m, **options) for m in ("gptq", "best"))
+    assert stock_error(best, source) < 0.75 * stock_error(gptq, source)
+
+
+def test_best_leaves_experts_to_gptq(tmp_path, listener):
+    source = save_model(tiny_model("qwen3_moe"), tmp_path / "source")
+    options = {"calibration_tokens": 2048, "listener": listener}
+    found = layers(mlxq.convert(source, tmp_path / "best", method="best", **options))
+    assert {each["method"] for name, each in found.items() if "self_attn" in name} == {"best"}
+    experts = {each["method"] for name, each in found.items() if "switch_mlp" in name}
+    assert "gptq" in experts and "best" not in experts
+
+
+def test_best_is_gptq_for_a_model_without_gradients(source, tmp_path, listener, monkeypatch):
+    def refuse(*_):
+        raise NoGradients("No derivative.")
+
+    monkeypatch.setattr("mlxq.conversion.fisher.probe", refuse)
+    options = {"calibration_tokens": 512, "listener": listener}
+    gptq, best = (mlxq.convert(source, tmp_path / m, method=m, **options) for m in ("gptq", "best"))
+    assert weight_bytes(best) == weight_bytes(gptq)
+    assert "can do no more than gptq here. No derivative." in listener.warnings[0]
+
+
+def test_a_dry_run_gives_the_time_of_a_slow_method(cli, source):
+    assert "min on this machine" in cli("convert", source, "--method", "best", "--dry-run").out
+    assert "on this machine" not in cli("convert", source, "--dry-run").out
+
+
+@pytest.mark.parametrize(("experts", "filling"), [(2, 128), (16, 1024)])
+def test_the_text_follows_the_width_and_the_experts(tmp_path, experts, filling):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_experts_per_tok": 2}
+    folder = random_folder(tmp_path / "model", "mixtral", num_local_experts=experts, **sizes)
+    streamed = StreamedNetwork(open_model(str(folder), SourceOptions(), Quiet()).network)
+    assert streamed.wiring.filling == filling
+    assert [GPTQ.tokens_for(n) for n in (filling, 8192, 10**6)] == [16384, 32768, 49152]
+
+
+def test_feedback_also_sees_long_windows(tmp_path, listener, monkeypatch):
+    shapes, own = set(), StreamedNetwork.forward
+
+    def forward(self, tokens, *arguments, **keywords):
+        shapes.add(tokens.shape)
+        return own(self, tokens, *arguments, **keywords)
+
+    monkeypatch.setattr(StreamedNetwork, "forward", forward)
+    source = random_folder(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=1024)
+    mlxq.convert(
+        source, tmp_path / "out", method="gptq", calibration_tokens=6144, listener=listener
+    )
+    assert {(8, 256), (2, 1024)} <= shapes
+    assert max(length for _, length in shapes) == 1024
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"), [("qwen3_moe", True), ("gemma2", False), ("deepseek_v3", False)]
+)
+def test_attention_that_is_written_out_is_noticed(tmp_path, kind, fused):
+    model = open_model(str(save_model(tiny_model(kind), tmp_path / "m")), SourceOptions(), Quiet())
+    assert StreamedNetwork(model.network).wiring.fuses_attention == fused

@@ -52,7 +52,7 @@ def test_each_method_betters_the_last_at_mlx_lms_size(mode, source, tmp_path):
 
 def test_mxfp4_takes_error_feedback_unless_told_otherwise(cli, source):
     assert "gptq on" in cli("convert", source, "--mode", "MXFP4", "--dry-run").out
-    assert "imatrix on" in cli("convert", source, "--mode", "nvfp4", "--dry-run").out
+    assert "ldlq on" in cli("convert", source, "--mode", "nvfp4", "--dry-run").out
 
 
 def test_the_other_commands_take_a_mixture_of_modes(cli, tmp_path, monkeypatch):

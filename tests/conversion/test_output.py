@@ -72,7 +72,7 @@ def test_a_disk_too_small_is_refused_before_any_work(source, out, monkeypatch):
     assert list(out.parent.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+@pytest.mark.parametrize("method", ["ldlq", "gptq"])
 def test_two_ranks_write_the_same_weights_as_one(source, out, tmp_path, method):
     flags = ("--method", method, "--calibration-tokens", 1024)
     assert [r.returncode for r in run_ranks(2, "convert", source, "-o", out, *flags)] == [0, 0]

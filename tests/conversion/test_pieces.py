@@ -88,8 +88,8 @@ def test_thousands_of_tensors(cli, tmp_path, out):
     assert cli("convert", source, "-o", out, "--bits", 8, "--calibration-tokens", 64).status == 0
     assert cli("eval", out, "--source", source, "--windows", 1).status == 0
     counts = layers(out)["model.layers.0.mlp.switch_mlp.up_proj"]["methods"]
-    assert counts["imatrix"] + counts["pooled"] == 400
-    assert 0 < counts["imatrix"] <= 128
+    assert counts["ldlq"] + counts["pooled"] == 400
+    assert 0 < counts["ldlq"] <= 128
 
 
 def test_a_table_past_two_to_the_31_bytes(cli, tmp_path, out):
@@ -117,7 +117,7 @@ def test_a_table_past_two_to_the_31_bytes(cli, tmp_path, out):
     np.testing.assert_allclose(mx.dequantize(*last).astype(mx.float32)[0], start[0], atol=0.01)
 
 
-@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+@pytest.mark.parametrize("method", ["ldlq", "gptq"])
 def test_memory_does_not_follow_the_text(method, tmp_path, monkeypatch, listener):
     import tracemalloc
 
@@ -136,7 +136,7 @@ def test_memory_does_not_follow_the_text(method, tmp_path, monkeypatch, listener
     assert peaks[2] < 1.5 * peaks[1]
 
 
-@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+@pytest.mark.parametrize("method", ["ldlq", "gptq"])
 @pytest.mark.parametrize("kind", ["deepseek_v32", "gemma4_text", "qwen3_5_moe", "mamba"])
 def test_every_layer_is_calibrated(kind, method, tmp_path, out, listener):
     source = hybrid_folder(tmp_path / "source", kind)

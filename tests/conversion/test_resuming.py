@@ -12,14 +12,14 @@ from loopback_ranks import run_ranks
 from tiny_checkpoints import DOWN, llama, poke, save, update_json
 
 import mlxq
-from mlxq.conversion import solving
+from mlxq.quantize import low_rank
 from mlxq.report.record import read_report
 
 TEXT = {"calibration_tokens": 1024}
 GPTQ = {"method": "gptq", **TEXT}
 
 
-@pytest.mark.parametrize("method", ["imatrix", "gptq"])
+@pytest.mark.parametrize("method", ["ldlq", "gptq", "best"])
 @pytest.mark.parametrize("after", [3, 6, 12])
 def test_a_stopped_run_resumes_to_the_same_files(source, out, tmp_path, method, after):
     interrupt(source, out, after, method=method, **TEXT)
@@ -112,7 +112,7 @@ def test_a_failed_scoring_is_a_warning(cli, source, out, monkeypatch, error, wor
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("mlxq.evaluate.evaluation.measure_divergence", fail)
+    monkeypatch.setattr("mlxq.evaluation.scoring.score_tokens", fail)
     result = cli("convert", source, "-o", out)
     assert result.status == 0
     assert result.err.startswith(f"warning: The model is written, but not scored. {words}")
@@ -137,12 +137,12 @@ def test_a_file_that_has_left_the_source_is_not_published(source, out):
 
 
 def test_a_fault_of_the_solver_keeps_the_work(source, out, monkeypatch):
-    def search(*arguments, search=solving.search):
-        found = search(*arguments)
+    def round_groups(*arguments, own=low_rank.round_groups):
+        found = own(*arguments)
         found.scales[0] *= np.nan if first.quantized == 10 else 1
         return found
 
-    monkeypatch.setattr(solving, "search", search)
+    monkeypatch.setattr(low_rank, "round_groups", round_groups)
     with pytest.raises(mlxq.MlxqError, match="NaN or infinite weights once quantized"):
         mlxq.convert(source, out, listener=(first := Interrupter(None)), **TEXT)
     assert "(10 finished layers)" in first.warnings[0]

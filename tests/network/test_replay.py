@@ -11,7 +11,7 @@ from tiny_checkpoints import gpt2, save, write_json
 
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
-from mlxq.evaluate.models import open_model
+from mlxq.evaluation.models import open_model
 from mlxq.files.scratch import Scratch
 from mlxq.listener import Quiet
 from mlxq.network.blocks import find_parts

@@ -171,18 +171,19 @@ def test_text_and_pictures_come_through_a_pipe(convert, circle):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5_moe", "qwen3_vl", "gemma3"])
-def test_each_method_betters_the_last_on_pictures(family, convert, cli, source_of):
+def test_feedback_betters_a_search_on_pictures(family, convert, cli, source_of):
     flags = {"rtn": (), "imatrix": ("--calibration-tokens", 1024)}
     pictures = 32 if family in ("idefics3", "gemma3") else 4  # those have 16 patches each
     flags["gptq"] = ("--calibration-tokens", 2048, "--calibration-pictures", pictures)
+    flags["ldlq"] = flags["imatrix"]
     folders = [
         convert(family, "--method", name, *more, "--layer", "*vision*=4", name=name)[0]
         for name, more in flags.items()
     ]
     scored = cli("eval", *folders, "--source", source_of(family), "--windows", 4, "--json")
     results = json.loads(scored.out)["results"]
-    rtn, imatrix, gptq = (result["picture_quality"]["kl"] for result in results)
-    assert gptq < imatrix < rtn
+    rtn, imatrix, gptq, ldlq = (result["picture_quality"]["kl"] for result in results)
+    assert max(gptq, ldlq) < imatrix < rtn  # on so little text, the first two can tie
     assert results[2]["bits_per_weight"] == pytest.approx(read(folders[2])["bits_per_weight"])
     towers = [layer for name, layer in layers(folders[2]).items() if name.startswith("vision")]
     assert "gptq" in {layer["method"] for layer in towers} <= {"gptq", "imatrix"}

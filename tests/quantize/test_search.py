@@ -1,3 +1,5 @@
+import threading
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import BITS, GROUP_SIZES
-from mlxq.quantize.search import search
+from mlxq.quantize.search import on_every_core, search
 from mlxq.quantize.storage import STORAGES, stored
 
 needs_c = pytest.mark.skipif(not native.IS_NATIVE, reason="the C module is not built")
@@ -93,3 +95,17 @@ def test_c_refuses_arrays_that_do_not_match_their_shape():
         native.loops.search_groups(
             weight, importance, np.zeros((1, 2), np.float32), *outputs, 5, 64, 64, 4, 0, 1
         )
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_threads_are_as_many_as_asked_for_and_are_kept(monkeypatch, count):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+    threads, together = set(), threading.Barrier(count, timeout=30)
+
+    def work(rows):
+        threads.add(threading.current_thread())
+        together.wait()
+
+    for _ in range(2):
+        on_every_core(work, 12 * native.ROWS, 2**18)
+    assert len(threads) == count

@@ -92,7 +92,7 @@ def test_names_stay_text(show, edited):
             layer.update(name=name, method=name, output_error=0.9)
 
     page = show(edited(rename), bypass_csp=True)  # the escaping must hold by itself
-    assert page.inner_text("h1") == HOSTILE[0]
+    assert page.inner_text("#origin").startswith(f"From {HOSTILE[0]} ·")
     assert set(HOSTILE) <= set(names(page))
     assert set(HOSTILE) <= set(page.locator("#heat-map .ytick").all_text_contents())
     assert page.locator("body img, body a").count() == 0
@@ -104,3 +104,17 @@ def test_an_unmeasured_model_says_so_and_fits_a_phone(show, cli, source, tmp_pat
     page = show(tmp_path / "rounded", viewport={"width": 390, "height": 800})
     assert page.inner_text("#verdict h2") == "Not measured"
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_several_folders_are_compared_and_each_can_be_opened(show, ours, theirs, source, width):
+    page = show(ours, theirs, "--source", source, viewport={"width": width, "height": 800})
+    assert page.inner_text("h1") == "ours, theirs"
+    assert page.locator("#trade-off .scatterlayer .point").count() == 4
+    assert page.locator("#kinds li").count() == 6
+    assert "less" in page.inner_text("#baseline .large")
+    page.click("[data-model] >> text=theirs")
+    assert "3 bits" in page.inner_text("#origin")
+    assert page.inner_text("#baseline .large") == "Loses about as much"
+    assert page.locator("#heat-map .hm image").count() == 8
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

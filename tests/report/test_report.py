@@ -54,13 +54,10 @@ def test_each_layer_s_figures_are_those_of_its_files(cli, request, source, maker
         )
 
 
-def test_the_source_adds_kl_and_keeps_what_the_conversion_knew(cli, source, ours):
+def test_a_conversion_stores_what_measuring_it_again_finds(cli, source, ours):
     stored, measured = as_json(cli, ours), as_json(cli, ours, "--source", source)
-    shares = [layer.pop("kl") for layer in measured["layers"]]
-    assert [layer.pop("kl") for layer in stored["layers"]] == [None] * 15
-    assert measured == stored
-    whole = cli("eval", ours, "--source", source, "--windows", 8, "--length", 64, "--json")
-    assert sum(shares) == pytest.approx(json.loads(whole.out)["results"][0]["kl"], rel=0.25)
+    assert measured | {"advice": []} == stored | {"advice": []}
+    assert sum(layer["kl"] for layer in stored["layers"]) == pytest.approx(stored["quality"]["kl"])
 
 
 def test_the_layer_to_blame_is_found_where_weight_error_misses_it(cli, tmp_path):
@@ -108,7 +105,7 @@ def test_the_table_is_by_kind_and_worst_first_in_80_columns(cli, edited, monkeyp
 def test_csv_holds_the_json_s_figures(cli, ours):
     rows = list(csv.DictReader(io.StringIO(cli("report", ours, "--csv").out)))
     for row, layer in zip(rows, as_json(cli, ours)["layers"], strict=True):
-        assert (row["name"], row["kl"]) == (layer["name"], "")
+        assert (row["name"], float(row["kl"])) == (layer["name"], layer["kl"])
         assert (float(row["min"]), int(row["bits"])) == (layer["min"], layer["bits"])
 
 
@@ -135,6 +132,8 @@ def test_a_name_cannot_drive_the_terminal(cli, edited, flags):
         (lambda report: report.pop("format_version"), "no valid format_version"),
         (lambda report: report.update(parameters=0), "parameters"),
         (lambda report: report["layers"][3].pop("min"), "layers[3]"),
+        (lambda report: report["layers"][3].update(shape=[]), "layers[3].shape"),
+        (lambda report: report.update(layers=[]), "layers"),
         (lambda report: report["layers"][3].update(weight_error=float("nan")), "weight_error"),
     ],
 )
@@ -165,7 +164,7 @@ def test_the_page_does_not_replace_another_kind_of_file(cli, ours, tmp_path):
     assert cli("report", ours, "--json", "--csv").status == 2
 
 
-def test_only_a_damaged_model_is_warned_of_with_its_culprit_and_flags(ours, edited):
+def test_only_a_damaged_model_is_warned_of_with_its_culprit(ours, edited):
     def damage(report):
         report["quality"]["kl"] = 2.5
         for layer in report["layers"]:
@@ -174,7 +173,6 @@ def test_only_a_damaged_model_is_warned_of_with_its_culprit_and_flags(ours, edit
     assert damage_warning(read_report(ours)) is None
     warning = damage_warning(read_report(edited(damage)))
     assert "model.embed_tokens (94.5% of the KL)" in warning
-    assert "--layer 'model.embed_tokens=8', or --method gptq" in warning
 
 
 def test_outliers_are_counted_exactly_and_kept_out_of_the_bins():

@@ -28,7 +28,7 @@ def gpu(monkeypatch):
     """The GPU's code path. Where there is no GPU, it runs on MLX's own CPU ops."""
     for name in (
         "distributed.leader",
-        "generation",
+        "answering",
     ):  # and so every module that asks which device it is on
         importlib.import_module(f"mlxq.runtime.{name}")
     for name, module in list(sys.modules.items()):

@@ -10,7 +10,7 @@ from tiny_checkpoints import EOS, gpt2, llama, quantized, save, update_json, wri
 from tiny_runners import TURN_END, add_chat_template, our_tokens, random_folder, reciting_folder
 
 from mlxq.errors import MlxqError
-from mlxq.runtime.conversation import Conversation, MessageTooLong
+from mlxq.runtime.conversation import Conversation
 from mlxq.runtime.loading import load
 from mlxq.runtime.options import GenerationOptions
 
@@ -193,7 +193,7 @@ def test_chat_runs_only_what_is_new(device, greeter, listener):
 
 def test_a_long_chat_drops_its_oldest_turns(greeter, listener):
     chat = Conversation(load(greeter), GenerationOptions(), None, listener)
-    with pytest.raises(MessageTooLong):
+    with pytest.raises(MlxqError, match="does not fit"):
         chat.ask("x" * 300)
     for _ in range(6):
         answer = chat.ask("x" * 40)
@@ -210,15 +210,42 @@ def test_a_chat_goes_on_after_an_interrupted_step(greeter, listener, monkeypatch
     assert answer.reused_tokens == 0
 
 
-def test_bench_beside_stock_mlx_lm(cli, alphabet):
+def test_bench_beside_stock_mlx_lm(cli, alphabet, cpu):
     result = cli("bench", alphabet, "--prompt-tokens", 8, "-m", 3, "--compare", "--json")
     fields = json.loads(result.out)
-    stock = fields.pop("mlx_lm")
+    stock, machine = fields.pop("mlx_lm"), fields.pop("machine")
+    assert machine["versions"]["mlx"] == mx.__version__ and machine["memory_bytes"] > 10**9
     assert set(stock) == {"prefill_tps", "decode_tps", "first_token_seconds", "peak_memory_bytes"}
     assert set(fields) == {"backend", "prompt_tokens", "max_tokens", *stock}
     for speed in (fields, stock):
         assert speed["prefill_tps"] * speed["first_token_seconds"] == pytest.approx(8)
         assert speed["decode_tps"] > 0 and speed["peak_memory_bytes"] > 100_000
+
+
+@pytest.mark.parametrize("fault", [0, 3, float("nan")])
+def test_bench_checks_a_gpu_against_the_cpu(cli, folders, gpu, monkeypatch, fault):
+    from mlxq.runtime.bench import cpu_check, stock_timing, timing
+
+    sample, backends = cpu_check.sample_logits, []
+
+    def sample_on_the_gpu(model, prompt):
+        logits = sample(model, prompt)
+        logits[:, ::2] += fault
+        monkeypatch.undo()  # from here on, mlxq sees the CPU again
+        monkeypatch.setattr(cpu_check, "sample_logits", sample_on_the_cpu)
+        return logits
+
+    def sample_on_the_cpu(model, prompt):
+        backends.append(model.backend)
+        return sample(model, prompt)
+
+    monkeypatch.setattr(cpu_check, "sample_logits", sample_on_the_gpu)
+    monkeypatch.setattr(stock_timing, "measure_stock", lambda *_: timing.Speed(1, 1, 1, 1))
+    result = cli("bench", folders(), "--prompt-tokens", 12, "-m", 2, "--compare")
+    assert [backend[:3] for backend in backends] == ["CPU"]
+    assert f"Logits    {'DIFFER from' if fault else 'agree with'} the CPU's" in result.out
+    assert "of 12" in result.out and "Machine " in result.out
+    assert ("logits differ" in result.err) == bool(fault)
 
 
 def test_bench_fits_its_work_to_a_short_context(cli, device, tmp_path):

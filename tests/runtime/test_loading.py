@@ -25,7 +25,7 @@ from tiny_families import write_olmo
 from tiny_runners import our_tokens
 
 from mlxq import models
-from mlxq.runtime.generation import generate
+from mlxq.runtime.answering import generate
 from mlxq.runtime.loading import load
 
 SHARD = "model-00002-of-00002.safetensors"

@@ -89,7 +89,7 @@ def test_a_chat_prompt_is_that_of_transformers_with_one_bos(chat_folder):
     expected = AutoTokenizer.from_pretrained(chat_folder).apply_chat_template(
         messages, add_generation_prompt=True
     )["input_ids"]
-    prompt = encode_prompt(load_folder_tokenizer(chat_folder, {}), "Hi 🙂", "Be brief.")
+    prompt = encode_prompt(load_folder_tokenizer(chat_folder, {}), messages)
     assert prompt.ids == expected and prompt.ids.count(BOS) == 1
     assert prompt.stop_ids == {EOS, TURN_END}
 
@@ -118,7 +118,7 @@ def test_a_template_that_refuses_says_why(tmp_path):
     write_tokenizer(tmp_path)
     add_chat_template(tmp_path, "{{ raise_exception('No system role') }}")
     with pytest.raises(MlxqError, match=r"chat template of .* failed: No system role"):
-        encode_prompt(load_folder_tokenizer(tmp_path, {}), "Hi", "Be brief.")
+        encode_prompt(load_folder_tokenizer(tmp_path, {}), "Hi")
 
 
 def test_tokenizer_code_is_refused_unless_it_is_olmos_which_is_not_needed(tmp_path):

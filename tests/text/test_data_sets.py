@@ -9,8 +9,9 @@ from pyarrow import parquet
 
 from mlxq.errors import MlxqError
 from mlxq.text.records import parse_record
+from mlxq.text.scoring import scoring_text
 from mlxq.text.user_file import read_user_file
-from mlxq.text.windows import calibration_windows, evaluation_windows
+from mlxq.text.windows import calibration_windows
 
 TURNS = [("system", "Be brief."), ("user", "Add\n\n1 2"), ("assistant", "3")]
 MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
@@ -145,7 +146,7 @@ def test_only_what_is_scored_of_a_large_text_is_tokenized(
         return encode(self, text, **options)
 
     monkeypatch.setattr(type(tokenizer), "encode", counting)
-    windows = evaluation_windows(tokenizer, read_user_file(path, 128, listener), 2, 64)
+    windows = scoring_text(tokenizer, read_user_file(path, 128, listener), 2, 64).windows
     assert [tokenizer.decode(window[:5].tolist()).strip()[:3] for window in windows] == [
         "000",
         "020",

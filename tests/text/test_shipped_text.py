@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from mlxq.text.records import render
+from mlxq.text.scoring import scoring_text
 from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
 from mlxq.text.tokenizer import load_tokenizer
-from mlxq.text.windows import calibration_windows, evaluation_windows, held_out_windows
+from mlxq.text.windows import calibration_windows, joined
 
 
 def texts(name, tokenizer):
@@ -27,7 +28,7 @@ def phrases(name, tokenizer, words):
 
 def test_no_passage_is_repeated_or_shared_with_the_held_out_text(tokenizer):
     calibration = phrases(CALIBRATION, tokenizer, 8)
-    assert len(calibration) > 16_000
+    assert len(calibration) > 64_000
     assert [phrase for phrase, count in calibration.items() if count > 1] == []
     assert calibration.keys() & phrases(HELD_OUT, tokenizer, 8).keys() == set()
 
@@ -35,12 +36,15 @@ def test_no_passage_is_repeated_or_shared_with_the_held_out_text(tokenizer):
 @pytest.mark.parametrize(("wanted", "start"), [(6, 6), (50, 50), (50, 15), (100, 100)])
 def test_any_budget_and_any_start_have_the_same_mix(tokenizer, wanted, start):
     """In percent of the whole text. Each token is replaced by its kind, to count them."""
-    kinds = [
-        [[kind] * len(text.encode()) for text in records]
-        for kind, records in texts(CALIBRATION, tokenizer).items()
-    ]
-    whole = Counter(token for records in kinds for ids in records for token in ids)
-    mix = even_mix(kinds, whole.total() * wanted // 100)[: whole.total() * start // 100]
+    kinds, rendered = shipped_records(CALIBRATION), texts(CALIBRATION, tokenizer)
+    tokens = {
+        id(record): [kind] * len(text.encode())
+        for kind in kinds
+        for record, text in zip(kinds[kind], rendered[kind], strict=True)
+    }
+    whole = Counter(token for ids in tokens.values() for token in ids)
+    mix = even_mix(kinds.values(), lambda r: tokens[id(r)], whole.total() * wanted // 100)
+    mix = mix[: whole.total() * start // 100]
     assert len(mix) == whole.total() * start // 100
     assert len(whole) == len(set(mix)) == 8
     for kind, count in Counter(mix).items():
@@ -65,11 +69,14 @@ def test_asking_for_more_than_there_is_warns_and_repeats_nothing(tokenizer, list
     assert "--calibration FILE" in listener.warnings[0]
 
 
-def test_scoring_uses_the_held_out_text(tokenizer):
-    windows = evaluation_windows(tokenizer, None, 4, 256)
-    assert np.array_equal(windows, held_out_windows(tokenizer, 4, 256))
-    start = tokenizer.decode(windows[0, :30].tolist())
-    assert start in "".join(text for kind in texts(HELD_OUT, tokenizer).values() for text in kind)
+@pytest.mark.parametrize("count", [2, 4, 16])
+def test_scoring_gives_each_kind_of_held_out_text_its_part(tokenizer, count):
+    text, whole = scoring_text(tokenizer, None, count, 256), texts(HELD_OUT, tokenizer)
+    parts = {kind: int(tokens.sum()) / (32 * count) for kind, tokens in text.kinds.items()}
+    assert parts == {"prose": 3, "code": 1, "maths": 1, "chat": 1, "tools": 1, "languages": 1}
+    for kind, tokens in text.kinds.items():
+        start = tokenizer.decode(text.windows.ravel()[tokens][:40].tolist())
+        assert whole.get(kind, whole["reference"])[0].startswith(start)
 
 
 def test_a_tokenizer_that_knows_few_characters_gets_those(listener):
@@ -86,3 +93,11 @@ def test_a_tokenizer_that_knows_few_characters_gets_those(listener):
     windows = calibration_windows(few, None, 256, 64, listener)
     assert windows.shape == (4, 64)
     assert set(windows.ravel()) == set(range(7))
+
+
+def test_joined_windows_run_on_without_a_second_bos(chat_tokenizer, listener):
+    windows = calibration_windows(chat_tokenizer, None, 6 * 64, 64, listener)
+    longer = joined(windows, 1, 256)
+    assert longer.shape == (2, 1 + 3 * 63)
+    assert (longer[:, 0] == 256).all()
+    assert longer[:, 1:].ravel().tolist() == windows[:, 1:].ravel().tolist()

@@ -5,8 +5,9 @@ import pytest
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.text.scoring import scoring_text
 from mlxq.text.user_file import read_user_file
-from mlxq.text.windows import calibration_windows, evaluation_windows
+from mlxq.text.windows import calibration_windows
 
 PROSE = "".join(f"Line {number} of Zoë's text.\n" for number in range(400))
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
@@ -89,7 +90,7 @@ def test_plain_text_is_scored_in_evenly_spaced_windows_with_no_bos(tmp_path, cha
     starts = np.linspace(0, len(data) - 64, 5).astype(int)
     expected = [list(data[start : start + 64]) for start in starts]
     assert (
-        evaluation_windows(chat_tokenizer, read_user_file(path, 320, Listener()), 5, 64).tolist()
+        scoring_text(chat_tokenizer, read_user_file(path, 320, Listener()), 5, 64).windows.tolist()
         == expected
     )
 

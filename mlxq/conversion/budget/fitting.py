@@ -65,7 +65,7 @@ def fit_budget(
         precisions = {name: choice.precision for name, choice in chosen.items() if choice.precision}
         fitted = replace(plan, precisions={**plan.precisions, **precisions})
         if (excess := _counted(fitted, recipe) - limit) <= 0:
-            return replace(fitted, losses={n: chosen[n].loss for n in chosen if n in sensitivities})
+            return fitted
         room -= excess  # the headers grow a little with the tensors
 
 
@@ -139,7 +139,7 @@ def _sensitivities(
     streamed: StreamedNetwork, windows: Windows, recipe: Recipe, listener: Listener
 ) -> dict[str, Sensitivity]:
     try:
-        return measure_sensitivities(streamed, windows, listener, recipe.method.feedback)
+        return measure_sensitivities(streamed, windows, listener, recipe.method)
     except NoGradients as error:
         listener.warn(
             f"Bits are shared out by weight error alone, which is a poorer guide. {error}"

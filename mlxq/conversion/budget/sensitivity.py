@@ -1,22 +1,25 @@
 """How much KL an error in each weight would cause, known before anything is quantized."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.conversion.budget.gains import FeedbackGain
 from mlxq.conversion.statistics import token_weights, weighted_squares
 from mlxq.cpu.arrays import Floats, view
 from mlxq.device import product
-from mlxq.evaluate.layer_losses import loss_of
-from mlxq.evaluate.probe import BACKWARD_TOKENS, by_window, probe
-from mlxq.listener import WEIGHING, Listener, Quiet
+from mlxq.evaluation.layer_losses import loss_of, varying
+from mlxq.evaluation.probe import BACKWARD_TOKENS, by_window, probe
+from mlxq.files.scratch import Scratch
+from mlxq.listener import WEIGHING, Listener
 from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.methods import IMATRIX, Method
 from mlxq.text.windows import Windows
 
 _ROW_FLOOR = 0.1  # of the mean: a row that this text left unused is used by other text
@@ -28,6 +31,7 @@ class Use:
 
     rows: NDArray[np.float64]  # [matrices, outputs], with a matrix for each expert
     columns: NDArray[np.float64]  # [matrices, inputs]
+    left_by_feedback: float = 1  # of the loss
 
     @property
     def row_weights(self) -> NDArray[np.float64]:
@@ -40,6 +44,7 @@ class Use:
         columns = (columns / columns.sum(axis=1, keepdims=True)).astype(np.float32)
         mine = columns[picked // self.rows.shape[1]] if len(columns) > 1 else columns
         weights = self.row_weights[picked] / chances
+        total *= self.left_by_feedback
         return float(total * np.average(np.einsum("rc,rc->r", squares, mine), weights=weights))
 
 
@@ -64,20 +69,28 @@ class Sensitivity:
 
 
 def measure_sensitivities(
-    streamed: StreamedNetwork, windows: Windows, listener: Listener, corrected: bool = False
+    streamed: StreamedNetwork, windows: Windows, listener: Listener, method: Method = IMATRIX
 ) -> dict[str, Sensitivity]:
     """Return each reached layer's sensitivity. The time is quadratic in a window's length.
 
-    If errors are `corrected`, as by gptq, what is the same for every token does not count.
+    What the method's feedback takes away does not count, nor under gptq what is the same for every
+    token, which later layers correct.
     """
+    corrected, feeds_back = method.feedback, method.feedback or method.low_rank
     uses: dict[str, dict[str, Use]] = {}
     importances: dict[str, Floats] = {}
+    gains: dict[tuple[str, str, str], FeedbackGain] = {}
 
     def use_of(name: str, role: str) -> Use:
         *matrices, outputs, inputs = streamed.layers[name].shape
         count = math.prod(matrices)
         empty = Use(np.zeros((count, outputs)), np.zeros((count, inputs)))
         return uses.setdefault(name, {}).setdefault(role, empty)
+
+    def add_gain(name: str, role: str, across: str, values: Floats) -> None:
+        if (name, role, across) not in gains:
+            gains[name, role, across] = FeedbackGain(values.shape[-1], scratch)
+        gains[name, role, across].add(values)
 
     def add_importance(name: str, inputs: Floats) -> None:
         weights = token_weights(inputs)
@@ -94,24 +107,34 @@ def measure_sensitivities(
             inputs = by_window(call, call.inputs)
             add_importance(call.layer.name, inputs.reshape(-1, inputs.shape[-1]))
             if corrected:
-                inputs = _varying(inputs, inputs.shape[1] // windows.shape[1])
-            _add_products(use, call, inputs, by_window(call, gradient))
+                inputs = varying(inputs, inputs.shape[1] // windows.shape[1])
+            _add_products(use, call, inputs, outputs := by_window(call, gradient))
+            if feeds_back:
+                add_gain(call.layer.name, call.role, "columns", inputs)
+            if method.gradients and call.role == "linear":
+                add_gain(call.layer.name, call.role, "rows", outputs)
 
     def visit_head(states: Floats, gradient: Floats) -> None:
         use = use_of(str(streamed.head), "head")
         add_importance(str(streamed.head), states)
-        inputs = np.square(_varying(states[None], 0)[0] if corrected else states)
-        outputs = np.square(gradient)
+        states = varying(states[None], 0)[0] if corrected else states
+        if feeds_back:
+            add_gain(str(streamed.head), "head", "columns", states)
+        inputs, outputs = np.square(states), np.square(gradient)
         use.rows[0] += product(inputs.sum(axis=1)[None], outputs)[0]
         use.columns[0] += outputs.sum(axis=1) @ inputs
 
     batches = streamed.batches(windows, BACKWARD_TOKENS)
-    try:
-        for done, batch in enumerate(batches):
-            listener.progress(WEIGHING, done, len(batches))
-            probe(streamed, batch, visit, Quiet(), visit_head)
-    finally:
-        listener.progress(WEIGHING, len(batches), len(batches))
+    with Scratch() as scratch:
+        try:
+            for done, batch in enumerate(batches):
+                listener.progress(WEIGHING, done, len(batches))
+                probe(streamed, batch, visit, visit_head)
+        finally:
+            listener.progress(WEIGHING, len(batches), len(batches))
+        for (name, role, _), gain in gains.items():
+            use = uses[name][role]
+            uses[name][role] = replace(use, left_by_feedback=use.left_by_feedback * gain.left)
     if not all(np.isfinite(use.rows).all() for found in uses.values() for use in found.values()):
         raise NoGradients("The model's gradients overflow.")
     for use in (use for found in uses.values() for use in found.values()):
@@ -120,17 +143,6 @@ def measure_sensitivities(
         name: Sensitivity(tuple(found.values()), importances.get(name))
         for name, found in uses.items()
     }
-
-
-def _varying(inputs: Floats, opening: int) -> Floats:
-    """`inputs`, [windows, rows, width], less their mean and less each window's `opening` rows.
-
-    Attention rests on a window's first token, whose state is much the same whatever the text.
-    """
-    varying, rest = np.zeros_like(inputs), inputs[:, opening:]
-    count = rest.shape[0] * rest.shape[1]
-    varying[:, opening:] = rest - rest.sum(axis=(0, 1)) / (count + 1)  # or a lone row would vanish
-    return varying
 
 
 def _add_products(use: Use, call: Call, inputs: Floats, outputs: Floats) -> None:
@@ -157,6 +169,7 @@ def _add_lookups(use: Use, call: Call, gradient: mx.array) -> None:
 def _add_evenly(use: Use, call: Call, gradient: mx.array) -> None:
     """Add the cost of unit noise, spread evenly over a layer whose arithmetic is unknown."""
     noise = mx.random.normal(call.layer.shape, key=mx.random.key(0))
-    total = 2 * loss_of(call, call.product(call.weight.holding(noise)), gradient)
+    error = call.product(call.weight.holding(noise))
+    total = 2 * loss_of(by_window(call, error), by_window(call, gradient))
     use.rows[:] += total / use.rows.size
     use.columns[:] += total / use.columns.size

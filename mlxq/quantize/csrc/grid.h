@@ -10,11 +10,18 @@
    across them. No sum crosses lanes: the result does not depend on the vector width. */
 enum { LANES = 16, MAX_GROUP = 128 };
 enum { ROWS = 64 }; /* the same for error feedback, whose chains of sums need more to overlap */
-#define EACH_LANE for (int l = 0; l < LANES; l++)
+/* Unrolled first, the lanes are often left as scalars, or shuffled. */
+#define EACH_LANE _Pragma("GCC unroll 1") for (int l = 0; l < LANES; l++)
+/* Groups and ranks are multiples of TILE. A lane's sums stay in registers for that long. */
+enum { TILE = 8 };
+#define EACH_IN_TILE(k) _Pragma("GCC unroll 8") for (size_t k = 0; k < TILE; k++)
+#define EACH_WEIGHT(size)                                 \
+    for (size_t first = 0; first < (size); first += TILE) \
+    EACH_LANE _Pragma("GCC unroll 8") for (size_t k = 0, i = first; k < TILE; k++, i++)
 #define INLINE static inline __attribute__((always_inline))
 
 #if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
-#define VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define VECTORIZED
 #endif
@@ -63,6 +70,26 @@ INLINE float stored(float x, Storage storage) {
     if (x > -0x1p-14f && x < 0x1p-14f) return (x + 0.75f) - 0.75f; /* steps of 2^-24 */
     return drop_mantissa_bits(x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x, 13);
 }
+
+/* As in fallback_loops.py. */
+enum { MAX_RANK = 256 };
+
+typedef struct {
+    const int32_t *order;
+    const float *pivots, *spread, *gains, *directions;
+    size_t columns, group, rank;
+} Factor;
+
+typedef struct {
+    const float *trims, *scales;
+    size_t trim_count, scale_count;
+    int below, above, refits;
+    Storage storage;
+    Levels levels;
+} Grids;
+
+void round_groups(const float *weight, size_t rows, const Factor *factor, const Grids *grids,
+                  float *codes, float *scales, float *biases);
 
 /* Shapes are as in search.py and feedback.py. */
 void search_groups(const float *weight, const float *importance, size_t rows, size_t columns,

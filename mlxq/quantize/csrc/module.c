@@ -46,6 +46,42 @@ static PyObject *py_search_groups(PyObject *self, PyObject *args) {
     return finish(valid, b, COUNT);
 }
 
+static PyObject *py_round_groups(PyObject *self, PyObject *args) {
+    enum { WEIGHT, ORDER, PIVOTS, SPREAD, GAINS, DIRECTIONS, TRIMS, TABLE, CODES, SCALES, BIASES,
+           COUNT };
+    Py_buffer b[COUNT];
+    Py_ssize_t rows, group;
+    int below, above, refits, storage;
+    Levels l;
+    if (!PyArg_ParseTuple(args, "y*(y*y*y*y*y*)(y*y*iiii(ffff))w*w*w*nn", &b[0], &b[1], &b[2],
+                          &b[3], &b[4], &b[5], &b[6], &b[7], &below, &above, &refits, &storage,
+                          &l.low, &l.top, &l.precision, &l.least_step, &b[8], &b[9], &b[10], &rows,
+                          &group))
+        return NULL;
+    Py_ssize_t columns = b[ORDER].len / 4, rank = columns ? b[GAINS].len / 4 / columns : 0;
+    Py_ssize_t trims = b[TRIMS].len / 8, table = b[TABLE].len / 4;
+    int valid = group > 0 && group <= MAX_GROUP && group % TILE == 0 && columns % group == 0 &&
+                rank <= MAX_RANK && rank % TILE == 0 && holds(&b[ORDER], 1, columns, 4) &&
+                holds(&b[WEIGHT], rows, columns, 4) && holds(&b[PIVOTS], 1, columns, 4) &&
+                holds(&b[SPREAD], columns, group, 4) && holds(&b[TRIMS], trims, 2, 4) &&
+                (!table || holds(&b[TABLE], 1, table, 4)) && holds(&b[GAINS], columns, rank, 4) &&
+                holds(&b[DIRECTIONS], columns, rank, 4) &&
+                holds(&b[CODES], rows, columns, 4) && holds(&b[SCALES], rows, columns / group, 4) &&
+                holds(&b[BIASES], rows, columns / group, 4);
+    const int32_t *order = b[ORDER].buf;
+    for (Py_ssize_t i = 0; valid && i < columns; i++) valid = order[i] >= 0 && order[i] < columns;
+    if (valid) {
+        Factor factor = {order, b[PIVOTS].buf, b[SPREAD].buf, b[GAINS].buf, b[DIRECTIONS].buf,
+                         columns, group, rank};
+        Grids grids = {b[TRIMS].buf, b[TABLE].buf, trims, table, below, above, refits, storage, l};
+        Py_BEGIN_ALLOW_THREADS
+        round_groups(b[WEIGHT].buf, rows, &factor, &grids, b[CODES].buf, b[SCALES].buf,
+                     b[BIASES].buf);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, b, COUNT);
+}
+
 static PyObject *py_round_with_feedback(PyObject *self, PyObject *args) {
     enum { VALUES, TARGETS, SCALES, BIASES, SPREAD, CODES, COUNT };
     Py_buffer b[COUNT];
@@ -82,6 +118,7 @@ static PyObject *py_descend_codes(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"search_groups", py_search_groups, METH_VARARGS, NULL},
+    {"round_groups", py_round_groups, METH_VARARGS, NULL},
     {"round_with_feedback", py_round_with_feedback, METH_VARARGS, NULL},
     {"descend_codes", py_descend_codes, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

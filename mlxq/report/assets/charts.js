@@ -162,3 +162,29 @@ function drawHistogram(element, layer) {
     yaxis: { type: "log", dtick: 2, range: [-0.4, Math.log10(Math.max(10, ...counts)) + 0.3], title: { text: "weights" } },
   });
 }
+
+function drawTradeOff(element, models) {
+  const points = (name, field, tint, symbol) => {
+    const measured = models.filter((model) => model[field] > 0);
+    return {
+      name,
+      mode: "markers",
+      x: measured.map((model) => model.bytes),
+      y: measured.map((model) => model[field]),
+      text: measured.map((model) => `${plain(model.title)}<br><b>KL ${figure(model[field], "kl")}</b>`),
+      hoverinfo: "text",
+      marker: { color: colour(tint), size: 11, symbol },
+    };
+  };
+  const traces = [points("these models", "kl", "accent", "circle"), points("plain rounding", "plain", "quiet", "x")];
+  const values = traces.flatMap((trace) => trace.y);
+  if (!values.length) return;
+  const ticks = roundValues(Math.min(...values), Math.max(...values));
+  draw(element, traces, {
+    height: 280,
+    showlegend: true,
+    legend: { orientation: "h", y: 1.02, yanchor: "bottom" },
+    xaxis: { title: { text: "size" }, exponentformat: "SI", ticksuffix: "B" },
+    yaxis: { title: { text: "KL" }, type: "log", tickvals: ticks, ticktext: ticks.map((tick) => figure(tick, "kl")) },
+  });
+}

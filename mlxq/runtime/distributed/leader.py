@@ -81,6 +81,10 @@ class _LeadingContext(Context):
         _order(self._ranks, "mark", ahead)
         super().mark(ahead)
 
+    def checkpoint(self) -> None:
+        _order(self._ranks, "checkpoint")
+        super().checkpoint()
+
     def rewind(self, length: int) -> None:
         _order(self._ranks, "rewind", length)
         super().rewind(length)
@@ -95,6 +99,7 @@ def _follow(ranks: Ranks, model: LoadedModel) -> None:
     actions: dict[str, Any] = {
         "prefill": context.prefill,
         "mark": context.mark,
+        "checkpoint": lambda _: context.checkpoint(),
         "rewind": context.rewind,
     }
     while True:

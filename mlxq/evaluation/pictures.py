@@ -6,12 +6,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.device import full_precision
-from mlxq.evaluate.divergence import Logits, measure_divergence
+from mlxq.evaluation.divergence import Logits, Predictions, score_tokens
 from mlxq.listener import LOOKING, Listener
 from mlxq.network.sight import Sight, StreamedSight
 from mlxq.pictures.chats import drawn, process_some, users_chats
 from mlxq.pictures.processor import Processed, Processor
-from mlxq.report.record import Quality
+from mlxq.report.record import Score
 from mlxq.text.shipped import HELD_OUT
 from mlxq.text.user_file import UserText
 
@@ -26,7 +26,7 @@ def chats_to_score(
 @full_precision()
 def evaluate_pictures(
     source: StreamedSight, models: Sequence[Sight], chats: Sequence[Processed], listener: Listener
-) -> list[Quality]:
+) -> list[Score]:
     """Return how far each of `models` is from `source`, on the tokens of the chats' answers."""
     total = len(chats) * (len(models) + 1)
 
@@ -40,9 +40,9 @@ def evaluate_pictures(
 
     expected, results = logits_of(source, 0), []
     count = sum(chat.answer_tokens + 1 for chat in chats)
-    tokens, vocabulary = np.zeros((1, count), np.int32), source.reader.wiring.vocabulary
+    tokens, vocabulary = np.zeros(count, np.int32), source.reader.wiring.vocabulary
     for place, model in enumerate(models, 1):
         found = logits_of(StreamedSight(model, chats[0]), place * len(chats))
-        results.append(measure_divergence(tokens, expected, found, vocabulary).quality())
+        results.append(score_tokens(tokens, expected, [Predictions(found)], vocabulary)[0].part())
     listener.progress(LOOKING, total, total)
     return results

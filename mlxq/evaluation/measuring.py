@@ -5,17 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from mlxq.converters.checkpoint import SourceOptions
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
-from mlxq.evaluate.evaluation import evaluate
-from mlxq.evaluate.layer_losses import with_layer_losses
-from mlxq.evaluate.models import (
+from mlxq.evaluation.assessment import SCORED_TOKENS, assessed
+from mlxq.evaluation.models import (
     Model,
     check_same_tokens,
-    open_model,
-    open_source,
+    open_with_source,
     picture_scores,
     why_unrelated,
 )
@@ -25,43 +24,39 @@ from mlxq.listener import Listener
 from mlxq.network.build import Network
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.formats import GLOBAL_SCALE, PARTS
-from mlxq.quantize.methods import GPTQ
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import LayerRecord, Report, SourceRecord, read_report
-from mlxq.text.windows import held_out_windows
-
-_QUALITY_WINDOWS, _QUALITY_LENGTH = 4, 256
+from mlxq.text.scoring import scoring_text
+from mlxq.text.user_file import read_user_file
 
 
 @full_precision()
-def measured_report(
-    name: str, source_name: str, options: SourceOptions, listener: Listener
-) -> Report:
-    """Return a report with each layer's KL, and what only the stored report can tell."""
-    model = open_model(name, SourceOptions(trust_remote_code=options.trust_remote_code), listener)
-    source = open_source(source_name, options, [model], listener)
-    if reason := why_unrelated(source, model):
-        raise MlxqError(reason)
-    windows = held_out_windows(
-        source.tokenizer, _QUALITY_WINDOWS, source.network.window_length(_QUALITY_LENGTH)
-    )
-    check_same_tokens(source, model, windows)
-    streamed = StreamedNetwork(source.network)
-    layers = _measure_layers(streamed.order, source.network, model.network, model, listener)
-    report = _fresh_report(source, model, _measure_towers(source, model, listener) + layers)
-    report = _stored_if_true(model, report, listener) or report
-    if report.quality is None:
-        quality = evaluate(streamed, [model.network], windows, listener)[0].quality()
-        report = replace(report, quality=quality)
-    if report.picture_quality is None:
-        (on_pictures,) = picture_scores(source, [model], None, windows.size, listener)
-        report = replace(report, picture_quality=on_pictures)
-    if report.method == GPTQ.name:
-        listener.warn(
-            "gptq changes each layer to correct those before it. Taken alone, that correction "
-            "looks like loss, so the layers' KLs are too high. Output error leaves it out."
-        )
-    return with_layer_losses(report, streamed, model.network, source.tokenizer, listener)
+def measured_reports(
+    names: Sequence[str],
+    source_name: str | None,
+    options: SourceOptions,
+    text: Path | None,
+    listener: Listener,
+) -> list[Report]:
+    """Return reports that are measured afresh, with what only the stored ones can tell."""
+    file = read_user_file(text, SCORED_TOKENS, listener) if text else None
+    source, models = open_with_source(names, source_name, options, listener)
+    sample = scoring_text(source.tokenizer, file, 4, SCORED_TOKENS // 4).windows
+    for model in models:
+        if reason := why_unrelated(source, model):
+            raise MlxqError(reason)
+        check_same_tokens(source, model, sample)
+    streamed, reports = StreamedNetwork(source.network), []
+    for model in models:
+        layers = _measure_layers(streamed.order, source.network, model.network, model, listener)
+        report = _fresh_report(source, model, _measure_towers(source, model, listener) + layers)
+        report = _stored_if_true(model, report, listener) or report
+        if report.picture_quality is None:
+            (on_pictures,) = picture_scores(source, [model], None, SCORED_TOKENS, listener)
+            report = replace(report, picture_quality=on_pictures)
+        reports.append(report)
+    networks = [model.network for model in models]
+    return assessed(reports, networks, streamed, source.tokenizer, file, listener)
 
 
 def _measure_towers(source: Model, model: Model, listener: Listener) -> tuple[LayerRecord, ...]:
@@ -99,17 +94,13 @@ def _fresh_report(source: Model, model: Model, layers: tuple[LayerRecord, ...]) 
     precisions: Counter[tuple[int | None, int | None]] = Counter({(None, None): 0})
     for layer in layers:
         precisions[layer.bits, layer.group_size] += layer.parameters if layer.bits else 0
-    types: Counter[str] = Counter()
-    for tensor in (model.stored or model.network.weights).values():
-        name = dtype_name(tensor.dtype)
-        types[name] += tensor.size if "float" in name else 0
     (bits, group_size), origin = precisions.most_common(1)[0][0], source.checkpoint.origin
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
         method=None,
         bits=bits,
         group_size=group_size,
-        dtype=types.most_common(1)[0][0],
+        dtype=dtype_name(model.dtype),
         parameters=model.parameters,
         bytes_before=source.size,
         bytes_after=model.size,
@@ -135,7 +126,7 @@ def _stored_if_true(model: Model, fresh: Report, listener: Listener) -> Report |
         math.isclose(layer.weight_error, errors.get(layer.name, -1), rel_tol=0.01, abs_tol=1e-6)
         for layer in fresh.layers
     ):
-        return stored
+        return replace(stored, dtype=fresh.dtype)
     listener.warn(
         f"The weight errors differ from those in {folder / REPORT_FILE}, so it is left out. "
         "Either --source is not what the model was made from, or its weights have changed."

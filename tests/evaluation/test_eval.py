@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from tiny_checkpoints import gpt2, llama, save
 
 from mlxq.errors import MlxqError
-from mlxq.evaluate.divergence import measure_divergence
+from mlxq.evaluation.divergence import Predictions, score_tokens
 
 JUDGE = Path(__file__).parents[2] / "benchmarks" / "judge.py"
 TEXT = " ".join(f"Line {n} holds {n * n} words,\nmore or less." for n in range(60))
@@ -147,3 +147,10 @@ def test_a_missing_or_empty_text_is_named(cli, source, ours, tmp_path, content):
 
 def rows_of(logits):
     return mx.array(logits.astype(np.float32)).__getitem__
+
+
+def measure_divergence(tokens, source, model, vocabulary):
+    targets = np.roll(tokens, -1, axis=1).ravel()
+    return score_tokens(targets, source, [Predictions(model)], vocabulary)[0].divergence(
+        len(tokens)
+    )

@@ -1,7 +1,6 @@
 """The estimates, against putting one layer at a time into stock mlx-lm."""
 
 import gc
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -14,9 +13,11 @@ from tiny_runners import random_folder
 
 from mlxq.conversion.budget.sensitivity import measure_sensitivities
 from mlxq.converters.checkpoint import SourceOptions
-from mlxq.evaluate.layer_losses import layer_losses
-from mlxq.evaluate.models import open_model
+from mlxq.evaluation.layer_losses import layer_losses
+from mlxq.evaluation.models import open_model
+from mlxq.evaluation.scoring import Subject, score_models
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.methods import GPTQ, IMATRIX
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (8, 12)).astype(np.int32)
 # Every expert is in use, as a gradient cannot see a token change its expert.
@@ -78,7 +79,10 @@ def test_both_estimates_follow_the_kl_of_each_layer_alone(kind, tmp_path, listen
         errors[name] = error = 0.03 * source.weight(name).load().std() * noise
         weights[f"{name}.weight"] = weights[f"{name}.weight"].then(error.__add__)
     truth = measured(tmp_path / "model", errors)
-    losses = layer_losses(source, replace(source.network, weights=weights), WINDOWS, listener)
+    model = Subject(source, {name: weights[f"{name}.weight"] for name in errors}, splits_head=True)
+    (losses,) = layer_losses(source, [model], [None], WINDOWS, listener)
+    (scores,) = score_models(source, [model], [WINDOWS], listener)
+    losses[source.head] = losses.get(source.head, 0) + scores.kl.mean() * scores.head_fraction
     sensitivities = measure_sensitivities(source, WINDOWS, listener)
     foreseen = {name: foresee(sensitivities[name], errors[name], 1000) for name in errors}
     assert max(truth.values()) > 3 * min(truth.values())
@@ -129,9 +133,10 @@ def test_what_every_token_shares_costs_nothing_once_corrected(tmp_path, listener
     source = streamed_from(tmp_path / "model", listener)
     name = "model.layers.0.self_attn.v_proj"
     plain, corrected = (
-        measure_sensitivities(source, WINDOWS, listener, corrected)[name]
-        for corrected in (False, True)
+        measure_sensitivities(source, np.tile(WINDOWS, 8), listener, method)[name]
+        for method in (IMATRIX, GPTQ)
     )
     shared, varying = np.eye(128, dtype=np.float32)[:2, None].repeat(64, axis=1)
-    assert foresee(corrected, shared, 64) < 0.05 * foresee(plain, shared, 64)
-    assert foresee(corrected, varying, 64) > 0.3 * foresee(plain, varying, 64)
+    left = corrected.uses[0].left_by_feedback
+    assert foresee(corrected, shared, 64) < 0.05 * left * foresee(plain, shared, 64)
+    assert foresee(corrected, varying, 64) > 0.3 * left * foresee(plain, varying, 64)

@@ -11,9 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.cpu.arrays import Floats, floats, output
-from mlxq.evaluate.divergence import log_probabilities, row_chunks
+from mlxq.evaluation.divergence import log_probabilities, row_chunks
 from mlxq.files.scratch import Scratch
-from mlxq.listener import WEIGHING, Listener
 from mlxq.network.derivatives import Visit
 from mlxq.network.gradients import BackwardPass, NoGradients
 from mlxq.network.layers import Call
@@ -25,41 +24,26 @@ BACKWARD_TOKENS = 512  # at once: a backward pass holds several times what a for
 _NUDGE = 0.01
 
 
+def backward_tokens(streamed: StreamedNetwork, values: int) -> int:
+    """Return the tokens to probe at once, for arrays of `values`. A block holds about sixty."""
+    return max(1, min(BACKWARD_TOKENS, values // max(1, streamed.wiring.widest)))
+
+
 def probe(
     streamed: StreamedNetwork,
     windows: Windows,
     visit: Visit,
-    listener: Listener,
     visit_head: Callable[[Floats, Floats], None] = lambda states, gradient: None,
-) -> mx.array:
-    """Show `visit` every layer's gradient, and return the head's inputs, [tokens, width].
+) -> None:
+    """Show `visit` every layer's gradient.
 
-    `visit_head` gets some of those inputs at a time, with the gradient at the head's output.
+    `visit_head` gets some of the head's inputs at a time, with the gradient at its output.
     """
-    reached: set[tuple[str, bool]] = set()
-    total = 2 * len(streamed.layers) + 1
-
-    def forward(call: Call) -> mx.array:
-        reached.add((call.layer.name, False))
-        listener.progress(WEIGHING, len(reached), total)
-        return call.apply()
-
-    def backward(call: Call, gradient: mx.array) -> None:
-        reached.add((call.layer.name, True))
-        listener.progress(WEIGHING, len(reached), total)
-        visit(call, gradient)
-
-    try:
-        with Scratch() as scratch:
-            run = BackwardPass(streamed, windows, scratch)
-            hidden = run.forward(forward)
-            states = hidden.reshape(windows.size, -1)
-            run.backward(
-                _through_head(streamed, states, visit_head).reshape(hidden.shape), backward
-            )
-    finally:
-        listener.progress(WEIGHING, total, total)
-    return states
+    with Scratch() as scratch:
+        run = BackwardPass(streamed, windows, scratch)
+        hidden = run.forward(Call.apply)
+        gradient = _through_head(streamed, hidden.reshape(windows.size, -1), visit_head)
+        run.backward(gradient.reshape(hidden.shape), visit)
 
 
 def by_window(call: Call, array: mx.array) -> Floats:

@@ -1,26 +1,36 @@
 """A source and the MLX folders made from it, opened so that they can be compared."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+
+import mlx.core as mx
+import numpy as np
 
 from mlxq.converters.architectures.heads import head_in
 from mlxq.converters.checkpoint import Checkpoint, LazyTensor, SourceOptions
 from mlxq.converters.containers.safetensors_file import read_safetensors
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
-from mlxq.evaluate.pictures import chats_to_score, evaluate_pictures
+from mlxq.evaluation.pictures import chats_to_score, evaluate_pictures
+from mlxq.files.shards import dtype_name
 from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
 from mlxq.network.build import Network, build_network
 from mlxq.network.sight import Sight, StreamedSight, build_sight, towers_of
 from mlxq.network.unpadding import parameter_count
 from mlxq.pictures.processor import Processor
-from mlxq.report.record import Quality
+from mlxq.quantize.formats import WeightFormat
+from mlxq.report.layer_stats import measure_layer
+from mlxq.report.record import Report, Score
+from mlxq.report.stored import recorded_source
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
 from mlxq.text.user_file import UserText
 from mlxq.text.windows import Windows
 from mlxq.wording import listed
+
+_CHECKED_LAYERS, _CHECKED_WEIGHTS = 8, 2**26
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,22 @@ class Model:
         """Of the language model."""
         return 8 * (self.size - self.vision_bytes) / self.parameters
 
+    @property
+    def dtype(self) -> mx.Dtype:
+        """Of most of its float values, as they are stored."""
+        sizes: Counter[str] = Counter()
+        for tensor in (self.stored or self.network.weights).values():
+            name = dtype_name(tensor.dtype)
+            sizes[name] += tensor.size if "float" in name else 0
+        dtype: mx.Dtype = getattr(mx, sizes.most_common(1)[0][0])
+        return dtype
+
+    def formats_in(self, source: "Model") -> dict[str, WeightFormat]:
+        """Return the format of each quantized layer, by the name that `source` has for it."""
+        names = {_bare(name): name.removesuffix(".weight") for name in source.network.weights}
+        formats = ((_bare(f"{name}.weight"), f) for name, f in self.checkpoint.quantized.items())
+        return {names[name]: format_ for name, format_ in formats if name in names}
+
     @cached_property
     def sight(self) -> Sight:
         return build_sight(self.network, Quiet())
@@ -80,7 +106,40 @@ def open_model(name: str, options: SourceOptions, listener: Listener) -> Model:
     return Model(name, checkpoint, build_network(checkpoint, listener), options.trust_remote_code)
 
 
-def open_source(
+def open_with_source(
+    names: Sequence[str], source: str | None, options: SourceOptions, listener: Listener
+) -> tuple[Model, list[Model]]:
+    """Open MLX folders and their source. If that is not named, their reports say what it is."""
+    trusted = SourceOptions(trust_remote_code=options.trust_remote_code)
+    report = None
+    if source is None:
+        source, options, report = recorded_source(names, options, listener)
+    models = [open_model(name, trusted, listener) for name in names]
+    original = _open_source(source, options, models, listener)
+    if report and not _is_source_of(original, report):
+        raise MlxqError(
+            f"{source} has other weights than the source of {names[0]} had. "
+            "Name that one with --source."
+        )
+    if report:
+        listener.note(f"The source is {source}, as the report says.")
+    return original, models
+
+
+def _is_source_of(source: Model, report: Report) -> bool:
+    """Compare some layers' figures. A name and a size are the same for a model's fine-tunes."""
+    weights = {_bare(name): tensor for name, tensor in source.network.weights.items()}
+    layers = [layer for layer in report.layers if _bare(f"{layer.name}.weight") in weights]
+    layers = [layer for layer in layers if layer.parameters <= _CHECKED_WEIGHTS]
+    for layer in layers[:: max(1, len(layers) // _CHECKED_LAYERS) | 1]:
+        found = measure_layer(layer.name, weights[_bare(f"{layer.name}.weight")], None, None, 0)
+        ours, theirs = ((each.min, each.max, each.one_scale_error) for each in (found, layer))
+        if not np.allclose(ours, theirs, rtol=1e-4, atol=1e-9):
+            return False
+    return source.size == report.bytes_before
+
+
+def _open_source(
     name: str, options: SourceOptions, models: Sequence[Model], listener: Listener
 ) -> Model:
     """Open the source of `models`, which is its language model alone if none of them sees."""
@@ -93,7 +152,7 @@ def open_source(
 
 def picture_scores(
     source: Model, models: Sequence[Model], file: UserText | None, tokens: int, listener: Listener
-) -> list[Quality | None]:
+) -> list[Score | None]:
     """Score those that see on the chats about pictures in `file`, or with none on shipped ones."""
     seeing = [model for model in models if model.towers and source.towers]
     if not seeing or (file and not file.picture_chats):
@@ -130,8 +189,12 @@ def why_unrelated(source: Model, model: Model) -> str | None:
 
 
 def _unwrapped(weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Return them by the names that mlx-vlm's and mlx-lm's class of a language model share."""
-    return {n.removeprefix(LANGUAGE).removeprefix("model."): t for n, t in weights.items()}
+    return {_bare(name): tensor for name, tensor in weights.items()}
+
+
+def _bare(name: str) -> str:
+    """Return the part of a name that mlx-vlm's and mlx-lm's class of a language model share."""
+    return name.removeprefix(LANGUAGE).removeprefix("model.")
 
 
 def check_same_tokens(source: Model, model: Model, windows: Windows) -> None:

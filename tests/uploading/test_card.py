@@ -1,14 +1,17 @@
 import dataclasses
 import shlex
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+import mlxq
 from mlxq.converters.checkpoint import Origin
+from mlxq.hub.card_stamp import REPO_PLACEHOLDER
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.record import Calibration, Quality, Report, SourceRecord
+from mlxq.report.record import CacheSize, Calibration, Quality, Report, SourceRecord, read_report
 
 COMMIT = "ab" * 20
 REPORT = Report(
@@ -23,7 +26,7 @@ REPORT = Report(
     bytes_before=16_000_000,
     bytes_after=4_500_000,
     quality=Quality(kl=0.0712, kl_standard_error=0.002, top1=0.875, tokens=2048),
-    layers=(),
+    layers=read_report(Path(__file__).parents[1] / "format_v1").layers[:3],
 )
 ORIGIN = Origin("them/tiny", (), "them/tiny", COMMIT)
 CONFIG = {"model_type": "llama"}
@@ -76,6 +79,39 @@ def test_the_body_has_the_size_the_quality_the_command_and_how_to_run():
         assert fact in text
     assert "--trust-remote-code" not in text
     assert "--trust-remote-code" in model_card(REPORT, ORIGIN, CONFIG | {"model_file": "olmo.py"})
+
+
+def test_it_leads_with_the_loss_beside_plain_rounding_s_and_says_what_it_needs():
+    def card(plain_kl):
+        quality = dataclasses.replace(REPORT.quality, plain_kl=plain_kl, plain_top1=0.7)
+        cache = CacheSize(tokens=8192, bytes=1_000_000)
+        report = dataclasses.replace(REPORT, quality=quality, cache=cache, context_length=32768)
+        return Rendered(model_card(report, ORIGIN, CONFIG)).text
+
+    text = card(0.356)
+    assert (
+        text.index("It loses 80% less than plain rounding")
+        < text.index("0.3560")
+        < text.index("Good.")
+    )
+    assert "About 5.5 MB for the weights and 8,192 tokens" in text
+    assert "32,768 tokens" in text
+    assert "It loses 42% more than plain rounding" in card(0.05)
+
+
+def test_the_title_has_the_true_bits(source, converted, tmp_path):
+    mixed = mlxq.convert(source, tmp_path / "out", method="rtn", layers={"*_proj": 3, "head": 8})
+    for folder, title in ((converted, "4-bit MLX ({} bits per weight)"), (mixed, "MLX at {} bits")):
+        card = ModelCard.load(folder / "README.md")
+        assert f"# tiny, {title.format(f'{read_report(folder).bits_per_weight:.2f}')}" in card.text
+        assert ("mixed-precision" in card.data.tags) == (folder == mixed)
+
+
+@pytest.mark.parametrize("config", [CONFIG, {"model_type": "ours alone"}])
+def test_the_python_example_runs(converted, config, capsys):
+    example = model_card(REPORT, ORIGIN, config).partition("```python")[2].partition("```")[0]
+    exec(example.replace(REPO_PLACEHOLDER, str(converted)).replace('"Hello"', '"a"'))
+    assert capsys.readouterr().out.startswith("bcdef")
 
 
 def test_nothing_is_claimed_that_was_not_done():

@@ -1,7 +1,8 @@
 """Publishing a model folder on the Hub, in one commit that holds only what has changed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,13 +10,15 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
 
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import CARD
-from mlxq.files.textfiles import read_text
+from mlxq.files.mlx_folder import CARD, CONFIG, REPORT_FILE
+from mlxq.files.textfiles import read_json_object, read_text
 from mlxq.hub import card_stamp, client
 from mlxq.hub.checksums import is_same_file
 from mlxq.listener import Listener
-from mlxq.upload.destination import Destination, check_repo_id, find_destination, look_up
-from mlxq.upload.payload import Payload, is_model_file, read_payload
+from mlxq.quantize.formats import AFFINE
+from mlxq.report.record import read_report
+from mlxq.uploading.destination import Destination, check_repo_id, find_destination, look_up
+from mlxq.uploading.payload import Payload, is_model_file, read_payload
 from mlxq.version import __version__
 from mlxq.wording import listed
 
@@ -47,14 +50,29 @@ def check_destination(repo: str, private: bool, listener: Listener | None = None
         find_destination(repo, private, listener or Listener())
 
 
+def family_repos(repo: str, widths: Sequence[int]) -> list[str]:
+    """Return the repo of each width; or for a lone model, which has none, `repo` itself."""
+    if widths and card_stamp.WIDTH_ENDING.search(repo):
+        stem = card_stamp.WIDTH_ENDING.sub("", repo)
+        raise MlxqError(f"With several --bits, each repo's name gets its bits. Give {stem}.")
+    return [f"{repo}-{bits}bit" for bits in widths] or [repo]
+
+
 def upload_folder(
-    folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener
+    folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener, alone: bool = True
 ) -> Upload:
-    """Make `repo` hold the model in `folder`. The folder is only read."""
+    """Make `repo` hold the model in `folder`. The folder is only read.
+
+    If it goes `alone`, its card may link to siblings that are not there.
+    """
     check_repo_id(repo)
     with client.explained(partial(_advice, repo), listener):
         model = read_payload(folder, listener)
         destination = _checked(model, folder, repo, private, dry_run, listener)
+        if destination.commit:
+            client.retrying(lambda: _warn_of_other_width(folder, destination, listener), listener)
+        if alone and not dry_run:
+            _warn_of_absent_siblings(model, destination, listener)
         if dry_run:
             changes = client.retrying(lambda: _changes(model, destination, listener), listener)
         else:
@@ -92,6 +110,42 @@ def _checked(
         )
     client.retrying(lambda: _validate_card(model.card, folder / CARD), listener)
     return destination
+
+
+def _warn_of_other_width(folder: Path, destination: Destination, listener: Listener) -> None:
+    held = client.files_in(destination.repo, destination.commit)
+    fetched = [
+        Path(HfApi().hf_hub_download(destination.repo, name, revision=destination.commit))
+        for name in (CONFIG, REPORT_FILE)
+        if name in held
+    ]
+    old, new = _width_of(fetched[0].parent) if fetched else None, _width_of(folder)
+    if old and new and old != new:
+        listener.warn(
+            f"{destination.repo} holds a model of other bits ({old}), which this one ({new}) "
+            "replaces. The old one stays in the repo's history."
+        )
+
+
+def _width_of(folder: Path) -> str | None:
+    """Return a model's bits in words, from its report, or else from its config."""
+    with suppress(MlxqError):
+        if (report := read_report(folder)).bits:
+            return report.width or f"{report.bits_per_weight:.1f} bits per weight"
+    with suppress(MlxqError):
+        stated = read_json_object(folder / CONFIG).get("quantization")
+        if not isinstance(stated, dict):
+            return "not quantized"
+        mode = stated.get("mode", AFFINE)
+        return f"{stated.get('bits')!s:.8}-bit" if mode == AFFINE else f"{mode!s:.20}"
+    return None
+
+
+def _warn_of_absent_siblings(model: Payload, destination: Destination, listener: Listener) -> None:
+    repos = card_stamp.sibling_repos(model.card, destination.repo).values()
+    found = (client.retrying(partial(look_up, repo, False), listener) for repo in repos)
+    if absent := [sibling.repo for sibling in found if sibling.commit is None]:
+        listener.warn(f"The card links to {listed(absent)}, which you have yet to upload.")
 
 
 def _validate_card(card: str, path: Path) -> None:

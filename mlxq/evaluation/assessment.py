@@ -1,0 +1,100 @@
+"""What a report says of quality: the KL, plain rounding's beside it, and each layer's share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxq.device import full_precision
+from mlxq.errors import MlxqError
+from mlxq.evaluation.layer_losses import layer_losses, probe_shape, shares_of
+from mlxq.evaluation.scoring import Subject, plainly_rounded, score_models, score_text
+from mlxq.listener import Listener
+from mlxq.network.build import Network
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.methods import METHODS
+from mlxq.report.record import CARRIED, Report
+from mlxq.text.scoring import scoring_text
+from mlxq.text.tokenizer import Tokenizer
+from mlxq.text.user_file import UserText
+from mlxq.text.windows import Windows
+
+SCORED_TOKENS, _WINDOW_TOKENS = 1024, 256
+_WORTH_A_TRIAL, _MOST_TRIALS = 0.08, 2  # a smaller share of the KL is lost in a trial's noise
+
+
+@full_precision()
+def assessed(
+    reports: Sequence[Report],
+    models: Sequence[Network],
+    source: StreamedNetwork,
+    tokenizer: Tokenizer,
+    file: UserText | None,
+    listener: Listener,
+) -> list[Report]:
+    """Return the report of each model with its quality. The source's passes serve them all."""
+    length = source.network.window_length(_WINDOW_TOKENS)
+    count = -(-SCORED_TOKENS // length)
+    text = scoring_text(tokenizer, file, count, length, listener if file else None)
+    subjects = [Subject(StreamedNetwork(model), splits_head=True) for model in models]
+    baselines = [_baseline(source, report) for report in reports]
+    scores = score_text(source, subjects, baselines, text, listener)
+    methods = [METHODS.get(report.method or "") for report in reports]
+    try:
+        windows = scoring_text(tokenizer, file, *probe_shape(source)).windows
+        losses = layer_losses(source, subjects, methods, windows, listener)
+        shares = [
+            shares_of(quality.kl, found, source.head, own.head_fraction)
+            for (quality, own), found in zip(scores, losses, strict=True)
+        ]
+        for model, method, share in zip(subjects, methods, shares, strict=True):
+            if not (method and method.feedback):  # or the trial would undo corrections too
+                _confirm_culprit(share, source, model, text.windows, listener)
+    except MlxqError as error:
+        listener.warn(f"The layers' shares of the KL are left out. {error}")
+        shares = [{} for _ in reports]
+    return [
+        replace(
+            report,
+            quality=quality,
+            head=source.head,
+            layers=tuple(replace(layer, kl=share.get(layer.name)) for layer in report.layers),
+        )
+        for report, (quality, _), share in zip(reports, scores, shares, strict=True)
+    ]
+
+
+def _confirm_culprit(
+    shares: dict[str, float],
+    source: StreamedNetwork,
+    model: Subject,
+    windows: Windows,
+    listener: Listener,
+) -> None:
+    """Measure the largest share, if that is an estimate, by putting the source's layer back.
+
+    A layer that does so much harm is often past the reach of a second-order estimate.
+    """
+    kl, estimated = sum(shares.values()), shares.keys() - {source.head}
+    for _ in range(_MOST_TRIALS):
+        name = max(shares, key=shares.__getitem__, default="")
+        if name not in estimated or shares[name] <= _WORTH_A_TRIAL * kl:
+            return
+        eased = Subject(model.streamed, {name: source.weight(name)})
+        saved = kl - score_models(source, [eased], [windows], listener)[0].part().kl
+        estimated.remove(name)
+        others = sum(shares[each] for each in shares if each in estimated)
+        both = others + shares[name]
+        shares[name] = min(max(saved, 0), both) if others else both
+        for each in estimated if others else ():
+            shares[each] *= (both - shares[name]) / others
+
+
+def _baseline(source: StreamedNetwork, report: Report) -> Subject | None:
+    formats = {
+        layer.name: WeightFormat(layer.bits, layer.group_size, layer.mode)
+        for layer in report.layers
+        if layer.bits and layer.group_size and layer.method != CARRIED
+    }
+    return plainly_rounded(source, formats, getattr(mx, report.dtype))

@@ -1,0 +1,192 @@
+"""Other conversions worth trying, each with the size and the KL to expect."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from mlxq.layer_names import HEAD, in_any_block, matches
+from mlxq.quantize.allocation import Choice, allocate
+from mlxq.quantize.formats import AFFINE, WeightFormat
+from mlxq.quantize.methods import METHODS, RTN
+from mlxq.quantize.packing import BITS, GROUP_SIZES
+from mlxq.report.command import Command, Flag
+from mlxq.report.record import CARRIED, LayerRecord, Report
+from mlxq.report.verdict import GRADES, grade
+from mlxq.sizes import format_size
+
+_LOSS_PER_BIT = 4.2  # one bit fewer multiplies a layer's KL by about this
+_LOSS_BY_GROUP = {16: 0.65, 32: 0.8, 64: 1.0, 128: 1.17}
+_LEAST_GAIN = 0.15  # of the KL: less is not worth converting again
+_LIKE_PLAIN = 0.85  # of plain rounding's KL
+_MORE_BITS = 0.5  # per weight, for a larger budget
+_WIDTH_FLAGS = ("--bits", "--group-size", "--bpw", "--max-size")
+
+Formats = Mapping[str, WeightFormat]
+
+
+@dataclass(frozen=True)
+class Advice:
+    command: str
+    bytes: int  # of the weights
+    kl: float | None  # None for another method, whose gain differs too much between models
+    time: float = 1  # beside that of this conversion
+
+    @property
+    def price(self) -> str:
+        if self.kl is not None:
+            return f"{format_size(self.bytes)}, KL about {self.kl:#.2g}"
+        longer = f", in about {self.time:.0f} times the time" if self.time >= 2 else ""
+        return f"the same size, less KL{longer}"
+
+
+def advice_for(report: Report, command: Command | None) -> list[Advice]:
+    """Return changes to `command`, which made the model: the best gain per byte first."""
+    quality = report.quality
+    if command is None or quality is None or report.bits is None or grade(quality) == GRADES[0]:
+        return []
+    name = command.source.rstrip("/").rpartition("/")[2]
+    method = METHODS.get(report.method or "", RTN)
+    if report.method != CARRIED and not method.tokens:
+        if quality.kl < _LIKE_PLAIN * (quality.plain_kl or 0):
+            return []  # another tool has calibrated it, and may have done better than ours would
+        plain = command.changed(["--method"], ("-o", f"{name}-calibrated"))
+        return [Advice(str(plain), report.bytes_after, None)]
+    estimate, found = _Estimate(report), []
+    offers = (
+        _for_a_layer(estimate, command),
+        _for_a_budget(estimate, command),
+        _for_all(estimate, command),
+    )
+    for offer in filter(None, offers if estimate.layers else ()):
+        bits = 8 * (offer.bytes - report.vision_bytes) / report.parameters
+        changed = command.changed(offer.without, *offer.flags, ("-o", f"{name}-{bits:.1f}bpw"))
+        found.append((estimate.gain_per_byte(offer), Advice(str(changed), offer.bytes, offer.kl)))
+    advice = [each for gain, each in sorted(found, key=lambda pair: -pair[0]) if gain]
+    slower = (other for other in METHODS.values() if other.time >= 2 * method.time)
+    if (better := min(slower, key=lambda other: other.time, default=None)) and estimate.layers:
+        flags = ("--method", better.name), ("-o", f"{name}-{better.name}")
+        changed = command.changed(["--method"], *flags)
+        advice.append(Advice(str(changed), report.bytes_after, None, better.time / method.time))
+    return advice
+
+
+@dataclass(frozen=True)
+class _Offer:
+    without: Sequence[str]
+    flags: Sequence[Flag]
+    bytes: int
+    kl: float
+
+
+class _Estimate:
+    """The model with some layers in other formats. Each layer's KL is scaled from its own share."""
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.kl = report, report.quality.kl if report.quality else 0.0
+        self.towers = list(takewhile(lambda layer: layer.kl is None, report.layers))
+        self.layers = {
+            layer.name: layer
+            for layer in report.layers[len(self.towers) :]
+            if layer.bits in BITS and layer.group_size in _LOSS_BY_GROUP and layer.method != CARRIED
+        }
+        self._float_bytes = 4 if report.dtype == "float32" else 2
+
+    def choice(self, layer: LayerRecord, format_: WeightFormat) -> Choice:
+        assert layer.bits and layer.group_size
+        ratio = _LOSS_BY_GROUP[format_.group_size] / _LOSS_BY_GROUP[layer.group_size]
+        ratio *= _LOSS_PER_BIT ** (layer.bits - format_.bits)
+        size = layer.parameters * (format_.bits / 8 + 2 * self._float_bytes / format_.group_size)
+        return Choice(format_, round(size), (layer.kl or 0) * ratio)
+
+    def offer(self, formats: Formats, without: Sequence[str], *flags: Flag) -> _Offer:
+        size, kl = self.report.bytes_after, self.kl
+        for name, format_ in formats.items():
+            layer = self.layers[name]
+            choice = self.choice(layer, format_)
+            size, kl = size + choice.size - layer.bytes, kl + choice.loss - (layer.kl or 0)
+        return _Offer(without, flags, size, max(kl, 0))
+
+    def at(self, names: Sequence[str], bits: int) -> Formats:
+        """Return the formats that --bits or --layer gives these layers."""
+        usual = self.report.group_size if self.report.group_size in GROUP_SIZES else 64
+        is_affine = all(self.layers[name].mode == AFFINE for name in names)
+        wanted = WeightFormat(bits, usual if usual and is_affine else 64)
+        formats = {name: wanted.for_width(self.layers[name].shape[-1]) for name in names}
+        return {name: format_ for name, format_ in formats.items() if format_}
+
+    def gain_per_byte(self, offer: _Offer) -> float:
+        gain = self.kl - offer.kl
+        is_worth_it = gain >= _LEAST_GAIN * self.kl
+        return gain / max(1, offer.bytes - self.report.bytes_after) if is_worth_it else 0.0
+
+    def free_layers(self, command: Command) -> list[str] | None:
+        """Return the layers whose bits follow --bits or a budget; None if those are of no use."""
+        report = self.report
+        if report.carried or any(layer.mode != AFFINE for layer in self.layers.values()):
+            return None
+        globs = [rule.partition("=")[0] for rule in command.values("--layer")]
+        return [
+            name
+            for name, layer in self.layers.items()
+            if not any(matches(name, glob, report.head) for glob in globs)
+            and (command.has("--bpw", "--max-size") or layer.bits == report.bits)
+        ]
+
+
+def _for_a_layer(estimate: _Estimate, command: Command) -> _Offer | None:
+    """Return the best --layer rule for one layer, or for one kind. A budget has made those."""
+    if command.has("--bpw", "--max-size"):
+        return None
+    named = defaultdict(list)
+    for name in estimate.layers:
+        for glob in {HEAD if name == estimate.report.head else name, in_any_block(name)}:
+            named[glob].append(name)
+
+    def offers() -> Iterator[_Offer]:
+        for glob, names in sorted(named.items(), key=lambda item: (len(item[0]), item[0])):
+            most = max(estimate.layers[name].bits or 0 for name in names)
+            for bits in (bits for bits in BITS if bits > most):
+                yield estimate.offer(estimate.at(names, bits), (), ("--layer", f"{glob}={bits}"))
+
+    return max(offers(), key=estimate.gain_per_byte, default=None)
+
+
+def _for_all(estimate: _Estimate, command: Command) -> _Offer | None:
+    free, now = estimate.free_layers(command), estimate.report.bits or 0
+    bits = next((bits for bits in BITS if bits > now), None)
+    if not (free and bits) or command.has("--bpw", "--max-size"):
+        return None
+    offer = estimate.offer(estimate.at(free, bits), ["--bits"], ("--bits", str(bits)))
+    connectors = sum(layer.parameters for layer in estimate.towers if layer.bits == now)
+    return replace(offer, bytes=offer.bytes + connectors * (bits - now) // 8)
+
+
+def _for_a_budget(estimate: _Estimate, command: Command) -> _Offer | None:
+    report = estimate.report
+    if not (free := estimate.free_layers(command)):
+        return None
+    bpw = round(report.bits_per_weight + _MORE_BITS, 1)
+    extra = math.floor(bpw * report.parameters / 8) - (report.bytes_after - report.vision_bytes)
+    # No layer is counted on to give up bits: the budget weighs them on other text than this.
+    choices = {
+        name: [Choice(None, layer.bytes, layer.kl or 0)]
+        + [
+            choice
+            for format_ in (WeightFormat(bits, group) for bits in BITS for group in GROUP_SIZES)
+            if layer.shape[-1] % format_.group_size == 0
+            and (choice := estimate.choice(layer, format_)).size > layer.bytes
+        ]
+        for name, layer in ((name, estimate.layers[name]) for name in free)
+    }
+    chosen = allocate(choices, extra + sum(estimate.layers[name].bytes for name in free))
+    formats = {name: choice.precision for name, choice in chosen.items() if choice.precision}
+    if (limit := next(iter(command.values("--max-size")), "")).isdecimal() and len(limit) < 19:
+        return estimate.offer(formats, _WIDTH_FLAGS, ("--max-size", str(int(limit) + extra)))
+    offer = estimate.offer(formats, _WIDTH_FLAGS, ("--bpw", f"{bpw:g}"))
+    if command.has("--bpw"):
+        return offer
+    # --bpw leaves the towers float.
+    widened = sum(2 * layer.parameters - layer.bytes for layer in estimate.towers)
+    return replace(offer, bytes=offer.bytes + widened)

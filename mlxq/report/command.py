@@ -1,0 +1,82 @@
+"""The command that made a folder, as its report has it. A report is untrusted, so it is parsed."""
+
+import os
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from glob import escape
+from pathlib import Path
+
+from mlxq.files.mlx_folder import REPORT_FILE
+
+Flag = tuple[str, str | None]  # a switch has no value
+
+FILE_FLAGS = ("--calibration", "--adapter", "--base", "--tokenizer", "--config")
+_WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".gguf")
+_SWITCHES = ("--no-quantize", "--text-only", "--trust-remote-code")
+_VALUED = (
+    *FILE_FLAGS, "--revision", "--bits", "--group-size", "--mode", "--method", "--bpw",
+    "--max-size", "--layer", "--dtype", "--calibration-tokens", "--calibration-pictures", "--set",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Command:
+    source: str
+    flags: tuple[Flag, ...] = ()
+
+    @classmethod
+    def parse(cls, line: str | None) -> "Command | None":
+        """Return None for a line that mlxq would not have written."""
+        try:
+            program, verb, source, *rest = shlex.split(line or "")
+        except ValueError:
+            return None
+        flags, words = [], iter(rest)
+        for flag in words:
+            value = None if flag in _SWITCHES else next(words, None)
+            if flag not in _SWITCHES and (flag not in _VALUED or value is None):
+                return None
+            flags.append((flag, value))
+        is_ours = (program, verb) == ("mlxq", "convert") and not source.startswith("-")
+        return cls(source, tuple(flags)) if is_ours else None
+
+    def __str__(self) -> str:
+        words = (word for flag in self.flags for word in flag if word is not None)
+        return shlex.join(["mlxq", "convert", self.source, *words])
+
+    def has(self, *names: str) -> bool:
+        return any(flag in names for flag, _ in self.flags)
+
+    def values(self, name: str) -> list[str]:
+        return [value for flag, value in self.flags if flag == name and value is not None]
+
+    def changed(self, without: Collection[str], *added: Flag) -> "Command":
+        return replace(self, flags=(*(f for f in self.flags if f[0] not in without), *added))
+
+    def near(self, folder: Path) -> "Command":
+        """Return it with the path of each file that it names and that `find_near` finds."""
+
+        def found(name: str) -> str:
+            return str(find_near(name, folder) or name)
+
+        flags = (
+            (f, found(value) if value and f in FILE_FLAGS else value) for f, value in self.flags
+        )
+        return Command(found(self.source), tuple(flags))
+
+
+def find_near(name: str, folder: Path) -> Path | None:
+    """Look for `name` in the working directory, beside `folder`, and beside its family's folder.
+
+    A report is made to be published, so it keeps only the last part of a local path.
+    """
+    if name in ("", ".", "..") or "/" in name:
+        return None
+    near = (Path(), *folder.absolute().parents[:2])
+    places = [place / name for place in near]
+    if name.lower().endswith(_WEIGHT_FILES):  # these lie in a folder of their own
+        found = {path.resolve(): path for p in near[1::-1] for path in p.glob(f"*/{escape(name)}")}
+        sources = [path for path in found.values() if not path.with_name(REPORT_FILE).exists()]
+        places += sources if len(sources) == 1 else []
+    return next((path for path in places if os.path.exists(path)), None)  # noqa: PTH110

@@ -1,0 +1,1 @@
+"""`mlxq serve`: OpenAI's API, through mlx-lm's server."""
