@@ -38,8 +38,8 @@ ANSWER_TOKENS = 64
 MLXQ = ("-m", "mlxq", "convert", SOURCE)
 ROWS = {
     "mlx-vlm": ("-m", "mlx_vlm", "convert", "--hf-path", SOURCE, "-q"),
-    "imatrix": MLXQ,
-    "imatrix-no-pictures": (*MLXQ, "--calibration-pictures", "0"),
+    "imatrix": (*MLXQ, "--method", "imatrix"),
+    "imatrix-no-pictures": (*MLXQ, "--method", "imatrix", "--calibration-pictures", "0"),
     "gptq": (*MLXQ, "--method", "gptq"),
     "gptq-no-pictures": (*MLXQ, "--method", "gptq", "--calibration-pictures", "0"),
 }

@@ -1,6 +1,6 @@
 """The time and memory of conversion, beside mlx-lm in the same run.
 
-    python -m benchmarks.scale [--work DIR] [--parts time gptq depth ranks]
+    python -m benchmarks.scale [--work DIR] [--parts time rtn gptq depth ranks]
 
 Every figure is of a whole command in a new process: wall time, and peak resident memory.
 """
@@ -20,6 +20,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BIN = Path(sys.executable).parent
 MLXQ = BIN / "mlxq"
 ROUNDS = 3
@@ -53,13 +54,13 @@ def convert(source: object, output: Path, *flags: object) -> Run:
 
 
 @functools.cache
-def smol() -> str:
-    return snapshot_download(SMOL, allow_patterns=["model.safetensors", "*.json", "*.txt"])
+def smol(hub_id: str = SMOL) -> str:
+    return snapshot_download(hub_id, allow_patterns=["model.safetensors", "*.json", "*.txt"])
 
 
-def stock_convert(output: Path) -> Run:
+def stock_convert(output: Path, hub_id: str = SMOL) -> Run:
     shutil.rmtree(output, ignore_errors=True)
-    return run(BIN / "mlx_lm.convert", "--hf-path", smol(), "--mlx-path", output, "-q")
+    return run(BIN / "mlx_lm.convert", "--hf-path", smol(hub_id), "--mlx-path", output, "-q")
 
 
 def synthetic(folder: Path, width: int, depth: int) -> Path:
@@ -86,6 +87,18 @@ def beside_mlx_lm(work: Path) -> None:
         print(f"{name:<28}{seconds:6.2f} s  {seconds / peer:5.2f} x  {peak:.2f} GB")
 
 
+def rtn(work: Path) -> None:
+    ours, theirs = work / "ours", work / "theirs"
+    rounds = [
+        (convert(smol(LARGER), ours, "--method", "rtn"), stock_convert(theirs, LARGER))
+        for _ in range(ROUNDS)
+    ]
+    own, peer = (
+        sorted(runs, key=lambda r: r.seconds)[ROUNDS // 2] for runs in zip(*rounds, strict=True)
+    )
+    print(f"{LARGER}, rtn: {own}; mlx-lm: {peer}; {own.seconds / peer.seconds:.2f} x the time")
+
+
 def gptq(work: Path) -> None:
     peer = statistics.median(stock_convert(work / "out").seconds for _ in range(ROUNDS))
     ours = convert(smol(), work / "gptq", "--method", "gptq")
@@ -99,8 +112,8 @@ def depth(work: Path) -> None:
         convert(source, copy, "--no-quantize")
     cases = [
         (".pth", pth, "--method rtn"),
-        (".pth", pth, "--method imatrix"),
-        ("safetensors", safetensors, "--method imatrix"),
+        (".pth", pth, "--method ldlq"),
+        ("safetensors", safetensors, "--method ldlq"),
         (".pth", pth, "--method gptq --calibration-tokens 2048"),
     ]
     for kind, sources, flags in cases:
@@ -124,7 +137,7 @@ def ranks(work: Path) -> None:
     print(f"Two ranks on loopback: {'the same' if len(texts) == 1 else 'DIFFERENT'} greedy text")
 
 
-PARTS = {"time": beside_mlx_lm, "gptq": gptq, "depth": depth, "ranks": ranks}
+PARTS = {"time": beside_mlx_lm, "rtn": rtn, "gptq": gptq, "depth": depth, "ranks": ranks}
 
 
 def main() -> None:

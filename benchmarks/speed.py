@@ -1,10 +1,11 @@
 """Generation speed on this CPU, beside llama.cpp and stock mlx-lm in the same run.
 
-    python -m benchmarks.speed [--work DIR] [--parts llama.cpp lookup mlx-lm kl] [--rounds 3]
+    python -m benchmarks.speed [--work DIR] [--models 135M 1.7B] [--parts kl ...] [--rounds 3]
 
-mlxq is timed through its generation loop, with sampling and text, on its default 4-bit conversion.
+mlxq is timed through its generation loop, with sampling and text, on a plain 4-bit conversion.
 llama.cpp runs pure Q4_0 on as many threads (OMP_NUM_THREADS sets both), with flash attention on
-and off, and the faster counts. Rounds alternate between the contenders; figures are medians.
+and off, and the faster counts. Rounds alternate between the contenders, of which the memory's
+bandwidth is one, as other work on a host moves it; figures are medians.
 Stock mlx-lm, which uses one core, is timed once.
 """
 
@@ -28,6 +29,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from scipy.special import log_softmax
 
+from benchmarks.real_shapes.published import MODELS
 from mlxq.cpu import backend
 from mlxq.cpu.threads import thread_count
 from mlxq.listener import Listener
@@ -37,9 +39,10 @@ from mlxq.runtime.loading import load
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompts import Prompt, encode_prompt
-from mlxq.text.windows import held_out_windows
+from mlxq.text.scoring import scoring_text
 
-SMOLS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+SMOLS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MIXTURES, BLOCKS = ("qwen3-30b", "qwen3.5-35b"), 4
 GPT2 = "openai-community/gpt2"
 TOKENS = 256
 LONG_CONTEXT, TOKENS_AFTER_LONG_CONTEXT = 2048, 64
@@ -61,12 +64,13 @@ REQUEST = f'Repeat this text exactly, but change the word "ferry" to "boat".\n\n
 class Bench:
     work: Path
     rounds: int
+    models: list[str]
 
     def folder(self, hub_id: str) -> Path:
         folder = self.work / f"{hub_id.partition('/')[2]}-4bit"
         if not folder.exists():
             command = [sys.executable, "-m", "mlxq", "convert", hub_id, "-o", folder]
-            subprocess.run(command, check=True, stdout=sys.stderr)
+            subprocess.run([*command, "--method", "rtn"], check=True, stdout=sys.stderr)
         return folder
 
     def medians(self, *contenders: Callable[[], float]) -> list[float]:
@@ -90,7 +94,7 @@ def generated(
 
 
 def sample_text(model: LoadedModel, length: int) -> list[int]:
-    ids: list[int] = held_out_windows(model.tokenizer, 16, TOKENS).ravel().tolist()
+    ids: list[int] = scoring_text(model.tokenizer, None, 16, TOKENS).windows.ravel().tolist()
     assert len(ids) >= length
     return ids[:length]
 
@@ -99,53 +103,94 @@ def show(what: str, ours: float, peer: str, theirs: float) -> None:
     print(f"  {what:<28}{ours:8.1f} tokens/s, {peer} {theirs:.1f}: {ours / theirs:.2f} x")
 
 
-def beside_llama_cpp(bench: Bench) -> None:
+def show_reading(what: str, rate: float, size: float, bandwidth: float) -> None:
+    read = rate * size / 1e9
+    share = f"{read / bandwidth:.0%} of {bandwidth:.1f} GB/s"
+    print(f"  {what:<28}{rate:8.1f} tokens/s, {read:.1f} GB/s of weights: {share}")
+
+
+def beside_llama_cpp(race: Callable[..., None], bench: Bench) -> None:
     from benchmarks import llama_cpp_peer
 
     print(llama_cpp_peer.build_description())
-    for hub_id in SMOLS:
+    for hub_id in bench.models:
         folder = bench.folder(hub_id)
-        file = folder.with_suffix(".gguf")
+        file = folder.with_name(f"{folder.name}.gguf")
         if not file.exists():
             source = snapshot_download(hub_id, allow_patterns=["model.safetensors", "*.json"])
             llama_cpp_peer.write_q4_0(Path(source), file)
         print(hub_id)
         peers = [llama_cpp_peer.LlamaCpp(file, thread_count(), flash) for flash in (False, True)]
-        _race(bench, load(folder), peers)
+        race(bench, load(folder), peers)
 
 
-def _race(bench: Bench, model: LoadedModel, peers: Sequence) -> None:
-    def race(what: str, ours: Callable[[], float], theirs: Callable[..., float]) -> float:
-        rate, *rates = bench.medians(ours, *(functools.partial(theirs, peer) for peer in peers))
-        show(what, rate, "llama.cpp", max(rates))
-        return rate
-
-    text = sample_text(model, LONG_CONTEXT)
-    short, context = text[:TOKENS], model.new_context()
-    race(
-        f"prefill of {TOKENS}",
-        lambda: generated(model, short, 1).prefill_tps,
-        lambda peer: peer.prefill(short),
+def _short_race(bench: Bench, model: LoadedModel, peers: Sequence) -> None:
+    text = sample_text(model, TOKENS)
+    ours, *theirs = bench.medians(
+        lambda: generated(model, text, 1).prefill_tps,
+        *(functools.partial(peer.prefill, text) for peer in peers),
     )
-    rate = race(
-        f"decode of {TOKENS}",
-        lambda: generated(model, short[:1], TOKENS).decode_tps,
-        lambda peer: peer.decode(0, short),
+    show(f"prefill of {TOKENS}", ours, "llama.cpp", max(theirs))
+    bandwidth, ours, *theirs = bench.medians(
+        memory_bandwidth,
+        lambda: generated(model, text[:1], TOKENS).decode_tps,
+        *(functools.partial(peer.decode, 0, text) for peer in peers),
     )
-    read = rate * sum(file.stat().st_size for file in model.path.glob("*.safetensors")) / 1e9
-    most = memory_bandwidth()
-    print(f"  decode reads {read:.1f} GB/s of weights: {read / most:.0%} of {most:.1f} GB/s")
+    show(f"decode of {TOKENS}", ours, "llama.cpp", max(theirs))
+    size = sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
+    show_reading("mlxq's decode", ours, size, bandwidth)
+    show_reading("llama.cpp's", max(theirs), size, bandwidth)
+
+
+def _long_race(bench: Bench, model: LoadedModel, peers: Sequence) -> None:
+    text, context = sample_text(model, LONG_CONTEXT), model.new_context()
     show(
         f"prefill of {LONG_CONTEXT}, once",
         generated(model, text, 1, context=context).prefill_tps,
         "llama.cpp",
         max(peer.prefill(text) for peer in peers),
     )
-    race(
-        f"decode after {LONG_CONTEXT}",
-        lambda: generated(model, text, TOKENS_AFTER_LONG_CONTEXT, context=context).decode_tps,
-        lambda peer: peer.decode(LONG_CONTEXT, text[:TOKENS_AFTER_LONG_CONTEXT]),
+    following = text[:TOKENS_AFTER_LONG_CONTEXT]
+    ours, *theirs = bench.medians(
+        lambda: generated(model, text, len(following), context=context).decode_tps,
+        *(functools.partial(peer.decode, LONG_CONTEXT, following) for peer in peers),
     )
+    show(f"decode after {LONG_CONTEXT}", ours, "llama.cpp", max(theirs))
+
+
+def mixtures(bench: Bench) -> None:
+    for name in MIXTURES:
+        folder = bench.work / f"{name}-{BLOCKS}-blocks"
+        if not (folder / "config.json").exists():
+            from benchmarks.random_folder import write_folder
+
+            write_folder(name, BLOCKS, folder)
+        print(f"{MODELS[name].title}, {BLOCKS} blocks, random weights")
+        _time_mixture(bench, load(folder), MODELS[name].text)
+
+
+def _time_mixture(bench: Bench, model: LoadedModel, config: dict) -> None:
+    def without_head() -> float:
+        context, start = model.new_context(), time.perf_counter()
+        for token in range(TOKENS):
+            context.prefill([token])
+        return TOKENS / (time.perf_counter() - start)
+
+    sizes = {k: v.nbytes for k, v in mx.load(str(model.path / "model.safetensors")).items()}
+    in_use = config["num_experts_per_tok"] / config["num_experts"]
+    blocks = sum(
+        n * (in_use if "switch_mlp" in k else 1) for k, n in sizes.items() if "layers" in k
+    )
+    head = sum(size for name, size in sizes.items() if "lm_head" in name)
+    bandwidth, whole, alone, prefill = bench.medians(
+        memory_bandwidth,
+        lambda: generated(model, [0], TOKENS).decode_tps,
+        without_head,
+        lambda: generated(model, list(range(TOKENS)), 1).prefill_tps,
+    )
+    print(f"  {f'prefill of {TOKENS}':<28}{prefill:8.1f} tokens/s")
+    show_reading(f"decode of {TOKENS}", whole, blocks + head, bandwidth)
+    show_reading("the same, without the head", alone, blocks, bandwidth)
 
 
 def memory_bandwidth() -> float:
@@ -161,7 +206,7 @@ def memory_bandwidth() -> float:
 
 
 def with_lookup(bench: Bench) -> None:
-    for hub_id in SMOLS:
+    for hub_id in bench.models:
         print(f"{hub_id}, asked to repeat a passage with one word changed")
         _time_lookup(bench, load(bench.folder(hub_id)))
 
@@ -182,7 +227,7 @@ def _time_lookup(bench: Bench, model: LoadedModel) -> None:
 
 
 def beside_mlx_lm(bench: Bench) -> None:
-    for hub_id in (SMOLS[0], GPT2):
+    for hub_id in (SMOLS["135M"], GPT2):
         print(hub_id)
         _time_mlx_lm(bench, bench.folder(hub_id), with_prefill=hub_id != GPT2)
 
@@ -208,23 +253,28 @@ def _time_mlx_lm(bench: Bench, folder: Path, with_prefill: bool) -> None:
 
 
 def added_kl(bench: Bench) -> None:
+    from benchmarks.judge import through_torch
+
     print("KL from stock mlx-lm in float32 to mlxq, on the same weights")
-    for hub_id, length in ((SMOLS[0], TOKENS), (GPT2, 32)):  # the stock model sets the pace
+    for hub_id in (*bench.models, GPT2):
         folder = bench.folder(hub_id)
         model, stock = load(folder), mlx_lm.load(str(folder))[0]
         stock.set_dtype(mx.float32)
-        text = sample_text(model, length)
-        theirs = log_softmax(np.array(stock(mx.array([text]))[0], np.float64), axis=1)
-        cache, half = make_prompt_cache(model.network), length // 2
+        text = sample_text(model, TOKENS)
+        with through_torch():
+            theirs = log_softmax(np.array(stock(mx.array([text]))[0], np.float64), axis=1)
+        cache, half = make_prompt_cache(model.network), TOKENS // 2
         steps = [text[:half], *([token] for token in text[half:])]
         logits = [np.array(model.network(mx.array([step]), cache=cache))[0] for step in steps]
         ours = log_softmax(np.concatenate(logits, dtype=np.float64), axis=1)
         kl = (np.exp(theirs) * (theirs - ours)).sum(axis=1)
-        print(f"  {hub_id}, {length} tokens: mean {kl.mean():.1e}, worst token {kl.max():.1e}")
+        print(f"  {hub_id}, {TOKENS} tokens: mean {kl.mean():.1e}, worst token {kl.max():.1e}")
 
 
 PARTS = {
-    "llama.cpp": beside_llama_cpp,
+    "llama.cpp": functools.partial(beside_llama_cpp, _short_race),
+    "long": functools.partial(beside_llama_cpp, _long_race),
+    "mixtures": mixtures,
     "lookup": with_lookup,
     "mlx-lm": beside_mlx_lm,
     "kl": added_kl,
@@ -236,6 +286,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--work", type=Path, default=Path("build/speed"), help="keeps the models")
+    parser.add_argument("--models", nargs="+", choices=SMOLS, default=["135M", "1.7B"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -245,7 +296,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     print(backend.describe())
     for part in args.parts:
-        PARTS[part](Bench(args.work, args.rounds))
+        PARTS[part](Bench(args.work, args.rounds, [SMOLS[size] for size in args.models]))
 
 
 if __name__ == "__main__":

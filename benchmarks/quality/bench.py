@@ -23,6 +23,7 @@ from benchmarks.quality.rows import (
     DEFAULT,
     GPTQ,
     IMATRIX,
+    LDLQ,
     LLAMA_CPP,
     MODELS,
     PROSE,
@@ -48,7 +49,7 @@ class Bench:
 
     def make(self, row: Row, folder: Path) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        if row.series in (IMATRIX, GPTQ):  # mlxq's output appears whole or not at all
+        if row.series in (IMATRIX, LDLQ, GPTQ):  # mlxq's output appears whole or not at all
             self._convert(row, folder)
             return
         partial = folder.with_name("partial")

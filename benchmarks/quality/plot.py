@@ -12,6 +12,7 @@ from benchmarks.quality.rows import (
     DEFAULT,
     GPTQ,
     IMATRIX,
+    LDLQ,
     LLAMA_CPP,
     PEER_AWQ,
     PEER_GPTQ,
@@ -28,6 +29,7 @@ Point = tuple[float, float]  # bits per weight, KL
 _STYLES = {
     DEFAULT: ("#666666", "o"),
     IMATRIX: ("#0072B2", "o"),
+    LDLQ: ("#56B4E9", "o"),
     GPTQ: ("#D55E00", "o"),
     PEER_GPTQ: ("#000000", "^"),
     PEER_AWQ: ("#CC79A7", "v"),

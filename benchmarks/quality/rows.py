@@ -16,13 +16,14 @@ MATCHING_TOKENS = 16384
 SERIES = {
     "mlx-lm-default": "mlx-lm default",
     "mlxq-imatrix": "mlxq imatrix",
+    "mlxq-ldlq": "mlxq ldlq",
     "mlxq-gptq": "mlxq gptq",
     "mlx-lm-gptq": "mlx-lm GPTQ",
     "mlx-lm-awq": "mlx-lm AWQ",
     "llama.cpp": "llama.cpp imatrix",
 }
-DEFAULT, IMATRIX, GPTQ, PEER_GPTQ, PEER_AWQ, LLAMA_CPP = SERIES
-COMPARED_ON_EVERY_TEXT = (DEFAULT, IMATRIX, GPTQ)
+DEFAULT, IMATRIX, LDLQ, GPTQ, PEER_GPTQ, PEER_AWQ, LLAMA_CPP = SERIES
+COMPARED_ON_EVERY_TEXT = (DEFAULT, IMATRIX, LDLQ, GPTQ)
 
 
 @dataclass(frozen=True)

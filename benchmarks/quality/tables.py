@@ -57,7 +57,7 @@ def _table_of_texts(results: Results) -> str:
             if any(figures):
                 lines.append([model_name(model), text, *figures])
     titles = [SERIES[series] for series in COMPARED_ON_EVERY_TEXT]
-    return _table(["Model", "Text", *titles, "gptq / imatrix"], "llrrrr", lines)
+    return _table(["Model", "Text", *titles, "gptq / imatrix"], "llrrrrr", lines)
 
 
 def _source_perplexities(results: Results) -> str:

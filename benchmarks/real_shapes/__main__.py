@@ -113,6 +113,11 @@ class Bench:
             by = (Path(__file__).with_name("counting.py"), blocks)
         return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags, by=by)
 
+    def best(self) -> Figures:
+        """One batch of text, which is too little to be joined into long windows."""
+        flags = ("--method", "best", "--calibration-tokens", 2048)
+        return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags)
+
     def towers(self) -> Figures:
         figures = self.foresee("convert", "seeing") | self.convert("seeing")
         report = json.loads((self.out / "mlxq-report.json").read_text())
@@ -155,6 +160,7 @@ CASES: dict[str, tuple[str, Callable[[Bench], Figures]]] = {
         (Bench.tools, ["qwen3.5-35b", "qwen3-8b"]),
         (Bench.towers, ["gemma4-26b", "qwen3.5-35b"]),
         (Bench.default, MODELS),
+        (Bench.best, ["qwen3-8b"]),
         (Bench.longer, ["qwen3-8b"]),
         (Bench.nvfp4, ["qwen3-8b"]),
         (Bench.headers, MODELS),

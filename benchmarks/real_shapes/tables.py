@@ -12,6 +12,7 @@ _CONVERSIONS = {
     "towers": "with its tower",
     "longer": "ten times the text",
     "gptq": "`gptq`",
+    "best": "`best`",
     "tools": "`--bpw 4`",
     "nvfp4": "`--mode nvfp4`",
     "gguf": "from Q4_K GGUF",
