@@ -114,8 +114,8 @@ class Bench:
         return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags, by=by)
 
     def best(self) -> Figures:
-        """One batch of text, which is too little to be joined into long windows."""
-        flags = ("--method", "best", "--calibration-tokens", 2048)
+        """Three batches of text: the fewest of which one is joined into a long window."""
+        flags = ("--method", "best", "--calibration-tokens", 6144)
         return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags)
 
     def towers(self) -> Figures:
@@ -156,11 +156,11 @@ CASES: dict[str, tuple[str, Callable[[Bench], Figures]]] = {
     f"{case.__name__}/{model}": (model, case)
     for case, models in [
         (Bench.gptq, ["llama-70b", "qwen3.5-35b", "qwen3-8b"]),
+        (Bench.best, ["qwen3.5-35b", "qwen3-8b"]),
         (Bench.whole, ["qwen3-8b", "gemma4-e2b"]),
         (Bench.tools, ["qwen3.5-35b", "qwen3-8b"]),
         (Bench.towers, ["gemma4-26b", "qwen3.5-35b"]),
         (Bench.default, MODELS),
-        (Bench.best, ["qwen3-8b"]),
         (Bench.longer, ["qwen3-8b"]),
         (Bench.nvfp4, ["qwen3-8b"]),
         (Bench.headers, MODELS),
