@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from converted import layers
+from format_fixtures import uncompiled  # noqa: F401
 from hybrid_folders import hybrid_folder
 
 import mlxq
@@ -24,14 +25,6 @@ def use(patch, gpu):
         patch.setattr(device, "WORTH_A_GPU", 2**16)
         patch.setattr(device, "LONGEST_PRODUCT", 2**22)
         patch.setattr(matmul, "matmul", None)  # NumPy's products
-
-
-@pytest.fixture(autouse=True)
-def uncompiled(monkeypatch):
-    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import pytest
+from format_fixtures import uncompiled  # noqa: F401
 from hybrid_folders import hybrid_folder
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
@@ -27,14 +28,6 @@ TEMPLATE = (
     "{{ m.content }}"
     "{% for call in m.tool_calls or [] %}({{ call.function.name }}{% endfor %}.{% endfor %}"
 )
-
-
-@pytest.fixture(autouse=True)
-def uncompiled(monkeypatch):
-    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 def stock_kl(source, folder, tokens):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from solver_inputs import HARD_INPUTS, normal
 
 from mlxq.conversion.statistics import Activations, Statistics
 from mlxq.files.scratch import Scratch
@@ -13,10 +14,6 @@ from mlxq.quantize.search import search
 
 COLUMNS = 192
 FOUR_BITS = WeightFormat(4, 64)
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 WEIGHT = normal(0, 70, COLUMNS)
@@ -61,16 +58,6 @@ def test_a_layer_is_aimed_at_the_clean_output(given_target):
     ours, plain = solve(clean, 0.8 * clean, clean @ WEIGHT.T if given_target else None)
     wanted = unseen @ WEIGHT.T
     assert loss(ours, 0.8 * unseen, wanted) < 0.1 * loss(plain, 0.8 * unseen, wanted)
-
-
-HARD_INPUTS = {
-    "dead channels": lambda x: x * (np.arange(COLUMNS) % 3 > 0).astype(np.float32),
-    "repeated channels": lambda x: np.tile(x[:, :8], COLUMNS // 8),
-    "a large mean": lambda x: x + 1000,
-    "no signal": lambda x: x * 0,
-    "huge values": lambda x: x * 1e15,
-    "unrelated channels": lambda x: normal(len(x), *x.shape),
-}
 
 
 @pytest.mark.parametrize("count", [2, 256, 2000])

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from solver_inputs import HARD_INPUTS, normal
 
 from mlxq.conversion.statistics import Activations, Statistics
 from mlxq.files.scratch import Scratch
@@ -13,10 +14,6 @@ from mlxq.quantize.search import search
 COLUMNS = 384
 FOUR_BITS = WeightFormat(4, 64)
 FORMATS = [WeightFormat(2, 32), FOUR_BITS, WeightFormat(8, 128), *FLOAT_FORMATS.values()]
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 WEIGHT = normal(0, 70, COLUMNS)
@@ -68,17 +65,6 @@ def test_the_factor_is_the_dense_hessians():
     np.testing.assert_allclose(factor.pivots[::-1], lower.diagonal() ** 2, rtol=1e-4)
     unit = (lower / lower.diagonal())[::-1, ::-1]
     np.testing.assert_allclose(factor.spread[:64], unit[:64, :64], atol=1e-4)
-
-
-HARD_INPUTS = {
-    "dead channels": lambda x: x * (np.arange(COLUMNS) % 3 > 0).astype(np.float32),
-    "repeated channels": lambda x: np.tile(x[:, :8], COLUMNS // 8),
-    "a large mean": lambda x: x + 1000,
-    "no signal": lambda x: x * 0,
-    "huge values": lambda x: x * 1e15,
-    "tiny values": lambda x: x * 1e-15,
-    "unrelated channels": lambda x: normal(len(x), *x.shape),
-}
 
 
 @pytest.mark.parametrize("count", [2, 40, 1000])
