@@ -11,6 +11,8 @@ import mlxq
 from mlxq.cli.app import app
 
 FORMAT_V1 = Path(__file__).parent / "format_v1"
+# Folders as releases wrote them, which never change. The later one has the optional fields.
+RELEASED = [FORMAT_V1, FORMAT_V1.with_name("format_v1_later")]
 
 SOURCE = "--config --tokenizer --set --revision"
 WHOLE_SOURCE = f"{SOURCE} --adapter --base --trust-remote-code"
@@ -101,13 +103,15 @@ def test_python_names():
         assert set(wanted.split()) <= set(found)
 
 
-def test_a_version_1_folder_generates():
+@pytest.mark.parametrize("folder", RELEASED)
+def test_a_version_1_folder_generates(folder):
     options = {"max_tokens": 8, "temp": 0, "top_p": 1, "top_k": 0, "min_p": 0, "seed": 0}
     options |= {"repetition_penalty": 1, "stop": ["g"], "lookup": False}
-    assert mlxq.generate(mlxq.load(FORMAT_V1), "a", **options) == "bcdef"
+    assert mlxq.generate(mlxq.load(folder), "a", **options) == "bcdef"
 
 
-def test_a_version_1_report_opens_whole(cli, tmp_path):
+@pytest.mark.parametrize("folder", RELEASED)
+def test_a_version_1_report_opens_whole(cli, tmp_path, folder):
     def kept(stored, shown):
         if isinstance(stored, dict):
             return all(kept(value, shown[key]) for key, value in stored.items())
@@ -115,8 +119,8 @@ def test_a_version_1_report_opens_whole(cli, tmp_path):
             return all(kept(*pair) for pair in zip(stored, shown, strict=True))
         return stored == shown
 
-    stored = json.loads((FORMAT_V1 / "mlxq-report.json").read_text())
+    stored = json.loads((folder / "mlxq-report.json").read_text())
     assert stored.pop("format_version") == 1
-    assert kept(stored, json.loads(cli("report", FORMAT_V1, "--json").out))
-    assert "v_proj" in cli("report", FORMAT_V1).out
-    assert cli("report", FORMAT_V1, "--html", tmp_path / "page.html").status == 0
+    assert kept(stored, json.loads(cli("report", folder, "--json").out))
+    assert "v_proj" in cli("report", folder).out
+    assert cli("report", folder, "--html", tmp_path / "page.html").status == 0
