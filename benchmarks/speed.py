@@ -33,8 +33,8 @@ from benchmarks.real_shapes.published import MODELS
 from mlxq.cpu import backend
 from mlxq.cpu.threads import thread_count
 from mlxq.listener import Listener
-from mlxq.runtime.context import Context
 from mlxq.runtime.generation import Generation
+from mlxq.runtime.kv_cache import Context
 from mlxq.runtime.loading import load
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions

@@ -19,9 +19,9 @@ from mlxq.files.mlx_folder import (
     is_tokenizer_file,
     read_index,
 )
+from mlxq.formatting.lists import listed
 from mlxq.hub.download import Located, locate
 from mlxq.listener import Listener
-from mlxq.wording import listed
 
 # `org/repo:Q8_0`, as llama.cpp takes it, or `org/repo/file.gguf`.
 _PICKED_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+)|/(.+\.(?i:gguf)))", re.ASCII)

@@ -25,7 +25,7 @@ from mlxq.converters.survey import Entry, Survey, entries_of, missing_layers
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import file_inside
 from mlxq.files.textfiles import parse_json, read_text
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
 
 _MARK = re.compile(r'["“](weight_map|metadata|key|charset|tensors|dims)["”]\s*:')
 # What a page puts around each line of a file: table cells, and the line's number.

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.tensors.checkpoint import LazyTensor
 
 UNPADDED_WIDTH = "mlxq_unpadded_intermediate_size"  # in the config, where the MLP was padded
 

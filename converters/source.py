@@ -10,7 +10,6 @@ from mlxq.converters.adapters.merge import ADAPTER_CONFIG, with_adapter
 from mlxq.converters.architectures.other_models import refuse_other_models
 from mlxq.converters.architectures.stop_tokens import warn_of_unreachable_stops
 from mlxq.converters.architectures.tower_config import without_towers
-from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
 from mlxq.converters.formats import (
@@ -31,9 +30,10 @@ from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import (
     is_vocabulary_file,
 )
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.mlx_vlm_bridge import claims_vision
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, SourceOptions
 
 
 class Format(Protocol):

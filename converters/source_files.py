@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor, Origin, SourceOptions
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.weight_files import Weights, read_weights
 from mlxq.converters.tokenizers import tekken
@@ -20,6 +19,7 @@ from mlxq.files.mlx_folder import (
 )
 from mlxq.files.textfiles import read_json_object
 from mlxq.listener import Listener
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor, Origin, SourceOptions
 
 _SETTINGS = "tokenizer_config.json"
 

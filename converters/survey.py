@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.files.shards import dtype_name
-from mlxq.layer_names import BLOCK_NUMBER, block_number
+from mlxq.models.layer_names import BLOCK_NUMBER, block_number
+from mlxq.tensors.checkpoint import LazyTensor
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.recipe import Recipe, method_for
 from mlxq.conversion.request import Request
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
-from mlxq.evaluation.comparison import as_fields, compare_models
+from mlxq.evaluation.compare import as_fields, compare_models
+from mlxq.formatting.sizes import parse_size
 from mlxq.listener import Listener
-from mlxq.sizes import parse_size
+from mlxq.tensors.checkpoint import SourceOptions
 
 PathName = str | os.PathLike[str]
 

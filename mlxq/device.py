@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
+from mlxq.arrays import Floats, floats, view
 from mlxq.cpu import matmul as blas
-from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.cpu.backend import on_cpu
 from mlxq.errors import system_faults
 from mlxq.patches import ProcessWide

@@ -13,8 +13,8 @@ from tiny_checkpoints import INDEX, llama, quantized, save, update_json, write_j
 from tiny_runners import random_folder
 
 import mlxq
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
+from mlxq.tensors.checkpoint import SourceOptions
 
 
 def kl_of(cli, model, source):

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxq.converters.adapters.low_rank import updated
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import item_of, transposed
 from mlxq.errors import MlxqError
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import item_of, transposed
 
 Tensors = dict[str, LazyTensor]
 

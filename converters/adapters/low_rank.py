@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import ALL, LazyTensor
-from mlxq.cpu.arrays import floats
+from mlxq.arrays import floats
 from mlxq.errors import DamagedModel, MlxqError
+from mlxq.tensors.checkpoint import ALL, LazyTensor
 
 
 def updated(

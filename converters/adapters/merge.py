@@ -5,7 +5,6 @@ from pathlib import Path
 
 from mlxq.converters.adapters.mlx_lora import merge_mlx
 from mlxq.converters.adapters.peft_lora import merge_peft
-from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.weight_files import read_weights
 from mlxq.converters.fields import Fields
@@ -13,6 +12,7 @@ from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import is_tokenizer_file, is_vocabulary_file
 from mlxq.files.textfiles import read_json_object
 from mlxq.listener import Listener
+from mlxq.tensors.checkpoint import Checkpoint, SourceOptions
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")

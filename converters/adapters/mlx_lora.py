@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from mlxq.converters.adapters.low_rank import updated
 from mlxq.converters.architectures.sanitize import sanitized
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields
-from mlxq.converters.lazy_ops import transposed
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.mlx_lm_bridge import build_model
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import transposed
 
 
 def merge_mlx(

@@ -10,12 +10,12 @@ from mlxq.converters.adapters import fused_experts
 from mlxq.converters.adapters.low_rank import updated
 from mlxq.converters.architectures.heads import embedding_in, head_beside, head_in, settle_head
 from mlxq.converters.architectures.tensor_names import Fitting, is_stored_transposed
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields
-from mlxq.converters.lazy_ops import transposed
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import transposed
 
 Tensors = dict[str, LazyTensor]
 

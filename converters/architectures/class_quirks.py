@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
+from mlxq.tensors.checkpoint import LazyTensor
 
 Values = Mapping[str, Any]
 

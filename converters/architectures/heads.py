@@ -6,10 +6,10 @@ from typing import Any
 
 from mlxq.converters.architectures.class_quirks import NEVER_TIED
 from mlxq.converters.architectures.tensor_names import Fitting
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import is_same
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import is_same
 
 Tensors = dict[str, LazyTensor]
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import concatenated, rows_of
 from mlxq.errors import MlxqError
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import concatenated, rows_of
 
 Tensors = dict[str, LazyTensor]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.tensors.checkpoint import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 

@@ -14,10 +14,10 @@ from functools import partial
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.converters.checkpoint import ALL, LazyTensor
-from mlxq.converters.lazy_ops import moved, read_all_ahead, stacked
 from mlxq.errors import MlxqError
-from mlxq.graph import Lineage, lineage
+from mlxq.models.graph import Lineage, lineage
+from mlxq.tensors.checkpoint import ALL, LazyTensor
+from mlxq.tensors.ops import moved, read_all_ahead, stacked
 
 # Operations that keep the items of the first axis apart, if they keep that axis's length.
 _ROWWISE = {"Slice", "Split", "Transpose", "Contiguous", "AsType", "View", "Flatten", "Squeeze"}

@@ -2,8 +2,8 @@
 
 import itertools
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import concatenated, item_of, rows_of, stacked, transposed
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import concatenated, item_of, rows_of, stacked, transposed
 
 Tensors = dict[str, LazyTensor]
 

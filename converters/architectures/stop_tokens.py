@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxq.converters.checkpoint import Checkpoint
 from mlxq.listener import Listener
+from mlxq.tensors.checkpoint import Checkpoint
 from mlxq.text.tokenizer import stated_stop_ids
 
 _KEY = "eos_token_id"

@@ -13,9 +13,9 @@ from mlxq.converters.architectures.litgpt_names import from_litgpt, has_litgpt_n
 from mlxq.converters.architectures.roots import language_roots, layouts, may_be_misplaced
 from mlxq.converters.architectures.sanitize import sanitized_shapes
 from mlxq.converters.architectures.saved_names import as_saved
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
 from mlxq.models.mlx_lm_bridge import build_model
+from mlxq.tensors.checkpoint import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 Shapes = dict[str, tuple[int, ...]]

@@ -10,10 +10,10 @@ from transformers import CONFIG_MAPPING
 
 from mlxq.converters.architectures.class_sources import declared_keys, used_by_classes
 from mlxq.converters.architectures.transformers_config import resolve
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm, model_classes
+from mlxq.tensors.checkpoint import LazyTensor
 
 Values = Mapping[str, Any]
 

@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from mlxq import limits
-from mlxq.converters.checkpoint import ALL, LazyTensor
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import refuse_failed_download
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
+from mlxq.tensors.checkpoint import ALL, LazyTensor
 
 _READ_BYTES = 2**30  # macOS refuses a single read of 2 GB
 _ADVICE_BYTES = 2**17  # Linux may pass over the rest of a larger request

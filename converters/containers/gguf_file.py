@@ -15,9 +15,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers import byte_ranges
 from mlxq.errors import MlxqError
+from mlxq.tensors.checkpoint import LazyTensor
 
 SUFFIX = ".gguf"
 _MAGIC = b"GGUF"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlxq import limits
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
 
 
 class PickleError(Exception):

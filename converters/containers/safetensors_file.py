@@ -7,12 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.containers.byte_ranges import FLOAT8, FLOAT64, ElementType
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import decode_text, parse_json
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
+from mlxq.tensors.checkpoint import LazyTensor
 
 _TYPES: dict[str, ElementType] = {
     "F64": FLOAT64,

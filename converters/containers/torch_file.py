@@ -9,13 +9,13 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers import byte_ranges, torch_layout
 from mlxq.converters.containers.byte_ranges import FLOAT8, FLOAT64, ElementType
 from mlxq.converters.containers.pickle_reader import Instance, Name, PickleError, read_pickle
 from mlxq.converters.containers.torch_layout import is_torch
 from mlxq.errors import MlxqError
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import LazyTensor
 
 __all__ = ["is_torch", "read_torch", "state_dict_in"]
 

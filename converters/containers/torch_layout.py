@@ -12,7 +12,7 @@ import numpy as np
 from mlxq import limits
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.containers.pickle_reader import PickleError, read_pickle
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

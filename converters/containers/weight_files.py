@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
 from mlxq.converters.containers.safetensors_file import is_safetensors, read_safetensors
 from mlxq.converters.containers.torch_file import is_torch, read_torch, state_dict_in
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import INDEX, file_inside, holds_copied_index, indexed_files, read_index
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import LazyTensor
 
 INDEX_SUFFIX = ".index.json"
 # In transformers' order of preference.

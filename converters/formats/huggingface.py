@@ -16,7 +16,6 @@ from mlxq.converters.architectures.tensor_names import (
     with_plain_draft_names,
 )
 from mlxq.converters.architectures.tower_config import language_part
-from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.containers import side_files
 from mlxq.converters.quantized.expand import expand_quantized
 from mlxq.converters.quantized.mlx_packed import expand_mlx
@@ -24,6 +23,7 @@ from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
 from mlxq.models.mlx_vlm_bridge import claims_vision
+from mlxq.tensors.checkpoint import Checkpoint
 
 # They describe the source's files, not the model.
 _DROPPED_KEYS = ("quantization", "quantization_config", "compression_config", "_name_or_path")

@@ -8,17 +8,17 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq import limits
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
 from mlxq.converters.formats.manifest_ranges import Range, check_ranges, offset_of, unlisted_bytes
-from mlxq.converters.lazy_ops import concatenated
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded
 from mlxq.converters.tokenizers.conversion import charset_tokenizer
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json_object
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import concatenated
 
 FAMILY = "int8 manifest"
 _MANIFEST, _BLOB = "manifest.json", "model.bin"

@@ -9,7 +9,6 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq import limits
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
 from mlxq.converters.formats import llama2c_layout, meta_layout
@@ -23,14 +22,15 @@ from mlxq.converters.formats.llama2c_layout import (
 )
 from mlxq.converters.formats.meta_layout import EMBEDDING, OUTPUT, LlamaSizes
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
-from mlxq.converters.lazy_ops import is_same
 from mlxq.converters.padding import UNPADDED_WIDTH, resized_mlp
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of
 from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.quantize.packing import GROUP_SIZES
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import is_same
 
 _PAD_TO = 64
 _SUFFIXES = (".bin", ".q8")

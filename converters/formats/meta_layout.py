@@ -8,10 +8,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.survey import folded
 from mlxq.errors import MlxqError
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import LazyTensor
 
 EMBEDDING, NORM, OUTPUT = "tok_embeddings.weight", "norm.weight", "output.weight"
 _OUTER = {

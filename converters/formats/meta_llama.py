@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from mlxq import limits
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.arrays import floats
 from mlxq.converters.containers.weight_files import USUAL_NAMES, read_weights
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.meta_chat import chat_template
 from mlxq.converters.formats.meta_layout import EMBEDDING, OUTPUT, LlamaSizes
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
-from mlxq.converters.lazy_ops import concatenated, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded
 from mlxq.converters.tokenizers.conversion import special_ids
-from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json_object
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import concatenated, is_same
 
 FAMILY = "Meta Llama"
 _SHARD = re.compile(r"consolidated\.(\d{1,3})\.pth", re.IGNORECASE)

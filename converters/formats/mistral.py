@@ -8,7 +8,6 @@ from typing import Any
 from mlxq import limits
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers import side_files
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats import meta_layout
@@ -22,7 +21,8 @@ from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import GENERATION_CONFIG
 from mlxq.files.textfiles import read_json_object
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
 
 Tensors = dict[str, LazyTensor]
 

@@ -9,13 +9,13 @@ from mlxq import limits
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.heads import settle_head
 from mlxq.converters.architectures.tensor_names import Fitting, is_stored_transposed
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
-from mlxq.converters.lazy_ops import transposed
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.errors import MlxqError
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import transposed
 
 FAMILY = "nanoGPT"
 _SETTINGS = ("n_layer", "n_head", "n_embd", "block_size", "vocab_size", "bias", "dropout")

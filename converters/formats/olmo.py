@@ -6,15 +6,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from mlxq import limits
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats.own_class import TOKEN_IDS, checkpoint_with_class
-from mlxq.converters.lazy_ops import concatenated, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.models.olmo import SUPPORTED, ModelArgs
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import concatenated, is_same
 
 FAMILY = "OLMo"
 ROOT = "model.transformer."

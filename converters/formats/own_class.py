@@ -5,12 +5,12 @@ from typing import Any
 
 from mlxq import models
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers import side_files
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.files.mlx_folder import GENERATION_CONFIG
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

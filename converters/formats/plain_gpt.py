@@ -4,13 +4,13 @@ from collections.abc import Collection
 from typing import Any
 
 from mlxq import limits
-from mlxq.converters.checkpoint import Checkpoint
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats.own_class import TOKEN_IDS, checkpoint_with_class
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
 from mlxq.errors import MlxqError
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import Checkpoint
 
 FAMILY = "plain GPT"
 _HEADS = "num_attention_heads"

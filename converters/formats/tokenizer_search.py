@@ -9,7 +9,7 @@ from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers import tekken
 from mlxq.converters.tokenizers.conversion import convert_tokenizer, load_tokenizer_json
 from mlxq.errors import MlxqError
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
 
 _USUAL = ("tokenizer.json", "tokenizer.model", "tokenizer.bin")
 _SUFFIX = re.compile(r"\.(model(\.v\d+\w*)?|tiktoken|bin)$", re.IGNORECASE)

@@ -10,7 +10,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.converters.architectures.config_translation import translated
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.fields import Fields, refuse_other_settings
 from mlxq.converters.formats import weight_manifest_files as stored_files
 from mlxq.converters.formats.manifest_ranges import unlisted_bytes
@@ -23,13 +22,14 @@ from mlxq.converters.formats.weight_manifest_config import (
     stated_config,
 )
 from mlxq.converters.formats.weight_manifest_files import EMBEDDING, FLOAT_TYPES, ManifestTensor
-from mlxq.converters.lazy_ops import cast, is_same
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, folded, layer_count
 from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json, read_json_object
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.ops import cast, is_same
 
 FAMILY = "weight manifest"
 _MANIFEST, _INDEX, _HEAD = "weight_manifest.json", "index.json", "lm_head.weight"

@@ -9,13 +9,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.fields import Fields
 from mlxq.converters.formats.manifest_ranges import Range, check_ranges, offset_of
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import file_inside
 from mlxq.listener import Listener
+from mlxq.tensors.checkpoint import LazyTensor
 
 EMBEDDING = "embed_tokens.weight"
 FLOAT_TYPES = {"float16": mx.float16, "float32": mx.float32}

@@ -13,11 +13,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.arrays import Floats, floats, view
 from mlxq.converters.quantized.grids import fitting_format, from_grid, with_grid
-from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.errors import MlxqError
 from mlxq.quantize.packing import Codes, Quantized, unpack
+from mlxq.tensors.checkpoint import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 

@@ -7,13 +7,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.arrays import floats, view
 from mlxq.converters.containers.byte_ranges import checked_shape
 from mlxq.converters.fields import Fields
 from mlxq.converters.quantized.awq_gptq import misfit
-from mlxq.cpu.arrays import floats, view
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import decode_text, parse_json
+from mlxq.tensors.checkpoint import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 

@@ -10,12 +10,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.arrays import Floats, floats, view
 from mlxq.converters.quantized.awq_gptq import integer_layer, misfit, words_of
 from mlxq.converters.quantized.scaled_floats import weight_schemes, without_activation_scales
-from mlxq.cpu.arrays import Floats, floats, view
 from mlxq.errors import MlxqError
 from mlxq.quantize.packing import Codes, unpack
+from mlxq.tensors.checkpoint import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 

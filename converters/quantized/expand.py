@@ -6,8 +6,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.converters.architectures.tensor_names import is_stored_transposed
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import transposed
 from mlxq.converters.quantized.awq_gptq import expand_awq, expand_gptq
 from mlxq.converters.quantized.bitsandbytes import expand_bitsandbytes
 from mlxq.converters.quantized.compressed_tensors import expand_packed
@@ -15,6 +13,8 @@ from mlxq.converters.quantized.scaled_floats import expand_fp8, expand_mxfp4, is
 from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json_object
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import transposed
 
 Tensors = dict[str, LazyTensor]
 Settings = Mapping[str, Any]

@@ -7,13 +7,13 @@ import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor, Packing
+from mlxq.arrays import Floats, view
 from mlxq.converters.containers.gguf_file import StoredTensor
 from mlxq.converters.quantized.grids import roomy_format, with_grid
-from mlxq.cpu.arrays import Floats, view
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import FLOAT_FORMATS, WeightFormat
 from mlxq.quantize.packing import Codes, Quantized
+from mlxq.tensors.checkpoint import LazyTensor, Packing
 
 Blocks = Codes  # [blocks, the bytes of one]
 Parts = tuple[Codes, Floats, Floats]

@@ -6,9 +6,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor, Packing
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import BITS, GROUP_SIZES, Quantized
+from mlxq.tensors.checkpoint import LazyTensor, Packing
 
 # A span of the first axis, with all axes but the last taken as rows.
 Reader = Callable[[slice], Quantized]

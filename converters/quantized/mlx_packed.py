@@ -5,12 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.converters.checkpoint import LazyTensor, Packing
+from mlxq.arrays import view
 from mlxq.converters.quantized.grids import with_grid
-from mlxq.cpu.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import GLOBAL_SCALE, PARTS, WeightFormat, format_of
 from mlxq.quantize.packing import Quantized
+from mlxq.tensors.checkpoint import LazyTensor, Packing
 
 
 def expand_mlx(

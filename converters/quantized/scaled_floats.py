@@ -8,11 +8,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import cast
+from mlxq.arrays import floats
 from mlxq.converters.quantized.mlx_packed import unpacked
-from mlxq.cpu.arrays import floats
 from mlxq.errors import MlxqError
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import cast
 
 Tensors = dict[str, LazyTensor]
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.pieces import take_rows
+from mlxq.arrays import Floats, floats
 from mlxq.converters.quantized.grids import with_grid
-from mlxq.cpu.arrays import Floats, floats
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import Quantized
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.chunks import take_rows
 
 _FORMAT = WeightFormat(4, 32)
 _ZERO = 8

@@ -11,7 +11,7 @@ from mlxq.cli import generation_flags as flags
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.errors import MlxqError
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
 
 if TYPE_CHECKING:
     from mlxq.runtime.bench.cpu_check import CpuCheck
@@ -96,7 +96,7 @@ def _check_count(flag: str, count: int, least: int) -> None:
 
 
 def _print_table(ours: "Speed", stock: "Speed | None") -> None:
-    from mlxq.tables import aligned
+    from mlxq.formatting.tables import aligned
 
     rows = [["", "mlxq", *(["mlx-lm", "mlxq / mlx-lm"] if stock else [])]]
     for label, field, show in (

@@ -11,7 +11,7 @@ from mlxq.arguments import user_path
 from mlxq.cli import source_flags as flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.errors import MlxqError
-from mlxq.sizes import parse_size
+from mlxq.formatting.sizes import parse_size
 
 if TYPE_CHECKING:
     from mlxq.conversion.request import Request
@@ -113,7 +113,7 @@ def command(
 
     from mlxq.conversion.recipe import Recipe, method_for
     from mlxq.conversion.request import Request
-    from mlxq.converters.checkpoint import SourceOptions
+    from mlxq.tensors.checkpoint import SourceOptions
 
     layers: dict[str, int | None] = {}
     for glob, value in flags.parse_pairs("--layer", "'*.down_proj=8'", layer):

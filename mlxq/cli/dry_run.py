@@ -8,10 +8,10 @@ from mlxq.cli.summary import print_facts, towers_fact
 from mlxq.conversion.draft_head import draft_output
 from mlxq.conversion.duration import seconds_for
 from mlxq.conversion.job import Job
-from mlxq.layer_names import in_any_block
+from mlxq.formatting.sizes import format_size
+from mlxq.formatting.tables import aligned
+from mlxq.models.layer_names import in_any_block
 from mlxq.quantize.formats import AFFINE
-from mlxq.sizes import format_size
-from mlxq.tables import aligned
 
 
 def print_plan(job: Job) -> None:

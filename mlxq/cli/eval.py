@@ -12,7 +12,7 @@ from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
 
 if TYPE_CHECKING:
-    from mlxq.evaluation.comparison import Result
+    from mlxq.evaluation.compare import Result
     from mlxq.report.record import Score
 
 
@@ -54,8 +54,8 @@ def command(
     if as_json and markdown:
         raise BadParameter("choose one of --json and --markdown.")
 
-    from mlxq.converters.checkpoint import SourceOptions
-    from mlxq.evaluation.comparison import as_fields, compare_models
+    from mlxq.evaluation.compare import as_fields, compare_models
+    from mlxq.tensors.checkpoint import SourceOptions
 
     changes = source_flags.parse_settings(settings)
     options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)
@@ -87,8 +87,8 @@ def _as_markdown(results: list["Result"]) -> str:
 
 def _as_table(scores: list["Result"], text: Path | None) -> str:
     from mlxq.cli.summary import quality_text
+    from mlxq.formatting.tables import aligned
     from mlxq.report.verdict import grade
-    from mlxq.tables import aligned
 
     first = scores[0].divergence
     rows = [["", "bits", "mean KL", "median", "99th %", "perplexity", "top-1", "verdict"]]
@@ -123,8 +123,8 @@ def _as_table(scores: list["Result"], text: Path | None) -> str:
 
 def _parts(results: list["Result"]) -> list[str]:
     """Return a table of the KL on each part of the text, with a column for each model."""
+    from mlxq.formatting.tables import aligned
     from mlxq.report.verdict import kind_title
-    from mlxq.tables import aligned
 
     def row(title: str, scores: Sequence["Score"]) -> list[str]:
         figures = (f"{score.kl:.4f} ± {score.kl_standard_error:.4f}" for score in scores)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
 
 
 def command(
@@ -31,8 +31,8 @@ def command(
     force: Annotated[bool, Option("--force", help="Replace a model at the output.")] = False,
 ) -> None:
     """Write a model for transformers or llama2.c."""
-    from mlxq.converters.checkpoint import SourceOptions
     from mlxq.export.export import export
+    from mlxq.tensors.checkpoint import SourceOptions
 
     options = SourceOptions(revision, config, tokenizer, source_flags.parse_settings(setting))
     with ConsoleListener() as listener:

@@ -114,7 +114,7 @@ def _read_stdin() -> str:
     """Return stdin, without the one newline with which `echo` and editors end a text."""
     from mlxq import limits
     from mlxq.files.textfiles import decode_text
-    from mlxq.sizes import format_size
+    from mlxq.formatting.sizes import format_size
 
     data = sys.stdin.buffer.read(limits.TEXT_FILE_BYTES + 1)
     if len(data) > limits.TEXT_FILE_BYTES:

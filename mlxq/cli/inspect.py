@@ -29,10 +29,10 @@ def command(
     revision: source_flags.Revision = None,
 ) -> None:
     """Show what a checkpoint holds and lacks, and its size at each bit width."""
-    from mlxq.converters.checkpoint import SourceOptions
     from mlxq.converters.source import find_source
     from mlxq.inspection.display import as_fields, as_lines
     from mlxq.inspection.facts import inspect_source
+    from mlxq.tensors.checkpoint import SourceOptions
 
     options = SourceOptions(revision, config, tokenizer, source_flags.parse_settings(setting))
     with ConsoleListener() as listener:

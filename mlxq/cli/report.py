@@ -10,7 +10,7 @@ from typer import Argument, Option
 from mlxq.cli import source_flags
 from mlxq.cli.console import ConsoleListener, printable
 from mlxq.errors import MlxqError
-from mlxq.layer_names import block_number
+from mlxq.models.layer_names import block_number
 
 if TYPE_CHECKING:
     from mlxq.report.record import Report
@@ -56,15 +56,15 @@ def command(
     if html is not None:
         _check_page(html)
 
-    from mlxq.converters.checkpoint import SourceOptions
     from mlxq.report.stored import command_of
     from mlxq.report.verdict import why_not_comparable
+    from mlxq.tensors.checkpoint import SourceOptions
 
     changes = source_flags.parse_settings(settings)
     options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)
     with ConsoleListener() as listener:
         if measures:
-            from mlxq.evaluation.measuring import measured_reports
+            from mlxq.evaluation.folder_report import measured_reports
 
             reports = measured_reports(models, source, options, text, listener)
         else:
@@ -129,9 +129,9 @@ def _print_reports(named: list[tuple[str, "Report"]], source: str | None) -> Non
 
 def _layer_lines(report: "Report") -> list[str]:
     """A table for each kind of tensor and shape, all with their columns in the same places."""
+    from mlxq.formatting.tables import aligned
     from mlxq.report.columns import columns_of, shape_text
     from mlxq.report.kinds import kinds_of
-    from mlxq.tables import aligned
 
     columns = columns_of(report)
     titles = [["block"], *(column.title.split() for column in columns)]

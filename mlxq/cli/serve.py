@@ -40,7 +40,7 @@ def command(
     from mlxq.ranks import join_ranks
     from mlxq.runtime.loading import load
     from mlxq.runtime.options import GenerationOptions
-    from mlxq.runtime.serving.server import Server
+    from mlxq.server.server import Server
 
     name = flags.model_name(model, model_alias)
     defaults = GenerationOptions(max_tokens, temp, top_p, top_k, min_p, lookup=lookup)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlxq.cli.console import printable
+from mlxq.formatting.sizes import format_size
+from mlxq.formatting.tables import aligned
 from mlxq.report.advice import advice_for
 from mlxq.report.command import Command
 from mlxq.report.markdown import model_cells
 from mlxq.report.record import UNWEIGHTED, Quality, Report, Score, counted
 from mlxq.report.verdict import against_plain, grade, worst_layers
-from mlxq.sizes import format_size
-from mlxq.tables import aligned
 
 
 def print_summary(report: Report, folder: Path | str, command: Command) -> None:

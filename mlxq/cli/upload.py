@@ -7,7 +7,7 @@ import typer
 
 from mlxq.arguments import user_path
 from mlxq.cli.console import ConsoleListener, printable
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
 
 if TYPE_CHECKING:
     from mlxq.uploading.upload import Upload

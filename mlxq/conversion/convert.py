@@ -15,12 +15,11 @@ from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.request import Request, published
 from mlxq.conversion.weights import write_weights
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
-from mlxq.evaluation.assessment import SCORED_TOKENS, assessed
-from mlxq.evaluation.pictures import chats_to_score, evaluate_pictures
+from mlxq.evaluation.quality import SCORED_TOKENS, assessed
+from mlxq.evaluation.vision import chats_to_score, evaluate_pictures
 from mlxq.files.mlx_folder import CARD, is_weight_file, sampled_digest
 from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.files.textfiles import write_files
@@ -28,7 +27,7 @@ from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import context_limit
 from mlxq.network.build import build_network
 from mlxq.network.cache_size import cache_bytes
-from mlxq.network.sight import build_sight
+from mlxq.network.vision import build_sight
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
 from mlxq.report.command import Command
@@ -42,6 +41,7 @@ from mlxq.report.record import (
     write_report,
 )
 from mlxq.report.verdict import damage_warning
+from mlxq.tensors.checkpoint import SourceOptions
 
 _TYPICAL_CONTEXT = 8192  # tokens, for the card's figure of memory
 

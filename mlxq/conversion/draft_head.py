@@ -10,22 +10,22 @@ from pathlib import Path
 
 from mlx.utils import tree_flatten
 
+from mlxq.conversion.layer_quantizer import Solver
 from mlxq.conversion.layer_writer import LayerWriter
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.solving import Solver
 from mlxq.converters.architectures.sanitize import sanitized
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.errors import MODEL_FAULTS, MlxqError, cause_of
 from mlxq.files.mlx_folder import CARD, CONFIG, holds_model, is_licence_file, is_tokenizer_file
 from mlxq.files.staging import check_free_space, check_output
 from mlxq.files.textfiles import read_json_object, write_files
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import INSTALL, DraftSplitter, is_installed
 from mlxq.network.build import Network, checked_weights
 from mlxq.network.layers import quantizable_layers
 from mlxq.report.card import draft_head_card
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
 
 
 def draft_output(output: Path) -> Path:

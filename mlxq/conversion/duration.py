@@ -13,8 +13,8 @@ from mlxq.conversion.job import Job
 from mlxq.conversion.recipe import DEFAULT
 from mlxq.device import full_precision, product
 from mlxq.network.layers import Call
-from mlxq.quantize.across_rows import BAND
 from mlxq.quantize.search import search
+from mlxq.quantize.yaqa import BAND
 
 _PASSES = 2.7  # of the text: through the source, and through the quantized layers in stages
 _OVERHEAD = 1.3  # for all that is no large product

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import mlx.core as mx
 import numpy as np
 
+from mlxq.arrays import Floats
+from mlxq.conversion.calibration.statistics import token_weights
 from mlxq.conversion.progress import FOLLOWING
-from mlxq.conversion.statistics import token_weights
-from mlxq.cpu.arrays import Floats
 from mlxq.device import product
 from mlxq.evaluation.probe import backward_tokens, by_window, probe
 from mlxq.files.scratch import Scratch, Stored
@@ -16,8 +16,8 @@ from mlxq.listener import Listener
 from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.quantize.across_rows import BAND
 from mlxq.quantize.hessian import panels
+from mlxq.quantize.yaqa import BAND
 from mlxq.text.windows import Windows
 
 _TOKENS = 8192  # on a quarter of these, only queries and keys gain

@@ -6,19 +6,19 @@ from functools import cache
 from pathlib import Path
 
 from mlxq.conversion.budget.fitting import fit_budget
-from mlxq.conversion.carrying import kept_packings, other_format
 from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
-from mlxq.conversion.float_type import choose_storage
+from mlxq.conversion.dtype import choose_storage
 from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
+from mlxq.conversion.passthrough import kept_packings, other_format
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import Request
-from mlxq.conversion.seeing import Seeing, prepare_seeing
-from mlxq.converters.checkpoint import Checkpoint
+from mlxq.conversion.vision import Seeing, prepare_seeing
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, holds_model, is_processor_file
 from mlxq.files.staging import check_output
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
@@ -27,13 +27,13 @@ from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import Storage
 from mlxq.report.card import edited_card
 from mlxq.report.command import Command
+from mlxq.tensors.checkpoint import Checkpoint
 from mlxq.text.portable import portable_files
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
 from mlxq.text.user_file import read_user_file
 from mlxq.text.validation import with_unseen_validation
 from mlxq.text.windows import Windows, calibration_windows
 from mlxq.version import __version__
-from mlxq.wording import listed
 
 _WINDOW_TOKENS = 256
 _RANGE_TOKENS = 512  # enough to see how large a model's values get

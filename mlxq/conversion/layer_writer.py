@@ -12,13 +12,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.arrays import view
 from mlxq.conversion.plan import Plan
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.containers.byte_ranges import tensor_at
-from mlxq.converters.lazy_ops import cast
-from mlxq.converters.pieces import spans
 from mlxq.converters.quantized.mlx_packed import unpacked
-from mlxq.cpu.arrays import view
 from mlxq.files.shards import ShardWriter
 from mlxq.files.staging import journal_of, write_atomically
 from mlxq.quantize.formats import WeightFormat
@@ -26,6 +23,9 @@ from mlxq.quantize.methods import IMATRIX
 from mlxq.ranks import Ranks
 from mlxq.report.layer_stats import LayerMeter, measure_layer
 from mlxq.report.record import POOLED, LayerRecord
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.chunks import spans
+from mlxq.tensors.ops import cast
 
 # A line of the journal: the checksum of each part, and the record.
 _Entry = tuple[list[int], LayerRecord]

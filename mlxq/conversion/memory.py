@@ -9,13 +9,13 @@ import mlx.core as mx
 from mlxq import device
 from mlxq.conversion.fisher import backward_batches
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.seeing import Seeing
-from mlxq.converters.pieces import largest_piece
-from mlxq.evaluation.assessment import SCORED_TOKENS
+from mlxq.conversion.vision import Seeing
+from mlxq.evaluation.quality import SCORED_TOKENS
+from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import LDLQ, RTN
-from mlxq.sizes import format_size
+from mlxq.tensors.chunks import largest_piece
 from mlxq.text.windows import Windows
 
 _PROGRAM_BYTES = 300 * 10**6  # Python and the libraries

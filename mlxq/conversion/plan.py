@@ -11,25 +11,25 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.conversion.carrying import other_format
+from mlxq.conversion.passthrough import other_format
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.seeing import Seeing
+from mlxq.conversion.vision import Seeing
 from mlxq.converters.architectures.tower_config import without_towers
-from mlxq.converters.checkpoint import LazyTensor, Packing
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import TensorSpec, shard_bytes
-from mlxq.layer_names import in_any_block, matches
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.context_limit import POSITION_TABLE
+from mlxq.models.layer_names import in_any_block, matches
 from mlxq.models.mlx_vlm_bridge import HEAD, LANGUAGE
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
-from mlxq.network.sight import Sight
 from mlxq.network.unpadding import parameter_count
+from mlxq.network.vision import Sight
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.storage import Storage
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import LazyTensor, Packing
 
 # A budget weighs layers by gradients, which cannot see a token go to another expert.
 _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")

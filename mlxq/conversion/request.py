@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.conversion.recipe import Recipe
-from mlxq.converters.checkpoint import Origin, SourceOptions
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.report.command import FILE_FLAGS, Command
+from mlxq.tensors.checkpoint import Origin, SourceOptions
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from mlxq.conversion.calibration import calibrate
+from mlxq.conversion.calibration.sequential import calibrate
 from mlxq.conversion.fisher import Fisher
 from mlxq.conversion.job import Job
+from mlxq.conversion.layer_quantizer import Solver
 from mlxq.conversion.layer_writer import LayerWriter
 from mlxq.conversion.progress import QUANTIZING, RunProgress
-from mlxq.conversion.solving import Solver
 from mlxq.files.scratch import Scratch
 from mlxq.quantize import native
 from mlxq.ranks import Ranks

@@ -2,7 +2,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.cpu.fallback_kernels import activate as activate
 from mlxq.cpu.fallback_kernels import attention as attention
 from mlxq.cpu.fallback_kernels import dequantize as dequantize

@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.arrays import Floats, widen
 from mlxq.cpu import fallback_kernels
-from mlxq.cpu.arrays import Floats, widen
 from mlxq.cpu.threads import thread_count
 
 if TYPE_CHECKING:

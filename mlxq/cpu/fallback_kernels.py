@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.cpu.arrays import Floats, widen
+from mlxq.arrays import Floats, widen
 
 SILU, GELU, GELU_TANH = range(3)
 

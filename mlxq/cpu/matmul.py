@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxq.arrays import FLOAT_TYPES, floats, output, rows, view
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import FLOAT_TYPES, floats, output, rows, view
 from mlxq.cpu.tiles import is_affine
 
 # Below this many multiplications, staying inside MLX's lazy graph is quicker.

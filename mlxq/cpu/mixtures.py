@@ -8,8 +8,8 @@ from mlx_lm.models import qwen3_moe, qwen3_next
 from mlx_lm.models.switch_layers import SwiGLU
 from numpy.typing import NDArray
 
+from mlxq.arrays import Floats, rows
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import Floats, rows
 from mlxq.cpu.fallback_kernels import SILU
 from mlxq.cpu.tiled_layers import TiledLayer
 

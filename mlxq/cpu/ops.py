@@ -9,8 +9,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxq.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
 from mlxq.cpu.fallback_kernels import SILU
 
 

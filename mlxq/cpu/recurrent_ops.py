@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxq.arrays import floats, output, view
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import floats, output, view
 from mlxq.cpu.ops import are_floats, typed_like
 
 

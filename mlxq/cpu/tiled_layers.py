@@ -9,8 +9,8 @@ import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from numpy.typing import NDArray
 
+from mlxq.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
 from mlxq.cpu.matmul import route
 from mlxq.cpu.tiles import Arena, Matrix, is_affine, is_fp4, look_up, stored_rows, tile
 

@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.arrays import FLOAT_TYPES, Floats, view, widen
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import FLOAT_TYPES, Floats, view, widen
 
 TILE = 16  # rows of a matrix, or positions of a cache, that are interleaved in memory
 

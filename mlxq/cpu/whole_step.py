@@ -8,8 +8,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models import llama, qwen2, qwen3, rope_utils
 
+from mlxq.arrays import Floats, floats, output
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import Floats, floats, output
 from mlxq.cpu.fast_ops import fast_ops
 from mlxq.cpu.tiled_layers import TiledLayer
 from mlxq.cpu.tiles import look_up

@@ -8,8 +8,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.lazy_ops import difference
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.evaluation.probe import BACKWARD_TOKENS, backward_tokens, by_window, probe
 from mlxq.evaluation.scoring import Subject
 from mlxq.listener import BLAMING, Listener
@@ -17,6 +16,7 @@ from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import Method
+from mlxq.tensors.ops import difference
 from mlxq.text.windows import Windows
 
 WINDOW_TOKENS = 64

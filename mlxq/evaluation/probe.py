@@ -10,8 +10,8 @@ from collections.abc import Callable
 import mlx.core as mx
 import numpy as np
 
-from mlxq.cpu.arrays import Floats, floats, output
-from mlxq.evaluation.divergence import log_probabilities, row_chunks
+from mlxq.arrays import Floats, floats, output
+from mlxq.evaluation.kl import log_probabilities, row_chunks
 from mlxq.files.scratch import Scratch
 from mlxq.network.derivatives import Visit
 from mlxq.network.gradients import BackwardPass, NoGradients

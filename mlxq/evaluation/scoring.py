@@ -8,16 +8,16 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.cpu.arrays import floats
+from mlxq.arrays import floats
 from mlxq.device import full_precision
-from mlxq.evaluation.divergence import Predictions, TokenScores, score_tokens
+from mlxq.evaluation.kl import Predictions, TokenScores, score_tokens
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.listener import COMPARING, RUNNING_MODEL, RUNNING_SOURCE, Listener
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.formats import WeightFormat
 from mlxq.report.record import Quality
+from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.text.scoring import ScoringText
 from mlxq.text.windows import Windows
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from mlxq.converters.checkpoint import Checkpoint, SourceOptions
 from mlxq.converters.formats.llama2c_layout import Version, has_header
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
@@ -17,6 +16,7 @@ from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.listener import Listener
 from mlxq.network.build import build_network
 from mlxq.network.unpadding import unpadded
+from mlxq.tensors.checkpoint import Checkpoint, SourceOptions
 
 _VERSIONS = {"llama2c": Version.V0, "llama2c-q8": Version.V2, "llama2c-u8": Version.U8}
 FORMATS = ("hf", *_VERSIONS)

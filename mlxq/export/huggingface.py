@@ -6,16 +6,16 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.converters.checkpoint import Checkpoint
-from mlxq.converters.lazy_ops import cast
-from mlxq.converters.pieces import spans
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.export.huggingface_names import in_transformers_form
 from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import ShardWriter, TensorSpec, dtype_name, shard_bytes
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener
 from mlxq.network.build import Network
+from mlxq.tensors.checkpoint import Checkpoint
+from mlxq.tensors.chunks import spans
+from mlxq.tensors.ops import cast
 
 _MLX_KEYS = ("quantization", "quantization_config", "model_file")
 

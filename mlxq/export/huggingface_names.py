@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from mlxq.converters.architectures.long_rope import with_both_lengths
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.converters.formats import olmo
 from mlxq.converters.formats.own_class import TOKEN_IDS
-from mlxq.converters.lazy_ops import concatenated, item_of, rows_of, transposed
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.build import Network
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import concatenated, item_of, rows_of, transposed
 
 Tensors = Mapping[str, LazyTensor]
 Form = tuple[dict[str, Any], dict[str, LazyTensor]]  # a config and its tensors

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
+from mlxq.arrays import Floats
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.llama2c_layout import (
     EPS,
@@ -19,15 +19,15 @@ from mlxq.converters.formats.llama2c_layout import (
     Version,
 )
 from mlxq.converters.formats.meta_layout import LlamaSizes
-from mlxq.converters.pieces import float_pieces, value_range
 from mlxq.converters.survey import folded
-from mlxq.cpu.arrays import Floats
 from mlxq.errors import MlxqError
 from mlxq.export.tokenizer_bin import tokenizer_bin
 from mlxq.files.mlx_folder import is_licence_file
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.network.build import Network
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.chunks import float_pieces, value_range
 
 TOKENIZER = "tokenizer.bin"
 _FILES = {Version.V0: "model.bin", Version.V2: "model.bin", Version.U8: "data.bin"}

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import read_json_object
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -15,8 +15,8 @@ import filelock
 
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.files.mlx_folder import holds_model
+from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
-from mlxq.sizes import format_size
 
 _JOURNAL = "journal"  # beside an unfinished folder: a line for each layer that is finished
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxq import limits
 from mlxq.errors import MlxqError
-from mlxq.sizes import format_size
+from mlxq.formatting.sizes import format_size
 
 
 def read_bytes(path: Path) -> bytes:

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from mlxq.converters.survey import folded
+from mlxq.formatting.lists import listed
+from mlxq.formatting.sizes import format_size
+from mlxq.formatting.tables import aligned
 from mlxq.inspection.facts import GROUP_SIZE, Inspection, TensorStats
-from mlxq.layer_names import in_any_block
-from mlxq.sizes import format_size
-from mlxq.tables import aligned
-from mlxq.wording import listed
+from mlxq.models.layer_names import in_any_block
 
 _MOST_NAMES = 30
 _WORDS = {"mlp_width": "MLP width", "kv_heads": "KV heads"}

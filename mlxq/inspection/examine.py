@@ -10,7 +10,6 @@ from mlx.utils import tree_flatten
 
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.sanitize import sanitized
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
 from mlxq.converters.containers.byte_ranges import file_size
 from mlxq.converters.listing import listing_of, survey_listing
 from mlxq.converters.source import own_survey, read_source, require_tokenizer
@@ -20,6 +19,7 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Quiet
 from mlxq.models.mlx_lm_bridge import build_model
 from mlxq.network.build import Network, build_network
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlxq.converters.padding import UNPADDED_WIDTH
-from mlxq.converters.pieces import value_range
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, layer_count
 from mlxq.inspection.examine import Findings, examine
-from mlxq.layer_names import block_number, in_any_block
 from mlxq.listener import Listener
+from mlxq.models.layer_names import block_number, in_any_block
 from mlxq.network.build import Network
-from mlxq.network.sight import towers_of
 from mlxq.network.unpadding import parameter_count
+from mlxq.network.vision import towers_of
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import BITS, group_size_for
+from mlxq.tensors.chunks import value_range
 
 GROUP_SIZE = 64  # of the sizes: convert's default
 # Each size of a model, under the keys that configs give it.

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from mlxq.graph import lineage
+from mlxq.models.graph import lineage
 from mlxq.network.layers import Call, overridden, tapped
 from mlxq.network.streaming import ReachedHead, StreamedNetwork
 from mlxq.patches import patched

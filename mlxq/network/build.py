@@ -12,17 +12,17 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxq.arrays import view
 from mlxq.converters.architectures.sanitize import sanitized, sanitized_names
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor
-from mlxq.converters.pieces import spans
-from mlxq.cpu.arrays import view
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.files.shards import dtype_name
-from mlxq.layer_names import BLOCK_NUMBER, is_bound
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit
+from mlxq.models.layer_names import BLOCK_NUMBER, is_bound
 from mlxq.models.mlx_lm_bridge import build_model
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.chunks import spans
 
 # Masks and tables that older transformers saved beside the weights; every class makes its own.
 _BUFFER = re.compile(

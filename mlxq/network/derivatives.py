@@ -8,9 +8,8 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlxq.converters.pieces import held_if_small
+from mlxq.arrays import view
 from mlxq.cpu import matmul
-from mlxq.cpu.arrays import view
 from mlxq.cpu.backend import on_cpu
 from mlxq.cpu.fast_ops import no_compiler
 from mlxq.models.mlx_lm_bridge import delta_rule_replaced
@@ -18,6 +17,7 @@ from mlxq.network.delta_rule import chunked_delta_rule
 from mlxq.network.layers import Call
 from mlxq.network.products import expert_products, linear_vjp
 from mlxq.patches import patched
+from mlxq.tensors.chunks import held_if_small
 
 Visit = Callable[[Call, mx.array], None]  # shown a call of a layer, and the gradient at its output
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.models.mlx_lm_bridge import experts_in_token_order

@@ -11,10 +11,10 @@ import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.network.products import expert_products, linear, look_up
+from mlxq.tensors.checkpoint import LazyTensor
 
 LayerKind = Literal["linear", "embedding", "experts", "heads", "other"]
 Weights = Callable[[str], LazyTensor]  # by a layer's name

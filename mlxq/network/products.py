@@ -3,11 +3,11 @@
 import mlx.core as mx
 import numpy as np
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.pieces import spans, take_rows
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.cpu.matmul import route
 from mlxq.device import matmul
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.chunks import spans, take_rows
 
 
 def look_up(table: LazyTensor, ids: mx.array) -> mx.array:

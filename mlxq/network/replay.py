@@ -16,7 +16,7 @@ from typing import Any, Self
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.network.blocks import Outcome, PartCall, Parts, Slot, intercepted, with_arrays
 from mlxq.network.layers import Tap, Weights

@@ -10,7 +10,6 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_unflatten
 
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.cpu.fast_ops import fast_ops
 from mlxq.device import array_values
 from mlxq.errors import MODEL_FAULTS, MlxqError
@@ -20,6 +19,7 @@ from mlxq.network.delta_rule import chunked_delta_rule
 from mlxq.network.layers import Call, Tap, Weights, quantizable_layers, tapped
 from mlxq.network.products import linear
 from mlxq.network.wiring import Sample, norms_of, trace, watching_norms
+from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.text.windows import Windows
 
 _BATCH_TOKENS = 2048  # enough that reading a weight takes little time beside using it

@@ -11,9 +11,9 @@ import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.network.layers import Call, Layer, LayerKind, Weights, overridden, tapped
 from mlxq.patches import patched
+from mlxq.tensors.checkpoint import LazyTensor
 
 _TRACE_TOKENS = np.arange(6, dtype=np.int32).reshape(2, 3)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.quantize.levels import Levels
 from mlxq.quantize.packing import Codes
 from mlxq.quantize.storage import STORAGES, Storage, stored

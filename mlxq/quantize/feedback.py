@@ -6,7 +6,7 @@ where H is the inputs' second moment. Rows do not interact.
 
 import numpy as np
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize import native
 from mlxq.quantize.float_scales import nearest_scale

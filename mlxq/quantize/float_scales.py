@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import Quantized
 

@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.arrays import Floats, output, view, widen
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import Floats, output, view, widen
 from mlxq.cpu.backend import dequantize, on_cpu
 from mlxq.files.shards import TensorSpec
 from mlxq.quantize.levels import Levels

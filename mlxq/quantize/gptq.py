@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize import native
 from mlxq.quantize.feedback import quantize_with_feedback

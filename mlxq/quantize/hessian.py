@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.device import product
 
 PANEL = 512  # columns whose work is done in one product

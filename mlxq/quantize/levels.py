@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 
 _EXPONENT = np.uint32(0x7F80_0000)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize.hessian import panels
 

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.quantize import native
 from mlxq.quantize.fallback_loops import Factor, Grids
 from mlxq.quantize.float_scales import scales_to_try

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 from mlxq.cpu.threads import thread_count
 from mlxq.quantize import native
 from mlxq.quantize.float_scales import search_scales

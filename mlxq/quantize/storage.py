@@ -5,7 +5,7 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
 
 Storage = Literal["float32", "float16", "bfloat16"]
 STORAGES: tuple[Storage, ...] = ("float32", "float16", "bfloat16")  # in the order of grid.h

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from mlxq.layer_names import HEAD, in_any_block, matches
+from mlxq.formatting.sizes import format_size
+from mlxq.models.layer_names import HEAD, in_any_block, matches
 from mlxq.quantize.allocation import Choice, allocate
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.methods import METHODS, RTN
@@ -14,7 +15,6 @@ from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.report.command import Command, Flag
 from mlxq.report.record import CARRIED, LayerRecord, Report
 from mlxq.report.verdict import GRADES, grade
-from mlxq.sizes import format_size
 
 _LOSS_PER_BIT = 4.2  # one bit fewer multiplies a layer's KL by about this
 _LOSS_BY_GROUP = {16: 0.65, 32: 0.8, 64: 1.0, 128: 1.17}

@@ -10,16 +10,16 @@ from urllib.parse import quote
 
 import yaml
 
-from mlxq.converters.checkpoint import Origin
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, REPORT_FILE
 from mlxq.files.textfiles import decode_text, read_bytes
+from mlxq.formatting.sizes import format_size
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
 from mlxq.report.markdown import TITLES, as_text, model_cells, one_line, table
 from mlxq.report.record import Report, Score
 from mlxq.report.verdict import against_plain, grade, kind_title
-from mlxq.sizes import format_size
+from mlxq.tensors.checkpoint import Origin
 
 _LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
 _TAG = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from mlxq.layer_names import in_any_block
+from mlxq.models.layer_names import in_any_block
 from mlxq.report.record import LayerRecord, Report
 from mlxq.report.verdict import worst_first
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import shared_spans
-from mlxq.converters.pieces import spans
+from mlxq.arrays import Floats, ends, floats, view, widen
 from mlxq.cpu import backend
-from mlxq.cpu.arrays import Floats, ends, floats, view, widen
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.report.record import Histogram, LayerRecord
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.chunks import spans
+from mlxq.tensors.ops import shared_spans
 
 OUTLIER_DEVIATIONS = 6  # standard deviations from the mean; a normal layer has no weight so far
 _SAMPLE = 2**15

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from mlxq.formatting.sizes import format_size
 from mlxq.report.record import Quality
 from mlxq.report.verdict import grade
-from mlxq.sizes import format_size
 
 TITLES = ("Size", "Bits per weight", "KL", "Plain rounding's KL", "Top-1 agreement", "Verdict")
 

@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from mlxq.layer_names import block_number
+from mlxq.formatting.sizes import format_size
+from mlxq.models.layer_names import block_number
 from mlxq.report import verdict
 from mlxq.report.advice import advice_for
 from mlxq.report.columns import columns_of, shape_text
@@ -17,7 +18,6 @@ from mlxq.report.layer_stats import OUTLIER_DEVIATIONS
 from mlxq.report.markdown import TITLES, model_cells
 from mlxq.report.record import Report
 from mlxq.report.stored import command_of, titles_of
-from mlxq.sizes import format_size
 
 
 def report_page(models: Sequence[tuple[str, Report]]) -> str:

@@ -17,9 +17,9 @@ import msgspec
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import REPORT_FILE
 from mlxq.files.textfiles import read_json_object
+from mlxq.formatting.lists import listed
 from mlxq.quantize.formats import AFFINE
 from mlxq.version import __version__
-from mlxq.wording import listed
 
 FORMAT_VERSION = 1
 UNWEIGHTED = "unweighted"  # the method of a layer that the calibration text never reached

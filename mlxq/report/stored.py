@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxq.arguments import user_path
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG, REPORT_FILE, WEIGHTS
 from mlxq.hub.download import locate
@@ -16,6 +15,7 @@ from mlxq.quantize.formats import FLOAT_FORMATS
 from mlxq.quantize.packing import GROUP_SIZES
 from mlxq.report.command import Command, Flag, find_near
 from mlxq.report.record import Report, read_report, why_stale
+from mlxq.tensors.checkpoint import SourceOptions
 
 
 def stored_report(model: str, listener: Listener) -> Report:

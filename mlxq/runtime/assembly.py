@@ -12,10 +12,10 @@ from mlxq.converters.architectures.heads import embedding_in, head_in
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG, file_inside
 from mlxq.files.textfiles import read_bytes
+from mlxq.formatting.lists import listed
 from mlxq.models.mlx_lm_bridge import build_model
 from mlxq.quantize.formats import GLOBAL_SCALE, format_of
 from mlxq.runtime.folder import CONVERT_IT, ModelFolder, lazy_weights
-from mlxq.wording import listed
 
 
 def assemble(folder: ModelFolder, trust_remote_code: bool) -> nn.Module:

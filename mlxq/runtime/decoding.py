@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxq.cpu.backend import on_cpu
 from mlxq.models.context_limit import Overflow
-from mlxq.runtime.context import Context
+from mlxq.runtime.kv_cache import Context
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import UNLIMITED, GenerationOptions
 from mlxq.runtime.sampling import DeviceSampler, HostSampler, Sampler, check_finite

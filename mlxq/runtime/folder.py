@@ -19,10 +19,10 @@ from mlxq.files.mlx_folder import (
     weight_files,
 )
 from mlxq.files.textfiles import read_json_object
+from mlxq.formatting.lists import listed
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
 from mlxq.text.tokenizer import is_read_by_tokenizer
-from mlxq.wording import listed
 
 CONVERT_IT = "If it is a checkpoint in another format, run `mlxq convert` on it first."
 

@@ -6,19 +6,19 @@ import time
 from collections.abc import Generator
 
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.context_limit import Overflow
-from mlxq.runtime.context import Context
 from mlxq.runtime.decoding import Decoder
-from mlxq.runtime.eyes import PictureContext
+from mlxq.runtime.kv_cache import Context
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompt_cache import PromptCache
 from mlxq.runtime.prompts import Prompt
 from mlxq.runtime.sampling import Sampler
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
+from mlxq.runtime.vision import PictureContext
 from mlxq.runtime.wired_memory import wired_memory
-from mlxq.wording import listed
 
 
 class Generation:

@@ -15,11 +15,11 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit, vocabulary_rows
 from mlxq.runtime.assembly import assemble
-from mlxq.runtime.context import KV_BITS, Context
-from mlxq.runtime.eyes import Eyes, open_eyes
 from mlxq.runtime.folder import ModelFolder, find_folder
+from mlxq.runtime.kv_cache import KV_BITS, Context
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.speculation import check_draft
+from mlxq.runtime.vision import Eyes, open_eyes
 from mlxq.text.tokenizer import load_folder_tokenizer
 
 

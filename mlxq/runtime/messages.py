@@ -7,9 +7,9 @@ from typing import Any
 
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import parse_json
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.text.tokenizer import Message, Tokenizer
-from mlxq.wording import listed
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # A processor may take all but the first as files and addresses to open.

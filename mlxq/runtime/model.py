@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.models.context_limit import ContextLimit
-from mlxq.runtime.context import Context
-from mlxq.runtime.eyes import Eyes
+from mlxq.runtime.kv_cache import Context
+from mlxq.runtime.vision import Eyes
 from mlxq.text.tokenizer import Tokenizer
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlxq.device import working_set
 from mlxq.errors import MlxqError
-from mlxq.runtime.context import Context, shared_length
+from mlxq.runtime.kv_cache import Context, shared_length
 from mlxq.runtime.model import LoadedModel
 
 # An app asks for a title or a summary between the turns of a chat.

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
-from mlxq.pictures.opening import open_picture
-from mlxq.pictures.processor import PictureChat, Processed
 from mlxq.runtime.messages import TemplateInputs, read_messages
 from mlxq.runtime.model import LoadedModel
 from mlxq.text.tokenizer import Message, Tokenizer
+from mlxq.vision.opening import open_picture
+from mlxq.vision.processor import PictureChat, Processed
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, make_repetition_penalty
 
-from mlxq.cpu.arrays import floats, view
+from mlxq.arrays import floats, view
 from mlxq.errors import MlxqError
 from mlxq.runtime.options import GenerationOptions
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from mlxq.cpu.arrays import view
+from mlxq.arrays import view
 from mlxq.errors import MlxqError
 from mlxq.models.context_limit import Overflow
 from mlxq.runtime.model import LoadedModel

@@ -6,9 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
 from mlxq.patches import ProcessWide
-from mlxq.sizes import format_size
 
 
 @contextlib.contextmanager

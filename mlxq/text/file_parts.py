@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TextIO
 from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import parse_json, refuse_lfs_pointer
+from mlxq.formatting.lists import listed
+from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
-from mlxq.sizes import format_size
 from mlxq.text.records import is_record
-from mlxq.wording import listed
 
 _JSON_NAME = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"readme.*|licen[cs]e.*|(dataset_\w+|state)\.json", re.IGNORECASE)

@@ -7,10 +7,10 @@ from itertools import groupby
 from pathlib import Path
 
 from mlxq.files.textfiles import parse_json
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.text.file_parts import Part, parts_of
 from mlxq.text.records import Chat, Record, parse_record, picture_chat, unused_keys
-from mlxq.wording import listed
 
 _RECORD_CHARACTERS = 2**21  # records are parsed and rendered one by one, so fewer are kept
 _WHOLE_CHARACTERS = 2**24  # plain text is held whole up to this size

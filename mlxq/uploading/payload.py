@@ -25,13 +25,13 @@ from mlxq.files.mlx_folder import (
     weight_files,
 )
 from mlxq.files.textfiles import read_json_object, read_text
+from mlxq.formatting.lists import listed
 from mlxq.hub.card_stamp import stamped
 from mlxq.hub.client import shortened
 from mlxq.listener import Listener
 from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.report.card import pipeline_tag
 from mlxq.report.record import read_report, why_stale
-from mlxq.wording import listed
 
 _OLD_WEIGHTS = re.compile(r"weights[^/]*\.safetensors")  # as early mlx-lm named them
 _DESCRIPTIONS = (CONFIG, INDEX, REPORT_FILE, GENERATION_CONFIG)

@@ -12,6 +12,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, CONFIG, REPORT_FILE
 from mlxq.files.textfiles import read_json_object, read_text
+from mlxq.formatting.lists import listed
 from mlxq.hub import card_stamp, client
 from mlxq.hub.checksums import is_same_file
 from mlxq.listener import Listener
@@ -20,7 +21,6 @@ from mlxq.report.record import read_report
 from mlxq.uploading.destination import Destination, check_repo_id, find_destination, look_up
 from mlxq.uploading.payload import Payload, is_model_file, read_payload
 from mlxq.version import __version__
-from mlxq.wording import listed
 
 
 @dataclass(frozen=True)

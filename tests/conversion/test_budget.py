@@ -13,7 +13,6 @@ from tiny_runners import random_folder
 
 import mlxq
 from mlxq.conversion.budget.gains import FeedbackGain
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.files.scratch import Scratch
 from mlxq.listener import Quiet
@@ -24,6 +23,7 @@ from mlxq.quantize.feedback import quantize_with_feedback
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.hessian import Hessian
 from mlxq.quantize.search import search
+from mlxq.tensors.checkpoint import SourceOptions
 
 PARAMETERS = sum(weight.size for weight in llama()[1].values())
 

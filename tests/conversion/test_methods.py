@@ -10,13 +10,13 @@ from tiny_runners import random_folder
 from tiny_transformers import save_model, tiny_model
 
 import mlxq
-from mlxq.converters.checkpoint import SourceOptions
-from mlxq.evaluation.models import open_model
+from mlxq.evaluation.folders import open_model
 from mlxq.listener import Quiet
 from mlxq.network.gradients import NoGradients
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import GPTQ
 from mlxq.quantize.packing import BITS
+from mlxq.tensors.checkpoint import SourceOptions
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from loopback_ranks import run_ranks
 from tiny_checkpoints import DOWN, llama, poke, save, update_json
 
 import mlxq
-from mlxq.quantize import low_rank
+from mlxq.quantize import ldlq
 from mlxq.report.record import read_report
 
 TEXT = {"calibration_tokens": 1024}
@@ -137,12 +137,12 @@ def test_a_file_that_has_left_the_source_is_not_published(source, out):
 
 
 def test_a_fault_of_the_solver_keeps_the_work(source, out, monkeypatch):
-    def round_groups(*arguments, own=low_rank.round_groups):
+    def round_groups(*arguments, own=ldlq.round_groups):
         found = own(*arguments)
         found.scales[0] *= np.nan if first.quantized == 10 else 1
         return found
 
-    monkeypatch.setattr(low_rank, "round_groups", round_groups)
+    monkeypatch.setattr(ldlq, "round_groups", round_groups)
     with pytest.raises(mlxq.MlxqError, match="NaN or infinite weights once quantized"):
         mlxq.convert(source, out, listener=(first := Interrupter(None)), **TEXT)
     assert "(10 finished layers)" in first.warnings[0]

@@ -2,9 +2,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.network.build import build_network
+from mlxq.tensors.checkpoint import SourceOptions
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,11 @@ import pytest
 import tiny_checkpoints as tiny
 from tiny_checkpoints import EMBED, HEAD, INDEX, add, drop, gpt2, llama
 
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.network.build import build_network
+from mlxq.tensors.checkpoint import SourceOptions
 
 ONES = np.ones(128, np.float32)
 TABLE = gpt2()[1]["wte.weight"]

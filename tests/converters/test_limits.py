@@ -13,7 +13,7 @@ from mlxq import limits
 OPEN_EACH = """
 import json, resource, sys
 sys.modules["torch"] = None
-from mlxq.converters.checkpoint import SourceOptions
+from mlxq.tensors.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener

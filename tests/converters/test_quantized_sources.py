@@ -13,10 +13,10 @@ from packed_settings import KEY, SETTINGS
 from stock_mlx_lm import distance
 from tiny_transformers import TOKENS, save_model, tiny_model
 
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import WeightFormat
+from mlxq.tensors.checkpoint import SourceOptions
 
 UP = tiny.UP.removesuffix(".weight")
 

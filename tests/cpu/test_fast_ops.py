@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from mlx_lm.models import gated_delta, llama, switch_layers
 
-from mlxq.cpu import arrays, backend, fallback_kernels, matmul, ops, recurrent_ops
+from mlxq import arrays
+from mlxq.cpu import backend, fallback_kernels, matmul, ops, recurrent_ops
 from mlxq.cpu.fast_ops import fast_ops
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from mlxq.arrays import view
 from mlxq.cpu import _kernels, matmul
-from mlxq.cpu.arrays import view
 from mlxq.cpu.tiled_layers import TiledLayer, swap_layers
 from mlxq.cpu.tiles import Arena, tile
 from mlxq.quantize.formats import WeightFormat

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from tiny_checkpoints import gpt2, llama, save
 
 from mlxq.errors import MlxqError
-from mlxq.evaluation.divergence import Predictions, score_tokens
+from mlxq.evaluation.kl import Predictions, score_tokens
 
 JUDGE = Path(__file__).parents[2] / "benchmarks" / "judge.py"
 TEXT = " ".join(f"Line {n} holds {n * n} words,\nmore or less." for n in range(60))

@@ -12,12 +12,12 @@ from tiny_checkpoints import gpt2, llama, save
 from tiny_runners import random_folder
 
 from mlxq.conversion.budget.sensitivity import measure_sensitivities
-from mlxq.converters.checkpoint import SourceOptions
+from mlxq.evaluation.folders import open_model
 from mlxq.evaluation.layer_losses import layer_losses
-from mlxq.evaluation.models import open_model
 from mlxq.evaluation.scoring import Subject, score_models
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import GPTQ, IMATRIX
+from mlxq.tensors.checkpoint import SourceOptions
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (8, 12)).astype(np.int32)
 # Every expert is in use, as a gradient cannot see a token change its expert.

@@ -16,10 +16,10 @@ from tiny_checkpoints import EMBED, llama, lora, save
 from tiny_runners import reciting_folder
 
 import mlxq
-from mlxq.converters.checkpoint import SourceOptions
-from mlxq.evaluation.models import open_model
+from mlxq.evaluation.folders import open_model
 from mlxq.network.cache_size import cache_bytes
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.tensors.checkpoint import SourceOptions
 from mlxq.text.scoring import scoring_text
 from mlxq.text.tokenizer import load_folder_tokenizer
 

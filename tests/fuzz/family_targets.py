@@ -12,7 +12,6 @@ from packed_settings import FILE, KEY, SETTINGS
 from tiny_checkpoints import llama, write_tokenizer
 
 from mlxq.cli.inspect import planned_bytes
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import find_source, open_checkpoint
 from mlxq.converters.tokenizers.conversion import (
     convert_tokenizer,
@@ -24,6 +23,7 @@ from mlxq.inspection.display import as_fields, as_lines
 from mlxq.inspection.facts import inspect_source
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
+from mlxq.tensors.checkpoint import SourceOptions
 
 
 def inspect(path):

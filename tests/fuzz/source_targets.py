@@ -9,12 +9,12 @@ import mlx.core as mx
 import tiny_checkpoints as tiny
 from fuzzing import Target
 
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.containers.safetensors_file import read_safetensors
 from mlxq.converters.containers.torch_file import read_torch, state_dict_in
 from mlxq.converters.source import open_checkpoint
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
+from mlxq.tensors.checkpoint import SourceOptions
 
 SEEDS = Path(__file__).with_name("seeds")  # written by torch.save: views, a Parameter, an object
 HEADER = {

@@ -9,15 +9,15 @@ from hybrid_folders import HYBRIDS, hybrid_folder
 from stock_mlx_lm import distance, stock_logits
 from tiny_checkpoints import gpt2, save, write_json
 
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.errors import MlxqError
-from mlxq.evaluation.models import open_model
+from mlxq.evaluation.folders import open_model
 from mlxq.files.scratch import Scratch
 from mlxq.listener import Quiet
 from mlxq.network.blocks import find_parts
 from mlxq.network.layers import Call
 from mlxq.network.replay import Pause, Replay
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.tensors.checkpoint import SourceOptions
 
 BATCHES = list(np.random.default_rng(0).integers(0, 256, (2, 2, 12)).astype(np.int32))
 

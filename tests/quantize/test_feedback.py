@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from solver_inputs import HARD_INPUTS, normal
 
-from mlxq.conversion.statistics import Activations, Statistics
+from mlxq.conversion.calibration.statistics import Activations, Statistics
 from mlxq.files.scratch import Scratch
 from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.feedback import quantize_with_feedback

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from tiny_checkpoints import DOWN, EMBED, gpt2, llama, save
 
-from mlxq.converters.checkpoint import LazyTensor
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import REPORT_FILE
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import read_report
 from mlxq.report.verdict import damage_warning
+from mlxq.tensors.checkpoint import LazyTensor
 
 
 def measured(weight, stored):

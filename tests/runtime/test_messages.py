@@ -17,8 +17,8 @@ from transformers import AutoTokenizer
 
 import mlxq
 from mlxq.cli import chat
-from mlxq.runtime.context import Context
 from mlxq.runtime.conversation import Conversation
+from mlxq.runtime.kv_cache import Context
 from mlxq.runtime.messages import TemplateInputs
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompts import prompt_about

@@ -20,7 +20,7 @@ from tiny_runners import add_chat_template, random_folder, reciting_folder
 
 import mlxq
 from mlxq import limits
-from mlxq.runtime.context import Context
+from mlxq.runtime.kv_cache import Context
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 

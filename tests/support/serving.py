@@ -12,7 +12,7 @@ from tiny_runners import TURN_END, add_chat_template, reciting_folder
 import mlxq
 from mlxq.runtime.messages import TemplateInputs
 from mlxq.runtime.options import GenerationOptions
-from mlxq.runtime.serving.server import Server
+from mlxq.server.server import Server
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]

@@ -8,10 +8,10 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import mlxq
-from mlxq.converters.checkpoint import Origin
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER
 from mlxq.report.card import edited_card, model_card
 from mlxq.report.record import CacheSize, Calibration, Quality, Report, SourceRecord, read_report
+from mlxq.tensors.checkpoint import Origin
 
 COMMIT = "ab" * 20
 REPORT = Report(

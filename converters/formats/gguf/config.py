@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from mlxq import limits
-from mlxq.converters.checkpoint import LazyTensor
+from mlxq.arrays import Floats, floats
 from mlxq.converters.fields import Fields
-from mlxq.cpu.arrays import Floats, floats
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import LazyTensor
 
 Config = dict[str, Any]
 

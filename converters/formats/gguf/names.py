@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.converters.checkpoint import LazyTensor
-from mlxq.converters.lazy_ops import concatenated, moved, rows_of
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
-from mlxq.wording import listed
+from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.ops import concatenated, moved, rows_of
 
 Tensors = dict[str, LazyTensor]
 Config = Mapping[str, Any]

@@ -9,7 +9,6 @@ from typing import Any
 
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.long_rope import for_ordinary_lengths
-from mlxq.converters.checkpoint import Checkpoint, LazyTensor, Origin
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.gguf_file import Gguf, is_gguf, models_among, read_gguf
 from mlxq.converters.fields import refuse_config
@@ -21,7 +20,8 @@ from mlxq.converters.tokenizers.conversion import special_ids, tokenizer_files
 from mlxq.converters.tokenizers.gguf_vocabulary import from_gguf
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import GENERATION_CONFIG
-from mlxq.wording import listed
+from mlxq.formatting.lists import listed
+from mlxq.tensors.checkpoint import Checkpoint, LazyTensor, Origin
 
 FAMILY = "GGUF"
 _TEMPLATE = "tokenizer.chat_template"

@@ -8,12 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from mlxq.conversion.budget.sensitivity import Sensitivity, measure_sensitivities
-from mlxq.conversion.budget.towers import rounding_kl
+from mlxq.conversion.budget.vision import rounding_kl
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.progress import TRYING
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.seeing import Seeing
-from mlxq.converters.pieces import take_rows
+from mlxq.conversion.vision import Seeing
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.gradients import NoGradients
@@ -22,6 +21,7 @@ from mlxq.quantize.allocation import Choice, allocate
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.search import search
+from mlxq.tensors.chunks import take_rows
 from mlxq.text.windows import Windows
 
 _FEWEST_ROWS = 64

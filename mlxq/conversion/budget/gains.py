@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mlxq.conversion.statistics import token_weights
-from mlxq.cpu.arrays import Floats
+from mlxq.arrays import Floats
+from mlxq.conversion.calibration.statistics import token_weights
 from mlxq.files.scratch import Scratch
 from mlxq.quantize.hessian import Hessian
 

@@ -8,9 +8,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.arrays import Floats, view
 from mlxq.conversion.budget.gains import FeedbackGain
-from mlxq.conversion.statistics import token_weights, weighted_squares
-from mlxq.cpu.arrays import Floats, view
+from mlxq.conversion.calibration.statistics import token_weights, weighted_squares
 from mlxq.device import product
 from mlxq.evaluation.layer_losses import loss_of, varying
 from mlxq.evaluation.probe import BACKWARD_TOKENS, by_window, probe

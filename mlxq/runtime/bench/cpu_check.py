@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from scipy.special import log_softmax
 
-from mlxq.cpu.arrays import Floats, floats
+from mlxq.arrays import Floats, floats
 from mlxq.runtime.loading import load
 from mlxq.runtime.model import LoadedModel
 

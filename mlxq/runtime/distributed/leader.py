@@ -15,9 +15,9 @@ from mlxq.files.mlx_folder import sampled_digest
 from mlxq.listener import Listener
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.runtime.assembly import assemble
-from mlxq.runtime.context import Context
 from mlxq.runtime.distributed.pipeline import keep_share
 from mlxq.runtime.folder import ModelFolder, find_folder
+from mlxq.runtime.kv_cache import Context
 from mlxq.runtime.loading import check_kv_bits, load, prepare, with_draft
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.wired_memory import wired_memory

@@ -5,10 +5,10 @@ import pytest
 import tiny_families as tiny
 
 from mlxq import limits
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
 from mlxq.export.export import export
 from mlxq.network.build import build_network
+from mlxq.tensors.checkpoint import SourceOptions
 
 LAYERS, WIDTH = 12, 256
 LARGEST = 4 * 320 * WIDTH  # the embedding; the model is over fifty times that

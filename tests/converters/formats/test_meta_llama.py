@@ -13,8 +13,8 @@ from reference_networks import assert_close, config_of, meta_logits
 from stock_mlx_lm import stock_logits
 from tiny_checkpoints import cut, update_json, write_json, write_torch
 
-from mlxq.converters.checkpoint import SourceOptions
 from mlxq.converters.source import open_checkpoint
+from mlxq.tensors.checkpoint import SourceOptions
 from mlxq.text.tokenizer import load_folder_tokenizer
 
 WQ = "layers.1.attention.wq.weight"

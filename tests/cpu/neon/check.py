@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.gated_delta import gated_delta_ops
 
-from mlxq.cpu.arrays import FLOAT_TYPES, view
+from mlxq.arrays import FLOAT_TYPES, view
 
 FP4 = [(3, "mxfp4", 32), (4, "nvfp4", 16)]  # with their codes in `enum float_type`
 

@@ -1,0 +1,154 @@
+"""What `mlxq eval` finds: several folders scored against one source, on the same text."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlxq.device import full_precision
+from mlxq.evaluation.assistant_turns import AnswerScore, score_answers
+from mlxq.evaluation.folders import (
+    Model,
+    check_same_tokens,
+    open_with_source,
+    picture_scores,
+    why_unrelated,
+)
+from mlxq.evaluation.kl import Divergence, TokenScores
+from mlxq.evaluation.scoring import Subject, plainly_rounded, score_text
+from mlxq.listener import Listener
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.report.record import Quality, Score
+from mlxq.tensors.checkpoint import SourceOptions
+from mlxq.text.assistant_turns import answers_to_score
+from mlxq.text.scoring import scoring_text
+from mlxq.text.user_file import UserText, read_user_file
+
+_FIRST_BAND = 256  # of positions; each later one is as long as all before it
+_LONGEST_CHAT = 4096  # tokens, unless the windows are longer
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    bytes: int
+    bits_per_weight: float
+    divergence: Divergence
+    quality: Quality
+    positions: dict[tuple[int, int], Score]  # from the first to before the second, in long windows
+    assistant: AnswerScore | None  # if the text has chats
+    pictures: Score | None  # on answers about pictures, if it sees
+
+
+@full_precision()
+def compare_models(
+    names: Sequence[str],
+    source_name: str | None,
+    options: SourceOptions,
+    path: Path | None,
+    shape: tuple[int, int],
+    baseline: bool,
+    listener: Listener,
+) -> list[Result]:
+    """Score each model on windows of this `shape`, of the text in `path` or the held-out one."""
+    source, models = open_with_source(names, source_name, options, listener)
+    count, length = shape
+    fitting = min(model.network.window_length(length) for model in (source, *models))
+    if fitting < length:
+        listener.warn(f"The model's context is {fitting:,} tokens, so the windows are cut to that.")
+    file = read_user_file(path, count * fitting, listener) if path else None
+    text = scoring_text(source.tokenizer, file, count, fitting, listener)
+    reference, baselines = StreamedNetwork(source.network), []
+    for model in models:
+        check_same_tokens(source, model, text.windows)
+        if reason := why_unrelated(source, model):
+            listener.warn(reason)
+        formats = model.formats_in(source) if baseline and not reason else {}
+        baselines.append(plainly_rounded(reference, formats, model.dtype))
+    subjects = [Subject(StreamedNetwork(model.network)) for model in models]
+    scored = score_text(reference, subjects, baselines, text, listener)
+    answers = _answer_scores(source, reference, subjects, file, (count, fitting), listener)
+    pictures = picture_scores(source, models, file, count * length // 2, listener)
+    return [
+        Result(
+            model.name,
+            model.size,
+            model.bits_per_weight,
+            scores.divergence(len(text.windows)),
+            quality,
+            _by_position(scores, *text.windows.shape),
+            answers[place],
+            pictures[place],
+        )
+        for place, (model, (quality, scores)) in enumerate(zip(models, scored, strict=True))
+    ]
+
+
+def as_fields(results: Sequence[Result]) -> dict[str, Any]:
+    """Return what `eval --json` prints."""
+    rows = []
+    for result in results:
+        quality = asdict(result.quality)
+        positions = [
+            {"start": start, "stop": stop, **asdict(score)}
+            for (start, stop), score in result.positions.items()
+        ]
+        extras = {
+            "plain_kl": quality["plain_kl"],
+            "plain_top1": quality["plain_top1"],
+            "kinds": quality["kinds"] or None,
+            "positions": positions or None,
+            "assistant": result.assistant and asdict(result.assistant),
+            "picture_quality": result.pictures and asdict(result.pictures),
+        }
+        rows.append(
+            {
+                "model": result.model,
+                "bytes": result.bytes,
+                "bits_per_weight": result.bits_per_weight,
+            }
+            | asdict(result.divergence)
+            | {key: value for key, value in extras.items() if value is not None}
+        )
+    shared = {key: rows[0][key] for key in ("source_perplexity", "tokens")}
+    return shared | {"results": [{k: row[k] for k in row if k not in shared} for row in rows]}
+
+
+def _by_position(scores: TokenScores, count: int, length: int) -> dict[tuple[int, int], Score]:
+    if length < 2 * _FIRST_BAND:
+        return {}
+    starts = [0, *(_FIRST_BAND << n for n in range((length // _FIRST_BAND).bit_length() - 1))]
+    places = np.tile(np.arange(length), count)
+    return {
+        (start, stop): scores.part((start <= places) & (places < stop), count)
+        for start, stop in zip(starts, [*starts[1:], length], strict=True)
+    }
+
+
+def _answer_scores(
+    source: Model,
+    reference: StreamedNetwork,
+    models: Sequence[Subject],
+    file: UserText | None,
+    shape: tuple[int, int],
+    listener: Listener,
+) -> Sequence[AnswerScore | None]:
+    count, length = shape
+    networks = (source.network, *(model.streamed.network for model in models))
+    longest = min(network.window_length(max(length, _LONGEST_CHAT)) for network in networks)
+    found = answers_to_score(source.tokenizer, file, count * length, longest)
+    if found.too_long and file:
+        listener.warn(
+            f"{found.too_long:,} of the assistant's turns in {file.path} lie past token "
+            f"{longest:,} of their chats, and are left out of its own score."
+        )
+    if found.refused and file:
+        listener.warn(
+            f"The model's chat template refuses {found.refused:,} of the assistant's turns in "
+            f"{file.path}, which are left out of its own score."
+        )
+    if not found.answers:
+        return [None] * len(models)
+    return score_answers(reference, models, found.answers, listener)

@@ -1,0 +1,1 @@
+"""Sizes, lists and tables as people read them."""
