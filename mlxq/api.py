@@ -13,7 +13,7 @@ from mlxq.arguments import public, user_path
 from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.recipe import Recipe, method_for
-from mlxq.conversion.request import Request
+from mlxq.conversion.request import ConversionRequest
 from mlxq.errors import MlxqError
 from mlxq.evaluation.compare import as_fields, compare_models
 from mlxq.formatting.sizes import parse_size
@@ -77,7 +77,7 @@ def convert(
     )
     options = _options(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
     options, family = replace(options, text_only=text_only), widths if widths[1:] else ()
-    request = Request(os.fspath(source), _path(output), recipe, options, force, family)
+    request = ConversionRequest(os.fspath(source), _path(output), recipe, options, force, family)
     folder = run_conversion(request, RunProgress(listener or Listener(), recipe))[0].folder
     return folder.parent if family else folder
 

@@ -35,7 +35,7 @@ assert mx.isfinite(model(mx.array([tokenizer.encode("a")[-1:]]))).all()
 
 
 def _flags(form: str, given: tuple) -> tuple:
-    return given if form == "seeing" else (*given, "--text-only")
+    return given if form == "vision" else (*given, "--text-only")
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Bench:
         return self.foresee("convert", "shallow", *flags) | self.convert("shallow", *flags)
 
     def towers(self) -> Figures:
-        figures = self.foresee("convert", "seeing") | self.convert("seeing")
+        figures = self.foresee("convert", "vision") | self.convert("vision")
         report = json.loads((self.out / "mlxq-report.json").read_text())
         if not (report["calibration"]["pictures"] and report["picture_quality"]):
             raise RuntimeError(f"No picture went through {self.model}: see {self.folder}/log")

@@ -3,7 +3,7 @@
     python -m benchmarks.real_shapes.checkpoints MODEL headers|shallow|seeing|whole FOLDER
 
 `headers` is the whole model in files that are holes but for their headers, so it takes no disk.
-`seeing` is `shallow` with what a processor needs to read pictures.
+`vision` is `shallow` with what a processor needs to read pictures.
 The names and shapes are transformers'. The tokenizer has one token for each byte.
 """
 
@@ -102,7 +102,7 @@ def write_checkpoint(model: str, form: str, folder: Path) -> None:
         files |= dict.fromkeys(shapes, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     write_tokenizer(folder)
-    if form == "seeing":
+    if form == "vision":
         config = with_processor(folder, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 

@@ -87,7 +87,7 @@ def _gaps(section: Values, known: Values, declared: set[str]) -> dict[str, Any]:
 
 
 def without_towers(config: Values) -> dict[str, Any]:
-    """Return a config that claims no sight or hearing, as far as mlx-lm's class allows."""
+    """Return a config that claims no vision or audio, as far as mlx-lm's class allows."""
     has_towers = mlx_vlm_bridge.claims_vision(config) or config.get("audio_config")
     if not has_towers or "model_file" in config:
         return dict(config)

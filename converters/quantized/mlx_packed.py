@@ -21,7 +21,7 @@ def expand_mlx(
     `widths` has the last axis of each of the model's parameters. As in stock mlx-lm, it settles
     the precision of a layer that the config's `quantization` does not name.
     """
-    expanded, precisions = dict(tensors), {}
+    expanded, formats = dict(tensors), {}
     for layer in (name.removesuffix(".scales") for name in tensors if name.endswith(".scales")):
         words = tensors.get(f"{layer}.weight")
         if words is None or words.dtype != mx.uint32:
@@ -29,11 +29,11 @@ def expand_mlx(
         names = {part: f"{layer}.{part}" for part in (*PARTS, GLOBAL_SCALE)}
         parts = {part: expanded.pop(name) for part, name in names.items() if name in tensors}
         width = widths.get(f"{layer}.weight")
-        bits, group = _precision(layer, words, parts["scales"], quantization, width)
+        bits, group = _format_text(layer, words, parts["scales"], quantization, width)
         expanded[f"{layer}.weight"] = weight = unpacked(layer, parts, bits, group)
         assert weight.packing is not None
-        precisions[layer] = weight.packing.format
-    return expanded, precisions
+        formats[layer] = weight.packing.format
+    return expanded, formats
 
 
 def unpacked(layer: str, parts: Mapping[str, LazyTensor], bits: int, group: int) -> LazyTensor:
@@ -72,7 +72,7 @@ def unpacked(layer: str, parts: Mapping[str, LazyTensor], bits: int, group: int)
     return with_grid(weight, format_, grid)
 
 
-def _precision(
+def _format_text(
     layer: str, words: LazyTensor, scales: LazyTensor, quantization: Any, width: int | None
 ) -> tuple[int, int]:
     stated = quantization.get(layer) if isinstance(quantization, dict) else None

@@ -71,7 +71,7 @@ def command(
             return
         conversation = Conversation(loaded, options, system_prompt, listener, inputs)
         if pictures:
-            loaded.eyes()  # a model that cannot see says so before the user has typed
+            loaded.vision()  # a model that cannot see says so before the user has typed
         listener.note(f"Back end: {loaded.backend}. /help lists the commands; Ctrl-D ends.")
         for turn in _typed_turns() if _at_terminal() else _piped_turns():
             word, rest = [*turn.split(maxsplit=1), "", ""][:2]
@@ -167,7 +167,7 @@ def _pictures_in(typed: str, model: "LoadedModel") -> list["Image"]:
             names = shlex.split(typed)
     if not names:
         raise MlxqError("/image needs the name of a file after it.")
-    model.eyes()
+    model.vision()
     return open_pictures(names)
 
 

@@ -14,7 +14,7 @@ from mlxq.errors import MlxqError
 from mlxq.formatting.sizes import parse_size
 
 if TYPE_CHECKING:
-    from mlxq.conversion.request import Request
+    pass
 
 REFUSED = {
     "--quant-predicate": "Use a budget, such as --bpw 3.5, which measures where the bits should "
@@ -112,7 +112,7 @@ def command(
         raise MlxqError("--private needs --upload-repo.")
 
     from mlxq.conversion.recipe import Recipe, method_for
-    from mlxq.conversion.request import Request
+    from mlxq.conversion.request import ConversionRequest
     from mlxq.tensors.checkpoint import SourceOptions
 
     layers: dict[str, int | None] = {}
@@ -139,7 +139,7 @@ def command(
         revision, config, tokenizer, settings, adapter, base, trust_remote_code, text_only
     )
     output = output and user_path(output)
-    request = Request(
+    request = ConversionRequest(
         source or hf_path or "", output, recipe, options, force, widths if widths[1:] else ()
     )
     with ConsoleListener() as listener:
@@ -154,7 +154,11 @@ def command(
 
 
 def _run(
-    request: "Request", dry_run: bool, repo: str | None, private: bool, listener: ConsoleListener
+    request: "ConversionRequest",
+    dry_run: bool,
+    repo: str | None,
+    private: bool,
+    listener: ConsoleListener,
 ) -> None:
     from mlxq.conversion.progress import RunProgress
 

@@ -19,8 +19,8 @@ def print_plan(job: Job) -> None:
     method = recipe.method.name if recipe.quantize else "not quantized"
     if job.windows is not None:
         method += f" on {job.windows.size:,} tokens"
-    if job.seeing and job.seeing.chats:
-        method += f" and {len(job.seeing.chats)} chats about pictures"
+    if job.vision and job.vision.chats:
+        method += f" and {len(job.vision.chats)} chats about pictures"
     size = f"{format_size(plan.size)} ({plan.size:,} bytes)"
     facts = [
         ("Source", f"{job.checkpoint.family}, {plan.parameters:,} parameters"),
@@ -32,17 +32,17 @@ def print_plan(job: Job) -> None:
         minutes = seconds_for(job) / 60
         time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(1, minutes):.0f} min"
         facts.append(("Time", f"very roughly {time} on this machine"))
-    if plan.sight:
-        facts.insert(3, towers_fact(plan.sight.parameters, plan.vision_bytes))
+    if plan.vision_model:
+        facts.insert(3, towers_fact(plan.vision_model.parameters, plan.vision_bytes))
     if plan.carried:
         facts.append(("Carried", f"the source's codes in {len(plan.carried):,} layers"))
     if job.draft_head:
         facts.append(("Drafter", f"{draft_output(job.output)}, {format_size(job.draft_head.size)}"))
     print_facts(f"Would write {job.output}", facts)
     kinds: dict[str, Counter[tuple[int, int, str]]] = {}
-    for name, precision in plan.precisions.items():
+    for name, weight_format in plan.formats.items():
         counts = kinds.setdefault(in_any_block(name), Counter())
-        counts[astuple(precision) if precision else (0, 0, AFFINE)] += 1
+        counts[astuple(weight_format) if weight_format else (0, 0, AFFINE)] += 1
     print("Layers, as bits/group")
     for line in aligned([[kind, _shares(counts)] for kind, counts in kinds.items()], labels=2):
         print(printable(f"  {line}"))

@@ -13,7 +13,7 @@ from mlxq.conversion.awake import kept_awake
 from mlxq.conversion.draft_head import draft_output, write_draft_head
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.progress import RunProgress
-from mlxq.conversion.request import Request, published
+from mlxq.conversion.request import ConversionRequest, published
 from mlxq.conversion.weights import write_weights
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision, random_state_kept
@@ -27,7 +27,7 @@ from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import context_limit
 from mlxq.network.build import build_network
 from mlxq.network.cache_size import cache_bytes
-from mlxq.network.vision import build_sight
+from mlxq.network.vision import build_vision_model
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import edited_card, model_card
 from mlxq.report.command import Command
@@ -56,7 +56,7 @@ class Converted:
 @full_precision()
 @kept_awake()
 @random_state_kept()
-def run_conversion(request: Request, listener: RunProgress) -> list[Converted]:
+def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Converted]:
     """Write the request's folder, or its family's folders."""
     ranks = join_ranks()
     writes = ranks is None or ranks.rank == 0
@@ -178,7 +178,7 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
     is_carried = all(layer.method in (None, CARRIED) for layer in layers)
     if job.windows is not None and not is_carried:
         file = recipe.calibration.name if recipe.calibration else None
-        pictures = len(job.seeing.chats) if job.seeing else 0
+        pictures = len(job.vision.chats) if job.vision else 0
         calibration = Calibration(file=file, tokens=job.windows.size, pictures=pictures)
     usual, limit = plan.usual, context_limit(plan.network.model, plan.network.config)
     return Report(
@@ -192,7 +192,7 @@ def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
         parameters=plan.parameters,
         bytes_before=sum(file.stat().st_size for file in origin.weight_files),
         bytes_after=plan.size,
-        vision_parameters=plan.sight.parameters if plan.sight else 0,
+        vision_parameters=plan.vision_model.parameters if plan.vision_model else 0,
         vision_bytes=plan.vision_bytes,
         head=job.streamed.head,
         context_length=limit.length if limit else None,
@@ -215,11 +215,11 @@ def _measured(
     quiet = Quiet(listener)
     written = [build_network(open_checkpoint(str(f), options, quiet), quiet) for f in folders]
     measured = assessed(reports, written, job.streamed, job.tokenizer, None, listener)
-    if not ((seeing := job.seeing) and seeing.streamed and seeing.processor):
+    if not ((vision := job.vision) and vision.streamed and vision.processor):
         return measured
-    chats = chats_to_score(seeing.processor, SCORED_TOKENS)
-    sights = [build_sight(network, quiet) for network in written]
-    scores = evaluate_pictures(seeing.streamed, sights, chats, listener)
+    chats = chats_to_score(vision.processor, SCORED_TOKENS)
+    vision_models = [build_vision_model(network, quiet) for network in written]
+    scores = evaluate_pictures(vision.streamed, vision_models, chats, listener)
     return [replace(r, picture_quality=score) for r, score in zip(measured, scores, strict=True)]
 
 

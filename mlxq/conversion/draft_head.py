@@ -59,7 +59,7 @@ def check_draft_output(
 def plan_draft_head(
     tensors: Mapping[str, LazyTensor], model: Plan, listener: Listener
 ) -> Plan | None:
-    """Return the head's plan, at the model's usual precision; None if there is none to keep."""
+    """Return the head's plan, at the model's usual format; None if there is none to keep."""
     if not tensors:
         return None
     left_out = "The model's multi-token prediction head is left out"
@@ -110,5 +110,5 @@ def write_draft_head(plan: Plan, source: Checkpoint, folder: Path, searches: boo
     plan.write_config(folder)
     with LayerWriter(folder, plan, lambda name: None) as writer:
         solver = Solver(quantizable_layers(plan.network.model), plan, writer)
-        solver.solve_unreached(plan.precisions, searches)
+        solver.solve_unreached(plan.formats, searches)
         writer.finish()

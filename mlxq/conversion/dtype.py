@@ -13,10 +13,10 @@ from mlxq.errors import MlxqError
 from mlxq.files.shards import dtype_name
 from mlxq.listener import Listener
 from mlxq.models.layer_names import is_bound
-from mlxq.models.mlx_vlm_bridge import Inputs
+from mlxq.models.mlx_vlm_bridge import ModelInputs
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.network.vision import StreamedSight, window_of
+from mlxq.network.vision import StreamedVisionModel, window_of
 from mlxq.quantize.storage import FLOAT16_MAX, STORAGES, Storage
 from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.tensors.chunks import value_range
@@ -28,7 +28,7 @@ _LOGIT_ROWS = 64
 
 def choose_storage(
     streamed: StreamedNetwork,
-    sight: StreamedSight | None,
+    vision_model: StreamedVisionModel | None,
     weights: Mapping[str, LazyTensor],
     asked: str | None,
     carries: bool,
@@ -47,9 +47,9 @@ def choose_storage(
         return next(storage for storage in STORAGES if storage == wanted)
     peaks = [_largest_weight(tensor) for tensor in _floats_in(weights).values()]
     peaks.append(_largest_activation(streamed, sample(), None, listener))
-    if sight:
-        window, pixels = window_of(sight.sample), sight.sample.inputs
-        peaks.append(_largest_activation(sight.towers, window, pixels, listener))
+    if vision_model:
+        window, pixels = window_of(vision_model.sample), vision_model.sample.inputs
+        peaks.append(_largest_activation(vision_model.towers, window, pixels, listener))
     peak = float(np.max(peaks))
     if peak * (_HEADROOM_TO_CARRY if carries else _HEADROOM) < FLOAT16_MAX:
         return "float16"
@@ -88,7 +88,10 @@ def _largest_weight(tensor: LazyTensor) -> float:
 
 
 def _largest_activation(
-    streamed: StreamedNetwork, windows: NDArray[np.int32], pixels: Inputs | None, listener: Listener
+    streamed: StreamedNetwork,
+    windows: NDArray[np.int32],
+    pixels: ModelInputs | None,
+    listener: Listener,
 ) -> float:
     """Return the largest magnitude among each layer's inputs and outputs."""
     peaks: list[float] = []

@@ -7,7 +7,6 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import Floats
-from mlxq.conversion.calibration.statistics import token_weights
 from mlxq.conversion.progress import FOLLOWING
 from mlxq.device import product
 from mlxq.evaluation.probe import backward_tokens, by_window, probe
@@ -17,6 +16,7 @@ from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.hessian import panels
+from mlxq.quantize.importance import token_weights
 from mlxq.quantize.yaqa import BAND
 from mlxq.text.windows import Windows
 

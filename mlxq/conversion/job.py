@@ -11,8 +11,8 @@ from mlxq.conversion.dtype import choose_storage
 from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
 from mlxq.conversion.passthrough import kept_packings, other_format
 from mlxq.conversion.plan import Plan, plan_layers
-from mlxq.conversion.request import Request
-from mlxq.conversion.vision import Seeing, prepare_seeing
+from mlxq.conversion.request import ConversionRequest
+from mlxq.conversion.vision import VisionSetup, prepare_vision
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
@@ -42,14 +42,14 @@ _PROBE_TOKENS = 2048  # on which a budget weighs the layers
 
 @dataclass(frozen=True)
 class Job:
-    request: Request
+    request: ConversionRequest
     checkpoint: Checkpoint
     streamed: StreamedNetwork
     tokenizer: Tokenizer
     windows: Windows | None  # the calibration text, if the method takes any
     plan: Plan
     memory: int  # the bytes that it is expected to need
-    seeing: Seeing | None  # if the folder is to hold towers
+    vision: VisionSetup | None  # if the folder is to hold towers
     draft_head: Plan | None
     output: Path
     command: Command
@@ -60,12 +60,12 @@ class Job:
         shapes = {name: tensor.shape for name, tensor in self.plan.weights.items()}
         facts = (__version__, self.request.recipe.method, self.plan.config(), shapes)
         text = b"" if self.windows is None else self.windows.tobytes()
-        pictures = [chat.digest for chat in self.seeing.chats] if self.seeing else []
+        pictures = [chat.digest for chat in self.vision.chats] if self.vision else []
         return hashlib.sha256(b"".join([repr(facts).encode(), text, *pictures])).hexdigest()
 
 
 @full_precision()
-def prepare(request: Request, listener: Listener, writes: bool = True) -> list[Job]:
+def prepare(request: ConversionRequest, listener: Listener, writes: bool = True) -> list[Job]:
     """Return a job for each folder. They share all but their plans."""
     recipe, members = request.recipe, request.members()
     checkpoint = open_checkpoint(request.source, request.options, listener)
@@ -97,10 +97,10 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> list[J
         if recipe.method.feedback and file is not None:
             windows = with_unseen_validation(windows, tokenizer, file.path, listener)
     files = portable_files(checkpoint.files, checkpoint.config, tokenizer, trusted, listener)
-    seeing = prepare_seeing(request, network, files, file, listener)
-    files = {name: data for name, data in files.items() if seeing or not is_processor_file(name)}
+    vision = prepare_vision(request, network, files, file, listener)
+    files = {name: data for name, data in files.items() if vision or not is_processor_file(name)}
     checkpoint = replace(checkpoint, files=files)
-    memory = peak_bytes(streamed, recipe, windows, files, seeing)
+    memory = peak_bytes(streamed, recipe, windows, files, vision)
     warn_if_short_of_memory(memory, streamed, recipe, listener)
 
     def sample() -> Windows:
@@ -110,33 +110,35 @@ def prepare(request: Request, listener: Listener, writes: bool = True) -> list[J
 
     @cache
     def storage(carries: bool) -> Storage:
-        sight, weights = seeing.streamed if seeing else None, plan.weights
-        return choose_storage(streamed, sight, weights, recipe.dtype, carries, sample, listener)
+        vision_model, weights = vision.streamed if vision else None, plan.weights
+        return choose_storage(
+            streamed, vision_model, weights, recipe.dtype, carries, sample, listener
+        )
 
     jobs, float_only = [], streamed.wiring.float_only
     for each, kept, output in zip(members, packings, outputs, strict=True):
         plan = plan_layers(
-            network, streamed.layers, each.recipe, listener, float_only, seeing, kept, streamed.head
+            network, streamed.layers, each.recipe, listener, float_only, vision, kept, streamed.head
         )
         _warn_of_second_loss(request, checkpoint, plan, listener)
         plan = replace(plan, storage=storage(bool(plan.carried)))
         if recipe.has_budget and windows is not None:
             small_files = {**checkpoint.files, CARD: edited_card(output) or b""}
             probed = _some(windows, _PROBE_TOKENS)
-            plan = fit_budget(plan, recipe, small_files, streamed, probed, seeing, listener)
+            plan = fit_budget(plan, recipe, small_files, streamed, probed, vision, listener)
             memory = max(memory, peak_bytes_so_far())
         draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
         if writes:
             check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
         jobs.append(Job(
-            each, checkpoint, streamed, tokenizer, windows, plan, memory, seeing, draft_head,
+            each, checkpoint, streamed, tokenizer, windows, plan, memory, vision, draft_head,
             output, each.command(keeps_formats=bool(kept)),
         ))  # fmt: skip
     return jobs
 
 
 def _warn_of_second_loss(
-    request: Request, checkpoint: Checkpoint, plan: Plan, listener: Listener
+    request: ConversionRequest, checkpoint: Checkpoint, plan: Plan, listener: Listener
 ) -> None:
     if checkpoint.quantized:
         listener.warn(
@@ -144,9 +146,9 @@ def _warn_of_second_loss(
             "Convert the original if you can."
         )
         return
-    packings = {name: plan.weights[f"{name}.weight"].packing for name in plan.precisions}
+    packings = {name: plan.weights[f"{name}.weight"].packing for name in plan.formats}
     packed = (name for name, packing in packings.items() if packing and packing.table)
-    if again := [name for name in packed if plan.precisions[name] and name not in plan.carried]:
+    if again := [name for name in packed if plan.formats[name] and name not in plan.carried]:
         listener.warn(
             f"{request.source} is already quantized, and {len(again):,} of its layers are expanded "
             f"and rounded again: {listed(again, 2)}. The two losses add up, and the report sees "

@@ -11,7 +11,7 @@ import numpy as np
 from mlxq.arrays import Floats, floats, view
 from mlxq.conversion.calibration.statistics import Statistics
 from mlxq.conversion.fisher import Fisher
-from mlxq.conversion.layer_writer import LayerWriter, OpenLayer, Piece
+from mlxq.conversion.layer_writer import LayerWriter, OpenLayer, QuantizedRows
 from mlxq.conversion.plan import Plan
 from mlxq.device import product
 from mlxq.errors import MlxqError
@@ -29,7 +29,7 @@ from mlxq.quantize.yaqa import BAND, quantize_across_rows
 from mlxq.ranks import Ranks
 from mlxq.report.record import CARRIED, POOLED, UNWEIGHTED
 from mlxq.tensors.checkpoint import LazyTensor
-from mlxq.tensors.chunks import float_pieces, held_if_small, spans, take_rows
+from mlxq.tensors.chunks import float_chunks, held_if_small, spans, take_rows
 
 # Rows are solved in shares that depend on the layer alone, so any number of ranks gives the same.
 _SHARE_WEIGHTS = 2**23
@@ -68,11 +68,11 @@ class Solver:
             tensor = held_if_small(self.plan.weights[f"{name}.weight"])
             layer = self.writer.open(name, tensor)
             for weight in map(tensor.read, spans(tensor)):
-                parts = [*map(view, layer.precision.encode(weight.astype(dtype)))]
+                parts = [*map(view, layer.weight_format.encode(weight.astype(dtype)))]
                 if previous:
                     previous.close()
                     previous = None
-                layer.add(Piece(view(weight), parts))
+                layer.add(QuantizedRows(view(weight), parts))
             layer.methods[RTN.name] += 1
             previous = layer
         if previous:
@@ -84,16 +84,16 @@ class Solver:
         tensor = self.plan.weights[f"{name}.weight"]
         for span in spans(tensor):
             rows = view(table.read(span)).reshape(-1, table.shape[-1])
-            parts = layer.precision.parts_of(rows, self.plan.dtype)
+            parts = layer.weight_format.parts_of(rows, self.plan.dtype)
             weight = floats(tensor.read(span))
             first = weight.reshape(len(rows), -1)[0]
-            miss = layer.precision.dense([part[:1] for part in parts])[0] - first
+            miss = layer.weight_format.dense([part[:1] for part in parts])[0] - first
             if np.abs(miss).max() > np.abs(first).max() / 2 + 1e-6:
                 raise MlxqError(
                     f"{tensor.file}: the codes of {name} cannot be carried over. "
                     "Ask for other --bits or another --group-size."
                 )
-            layer.add(Piece(weight, parts))
+            layer.add(QuantizedRows(weight, parts))
         layer.methods[CARRIED] += 1
         layer.close()
 
@@ -141,7 +141,7 @@ class Solver:
         for layer, matrix in zip(layers, matrices, strict=True):
             height = matrix.size // matrix.shape[-1]
             sample = take_rows(matrix, np.arange(height)[sample_rows(height)])
-            candidates.append(Candidate(height, sample, layer.precision))
+            candidates.append(Candidate(height, sample, layer.weight_format))
         return fit_matrices(candidates, statistics.fit_inputs(index, looked_up), self.storage)
 
     def _solve_matrix(
@@ -152,7 +152,7 @@ class Solver:
         index: int,
         fit: Feedback,
     ) -> None:
-        precision, start = layer.precision, 0
+        weight_format, start = layer.weight_format, 0
         importance = statistics.importance(index) if statistics else None
         examples = statistics.examples(index) if statistics else None
 
@@ -163,26 +163,26 @@ class Solver:
 
         def quantize(weight: Floats, first: int, rows: slice) -> Quantized:
             if fit is None:
-                return search(weight[rows], importance, precision, self.storage)
+                return search(weight[rows], importance, weight_format, self.storage)
             own = slice(first + rows.start, first + rows.stop)
             target = target_of(weight[rows], own)
-            solve = partial(fit.quantize, precision=precision, storage=self.storage)
+            solve = partial(fit.quantize, weight_format=weight_format, storage=self.storage)
             if fisher is None:
                 return solve(target)
             return quantize_across_rows(target, fisher.among(layer.name, own), solve)
 
-        for piece in float_pieces(matrix):
-            weight = piece.reshape(-1, piece.shape[-1])
+        for chunk in float_chunks(matrix):
+            weight = chunk.reshape(-1, chunk.shape[-1])
             shares = _bands(start, len(weight)) if fisher else _shares(*weight.shape)
-            table = self._shared_out(partial(quantize, weight, start), shares, precision)
-            parts = precision.parts_of(table, self.plan.dtype)
-            layer.add(Piece(weight, parts))
+            table = self._shared_out(partial(quantize, weight, start), shares, weight_format)
+            parts = weight_format.parts_of(table, self.plan.dtype)
+            layer.add(QuantizedRows(weight, parts))
             if examples is not None and len(examples):
                 # What gptq adds to a weight to correct earlier layers is no error of this one.
                 step = max(1, len(weight) // _ERROR_ROWS)
                 rows = slice(start, start + len(weight), step)
                 target = target_of(weight[::step], rows)
-                dense = precision.dense([part[::step] for part in parts])
+                dense = weight_format.dense([part[::step] for part in parts])
                 outputs = (product(examples, each.T) for each in (dense - target, target))
                 layer.output_squares += [
                     step * np.square(y, dtype=np.float64).sum() for y in outputs
@@ -204,12 +204,15 @@ class Solver:
         return IMATRIX.name if self.layers[name].kind == "embedding" else UNWEIGHTED
 
     def _shared_out(
-        self, solver: Callable[[slice], Quantized], shares: Sequence[slice], precision: WeightFormat
+        self,
+        solver: Callable[[slice], Quantized],
+        shares: Sequence[slice],
+        weight_format: WeightFormat,
     ) -> Words:
-        """Return the rows as `precision.table` has them. Each rank solves some."""
+        """Return the rows as `weight_format.table` has them. Each rank solves some."""
 
         def solved(share: slice) -> Words:
-            return precision.table(solver(share))
+            return weight_format.table(solver(share))
 
         if self.ranks is None:
             return np.concatenate([solved(share) for share in shares])

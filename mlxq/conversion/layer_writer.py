@@ -33,7 +33,7 @@ _MEASURED_AT_ONCE = 2**21  # weights, whose stored values then stay in the cache
 
 
 @dataclass(frozen=True)
-class Piece:
+class QuantizedRows:
     """The next rows of a layer, as they were and as they are stored."""
 
     weight: NDArray[Any]  # both as `view` gives them
@@ -68,7 +68,7 @@ class LayerWriter:
         for line in (ranks.all_gather(journal)[0] if ranks else journal).splitlines():
             _, record = msgspec.json.decode(line, type=_Entry)
             for name in self.part_names(record.name):
-                for values in self._pieces(name) if ranks else ():
+                for values in self._chunks(name) if ranks else ():
                     assert ranks is not None
                     data = ranks.all_gather(b"" if ranks.rank else values.tobytes())[0]
                     self.shards.write(name, np.frombuffer(data, values.dtype))
@@ -76,21 +76,21 @@ class LayerWriter:
             self.written[record.name] = record
 
     def is_due(self, name: str) -> bool:
-        return self._plan.precisions.get(name) is not None and name not in self.written
+        return self._plan.formats.get(name) is not None and name not in self.written
 
     @property
     def is_complete(self) -> bool:
-        return not any(map(self.is_due, self._plan.precisions))
+        return not any(map(self.is_due, self._plan.formats))
 
     def part_names(self, layer: str) -> list[str]:
-        precision = self._plan.precisions[layer]
-        return [f"{layer}.{part}" for part in (precision.parts if precision else ())]
+        weight_format = self._plan.formats[layer]
+        return [f"{layer}.{part}" for part in (weight_format.parts if weight_format else ())]
 
     def open(self, name: str, held: LazyTensor | None = None) -> "OpenLayer":
         """`held` is the layer's weight, if that has been read already."""
-        precision = self._plan.precisions[name]
-        assert precision is not None
-        return OpenLayer(self, name, precision, held or self._plan.weights[f"{name}.weight"])
+        weight_format = self._plan.formats[name]
+        assert weight_format is not None
+        return OpenLayer(self, name, weight_format, held or self._plan.weights[f"{name}.weight"])
 
     def in_background(self, work: Callable[[], None]) -> None:
         self.wait()
@@ -108,34 +108,34 @@ class LayerWriter:
 
     def stored(self, name: str) -> LazyTensor:
         """Return the values of a quantized layer that is already written."""
-        precision = self._plan.precisions[name]
-        assert precision is not None
-        parts = {part: self._on_disk(f"{name}.{part}") for part in precision.parts}
-        return unpacked(name, parts, precision.bits, precision.group_size)
+        weight_format = self._plan.formats[name]
+        assert weight_format is not None
+        parts = {part: self._on_disk(f"{name}.{part}") for part in weight_format.parts}
+        return unpacked(name, parts, weight_format.bits, weight_format.group_size)
 
     def finish(self) -> dict[str, LayerRecord]:
         """Write every tensor that is not quantized, and return the record of each layer."""
         records = dict(self.written)
         for name, source in self._plan.weights.items():
             layer, spec = name.removesuffix(".weight"), self._specs[name]
-            if self._plan.precisions.get(layer):
+            if self._plan.formats.get(layer):
                 continue
             for span in spans(source):
                 self.shards.write(name, view(cast(source, spec.dtype).read(span)))
-            if layer in self._plan.precisions:
+            if layer in self._plan.formats:
                 stored = None if spec.dtype == source.dtype else self._on_disk(name)
                 records[layer] = measure_layer(layer, source, stored, None, spec.nbytes)
         for name, original in self._plan.copies.items():
-            for values in self._pieces(original):
+            for values in self._chunks(original):
                 self.shards.write(name, values)
-        sight = self._plan.sight
-        self.shards.finish(self._plan.parameters + (sight.parameters if sight else 0))
+        vision_model = self._plan.vision_model
+        self.shards.finish(self._plan.parameters + (vision_model.parameters if vision_model else 0))
         return records
 
     def _on_disk(self, name: str) -> LazyTensor:
         return tensor_at(*self.shards.place(name), self._specs[name].shape, self._specs[name].dtype)
 
-    def _pieces(self, name: str) -> Iterator[NDArray[Any]]:
+    def _chunks(self, name: str) -> Iterator[NDArray[Any]]:
         tensor = self._on_disk(name)
         return (view(tensor.read(span)) for span in spans(tensor))
 
@@ -148,11 +148,11 @@ class LayerWriter:
             checksums, record = msgspec.json.decode(line, type=_Entry)
         except msgspec.DecodeError:
             return False
-        if not self._plan.precisions.get(record.name):
+        if not self._plan.formats.get(record.name):
             return False
         found = [0] * len(names := self.part_names(record.name))
         for place, name in enumerate(names):
-            for values in self._pieces(name):
+            for values in self._chunks(name):
                 found[place] = zlib.crc32(values.data, found[place])
         return found == checksums
 
@@ -161,21 +161,23 @@ class OpenLayer:
     """A layer that is being quantized. `add` its pieces in order, and then `close` it."""
 
     def __init__(
-        self, writer: LayerWriter, name: str, precision: WeightFormat, source: LazyTensor
+        self, writer: LayerWriter, name: str, weight_format: WeightFormat, source: LazyTensor
     ) -> None:
-        self.name, self.precision = name, precision
+        self.name, self.weight_format = name, weight_format
         self.methods: Counter[str] = Counter()  # how many of its matrices got each
         self.output_squares = np.zeros(2)  # of the output's error, and of the output
         self._writer, self._meter = writer, LayerMeter(name, source)
-        self._checksums, self._bytes = [0] * len(precision.parts), 0
+        self._checksums, self._bytes = [0] * len(weight_format.parts), 0
 
-    def add(self, piece: Piece) -> None:
+    def add(self, chunk: QuantizedRows) -> None:
         def store() -> None:
-            parts = [np.ascontiguousarray(part) for part in piece.parts]
-            weight, *rows = (each.reshape(-1, each.shape[-1]) for each in (piece.weight, *parts))
+            parts = [np.ascontiguousarray(part) for part in chunk.parts]
+            weight, *rows = (each.reshape(-1, each.shape[-1]) for each in (chunk.weight, *parts))
             step = max(1, _MEASURED_AT_ONCE // weight.shape[1])
             for some in (slice(start, start + step) for start in range(0, len(weight), step)):
-                self._meter.add(weight[some], self.precision.dense([part[some] for part in rows]))
+                self._meter.add(
+                    weight[some], self.weight_format.dense([part[some] for part in rows])
+                )
             names = self._writer.part_names(self.name)
             for place, (name, part) in enumerate(zip(names, parts, strict=True)):
                 self._writer.shards.write(name, part)
@@ -186,7 +188,7 @@ class OpenLayer:
 
     def close(self) -> None:
         self._writer.wait()
-        record = self._meter.record(self.precision, self._bytes)
+        record = self._meter.record(self.weight_format, self._bytes)
         (error, norm), usual = self.output_squares.tolist(), Counter(self.methods)
         usual[IMATRIX.name] += usual.pop(POOLED, 0)
         record = replace(

@@ -9,13 +9,13 @@ import mlx.core as mx
 from mlxq import device
 from mlxq.conversion.fisher import backward_batches
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.vision import Seeing
+from mlxq.conversion.vision import VisionSetup
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import LDLQ, RTN
-from mlxq.tensors.chunks import largest_piece
+from mlxq.tensors.chunks import largest_chunk
 from mlxq.text.windows import Windows
 
 _PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
@@ -29,32 +29,32 @@ def peak_bytes(
     recipe: Recipe,
     windows: Windows | None,
     files: Mapping[str, bytes],
-    seeing: Seeing | None,
+    vision: VisionSetup | None,
 ) -> int:
     """Return an estimate, with factors fitted to the runs in docs/benchmarks.md."""
     wiring = streamed.wiring
-    piece = 4 * max(map(largest_piece, streamed.network.weights.values()))
-    work = 6 * piece
+    chunk = 4 * max(map(largest_chunk, streamed.network.weights.values()))
+    work = 6 * chunk
     if windows is not None:
         activations = 4 * streamed.batches(windows)[0].size * wiring.widest
         logits = 4 * min(device.array_values(), SCORED_TOKENS * wiring.vocabulary)
         work = max(
-            5 * activations + 6 * piece, (3 if wiring.plain_head else 5) * logits + 6 * piece
+            5 * activations + 6 * chunk, (3 if wiring.plain_head else 5) * logits + 6 * chunk
         )
         if recipe.method.feedback:
-            work = max(work, 6 * activations + 8 * piece + _moments_bytes(streamed))
+            work = max(work, 6 * activations + 8 * chunk + _moments_bytes(streamed))
         if recipe.method.gradients:
             tokens = backward_batches(streamed, windows)[0].size
-            work = max(work, _GRAPH_ARRAYS * 4 * tokens * wiring.widest + 6 * piece)
+            work = max(work, _GRAPH_ARRAYS * 4 * tokens * wiring.widest + 6 * chunk)
     fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
-    if seeing:
-        fixed += _MLX_VLM_BYTES + sum(chat.nbytes for chat in seeing.chats)
-    if seeing and seeing.streamed:
-        towers = seeing.streamed.towers
+    if vision:
+        fixed += _MLX_VLM_BYTES + sum(chat.nbytes for chat in vision.chats)
+    if vision and vision.streamed:
+        towers = vision.streamed.towers
         fixed += 2 * towers.resident_bytes  # the source's, and in scoring the model's
         moments = _moments_bytes(towers) if recipe.method.feedback else 0
         work = max(
-            work, 8 * 4 * towers.sample.tokens.size * towers.wiring.widest + 6 * piece + moments
+            work, 8 * 4 * towers.sample.tokens.size * towers.wiring.widest + 6 * chunk + moments
         )
     return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
 
@@ -86,8 +86,8 @@ def warn_if_short_of_memory(
             f"This needs about {format_size(needed)} of memory, and MLX can use "
             f"{format_size(available)} here. --method {less} needs less."
         )
-    name, tensor = max(streamed.network.weights.items(), key=lambda item: largest_piece(item[1]))
-    if (size := 4 * largest_piece(tensor)) > device.largest_buffer():
+    name, tensor = max(streamed.network.weights.items(), key=lambda item: largest_chunk(item[1]))
+    if (size := 4 * largest_chunk(tensor)) > device.largest_buffer():
         listener.warn(
             f"{name} takes {format_size(size)} at once, and the device's largest array is "
             f"{format_size(device.largest_buffer())}."

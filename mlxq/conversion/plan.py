@@ -1,4 +1,4 @@
-"""Each layer's precision, and from that every tensor that will be written."""
+"""Each layer's format, and from that every tensor that will be written."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from mlxq.conversion.passthrough import other_format
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.vision import Seeing
+from mlxq.conversion.vision import VisionSetup
 from mlxq.converters.architectures.tower_config import without_towers
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG
@@ -26,7 +26,7 @@ from mlxq.models.mlx_vlm_bridge import HEAD, LANGUAGE
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
 from mlxq.network.unpadding import parameter_count
-from mlxq.network.vision import Sight
+from mlxq.network.vision import VisionModel
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.storage import Storage
 from mlxq.tensors.checkpoint import LazyTensor, Packing
@@ -38,27 +38,31 @@ _ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
 @dataclass(frozen=True)
 class Plan:
     network: Network
-    precisions: Mapping[str, WeightFormat | None]  # by layer; None stays float, as towers do
-    fixed: frozenset[str]  # layers whose precision the user or the model's class has set
+    formats: Mapping[str, WeightFormat | None]  # by layer; None stays float, as towers do
+    fixed: frozenset[str]  # layers whose format the user or the model's class has set
     storage: Storage = "float16"
-    sight: Sight | None = None
+    vision_model: VisionModel | None = None
     carried: Mapping[str, LazyTensor] = field(default_factory=dict)  # tables of the source's codes
 
     @cached_property
     def weights(self) -> dict[str, LazyTensor]:
-        return {**self.network.weights, **(self.sight.tensors if self.sight else {})}
+        return {**self.network.weights, **(self.vision_model.tensors if self.vision_model else {})}
 
     @property
     def source_config(self) -> Mapping[str, Any]:
-        return self.sight.towers.config if self.sight else without_towers(self.network.config)
+        return (
+            self.vision_model.towers.config
+            if self.vision_model
+            else without_towers(self.network.config)
+        )
 
     @property
     def copies(self) -> dict[str, str]:
         """The tensors that are another's bytes again, with the name of that one."""
-        if not (self.sight and (table := self.sight.copied_to_head)):
+        if not (self.vision_model and (table := self.vision_model.copied_to_head)):
             return {}
-        precision = self.precisions[table]
-        parts = precision.parts if precision else ("weight",)
+        weight_format = self.formats[table]
+        parts = weight_format.parts if weight_format else ("weight",)
         return {f"{HEAD}.{part}": f"{table}.{part}" for part in parts}
 
     @property
@@ -89,11 +93,11 @@ class Plan:
 
     @property
     def usual(self) -> WeightFormat | None:
-        """The precision of most weights."""
+        """The format of most weights."""
         weights: Counter[WeightFormat] = Counter()
-        for name, precision in self.precisions.items():
-            if precision:
-                weights[precision] += self.weights[f"{name}.weight"].size
+        for name, weight_format in self.formats.items():
+            if weight_format:
+                weights[weight_format] += self.weights[f"{name}.weight"].size
         return max(weights, key=weights.__getitem__, default=None)
 
     def specs(self) -> dict[str, TensorSpec]:
@@ -102,9 +106,9 @@ class Plan:
         for name, tensor in self.weights.items():
             cast = mx.issubdtype(tensor.dtype, mx.floating) and casts(name)
             specs[name] = TensorSpec(tensor.shape, self.dtype if cast else tensor.dtype)
-        for name, precision in self.precisions.items():
-            if precision:
-                parts = precision.specs(specs[f"{name}.weight"].shape, self.dtype)
+        for name, weight_format in self.formats.items():
+            if weight_format:
+                parts = weight_format.specs(specs[f"{name}.weight"].shape, self.dtype)
                 specs |= {f"{name}.{part}": spec for part, spec in parts.items()}
         return specs | {name: specs[original] for name, original in self.copies.items()}
 
@@ -114,15 +118,15 @@ class Plan:
         if "torch_dtype" in config:
             config["torch_dtype"] = self.storage
         if usual := self.usual:
-            precisions = dict(self.precisions)
-            if self.sight and self.sight.copied_to_head:
-                precisions[HEAD] = precisions[self.sight.copied_to_head]
+            formats = dict(self.formats)
+            if self.vision_model and self.vision_model.copied_to_head:
+                formats[HEAD] = formats[self.vision_model.copied_to_head]
             exceptions = {
-                spelling: precision.settings
-                if {precision.mode, usual.mode} != {AFFINE}
-                else {"group_size": precision.group_size, "bits": precision.bits}
-                for name, precision in precisions.items()
-                if precision and precision != usual
+                spelling: weight_format.settings
+                if {weight_format.mode, usual.mode} != {AFFINE}
+                else {"group_size": weight_format.group_size, "bits": weight_format.bits}
+                for name, weight_format in formats.items()
+                if weight_format and weight_format != usual
                 for spelling in (name, name.removeprefix(LANGUAGE))  # as mlx-swift-lm looks it up
             }
             config["quantization"] = config["quantization_config"] = usual.settings | exceptions
@@ -139,14 +143,14 @@ def plan_layers(
     recipe: Recipe,
     listener: Listener,
     float_only: frozenset[str] = frozenset(),
-    seeing: Seeing | None = None,
+    vision: VisionSetup | None = None,
     kept: Mapping[str, Packing] | None = None,
     head: str | None = None,
 ) -> Plan:
     """Return the plan before any budget. Layers in `kept` have the source's format."""
-    sight, towers = (seeing.sight, seeing.layers) if seeing else (None, {})
+    vision_model, towers = (vision.vision_model, vision.layers) if vision else (None, {})
     if not recipe.quantize:
-        return Plan(network, dict.fromkeys(layers), frozenset(), sight=sight)
+        return Plan(network, dict.fromkeys(layers), frozenset(), vision_model=vision_model)
     kept, set_apart = kept or {}, _class_rules(network, layers, recipe)
     set_apart |= {name: each.format for name, each in kept.items() if set_apart.get(name, True)}
     if kept:  # the source's quantizer left them float for a reason, and they are tiny
@@ -155,23 +159,23 @@ def plan_layers(
         if not (rule and name in kept and rule.bits == kept[name].format.bits):
             set_apart[name] = rule
     others = other_format(kept, network.weights, recipe)
-    usual = seeing.connectors if seeing and not recipe.has_budget else frozenset()
+    usual = vision.connectors if vision and not recipe.has_budget else frozenset()
     chosen = {name: towers[name] for name in towers if set_apart.get(name, name in usual)}
     if float_only:
         set_apart |= dict.fromkeys(float_only)
         names = listed(sorted(float_only), 3)
         listener.warn(f"mlx-lm cannot run this model with {names} quantized: left as float.")
-    precisions: dict[str, WeightFormat | None] = dict.fromkeys(layers)
+    formats: dict[str, WeightFormat | None] = dict.fromkeys(layers)
     narrowed, unfit, layers = [], [], {**layers, **chosen}
     for name, layer in layers.items():
         if wanted := set_apart.get(name, others):
             if (fitting := wanted.for_width(layer.shape[-1])) is None:
                 unfit.append(name)
                 continue
-            precisions[name] = fitting
+            formats[name] = fitting
             if fitting != wanted and not recipe.has_budget:
                 narrowed.append(name)
-    if not any(precisions.values()):
+    if not any(formats.values()):
         widths = ", ".join(map(str, sorted({layers[name].shape[-1] for name in unfit})))
         cause = f"32 divides none of its widths ({widths})" if unfit else "every layer stays float"
         raise MlxqError(
@@ -184,8 +188,14 @@ def plan_layers(
         )
     if unfit:
         listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
-    carried = {n: p.table for n, p in kept.items() if p.table and p.format == precisions[n]}
-    return Plan(network, precisions, frozenset({*set_apart, *unfit}), sight=sight, carried=carried)
+    carried = {n: p.table for n, p in kept.items() if p.table and p.format == formats[n]}
+    return Plan(
+        network,
+        formats,
+        frozenset({*set_apart, *unfit}),
+        vision_model=vision_model,
+        carried=carried,
+    )
 
 
 def _class_rules(

@@ -13,7 +13,7 @@ from mlxq.tensors.checkpoint import Origin, SourceOptions
 
 
 @dataclass(frozen=True)
-class Request:
+class ConversionRequest:
     source: str
     output: Path | None
     recipe: Recipe
@@ -29,7 +29,7 @@ class Request:
         if self.widths and self.recipe.has_budget:
             raise MlxqError("Several --bits cannot go with --bpw or --max-size.")
 
-    def members(self) -> list["Request"]:
+    def members(self) -> list["ConversionRequest"]:
         """Return a request for each folder that is to be written."""
         return [replace(self, recipe=replace(self.recipe, bits=b)) for b in self.widths] or [self]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mlxq.conversion.request import Request
+from mlxq.conversion.request import ConversionRequest
 from mlxq.converters.architectures.roots import is_tower
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.files.mlx_folder import is_processor_file
@@ -13,7 +13,7 @@ from mlxq.models import mlx_vlm_bridge
 from mlxq.models.layer_names import block_number
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer, quantizable_layers
-from mlxq.network.vision import Sight, StreamedSight, build_sight, towers_of
+from mlxq.network.vision import StreamedVisionModel, VisionModel, build_vision_model, towers_of
 from mlxq.text.shipped import CALIBRATION
 from mlxq.text.user_file import UserText
 from mlxq.vision.chats import drawn, process_some, users_chats
@@ -25,10 +25,10 @@ _TAKES_RAW_INPUTS = re.compile(r"patch_embed|pos_proj|relative_k_proj")
 
 
 @dataclass(frozen=True)
-class Seeing:
-    sight: Sight
+class VisionSetup:
+    vision_model: VisionModel
     # Both are None if no picture can be put through the model here.
-    streamed: StreamedSight | None = None
+    streamed: StreamedVisionModel | None = None
     processor: Processor | None = None
     chats: list[Processed] = field(default_factory=list)  # to calibrate on
 
@@ -36,11 +36,11 @@ class Seeing:
     def layers(self) -> dict[str, Layer]:
         """The towers' layers that can be quantized, in the order of their calls."""
         towers = self.streamed and self.streamed.towers
-        found = towers.layers if towers else quantizable_layers(self.sight.towers.model)
+        found = towers.layers if towers else quantizable_layers(self.vision_model.towers.model)
         return {
             name: found[name]
             for name in (towers.order if towers else found)
-            if f"{name}.weight" in self.sight.tensors
+            if f"{name}.weight" in self.vision_model.tensors
             and found[name].kind == "linear"
             and not _TAKES_RAW_INPUTS.search(name)
             and not (towers and name in towers.wiring.float_only)
@@ -53,26 +53,26 @@ class Seeing:
         return frozenset(name for name in outside if not mlx_vlm_bridge.is_left_float(name))
 
 
-def prepare_seeing(
-    request: Request,
+def prepare_vision(
+    request: ConversionRequest,
     network: Network,
     files: Mapping[str, bytes],
     file: UserText | None,
     listener: Listener,
-) -> Seeing | None:
+) -> VisionSetup | None:
     """Return None for a folder that will hold no towers."""
     count = request.recipe.calibration_pictures
     own = file if file and file.picture_chats and count != 0 else None
-    seeing = _with_processor(request, _sight(request, network, listener), files, listener)
-    if not (seeing and seeing.processor):
+    vision = _with_processor(request, _vision_model(request, network, listener), files, listener)
+    if not (vision and vision.processor):
         if own or count:
             listener.warn("This conversion takes no pictures, so it is calibrated on text alone.")
-        return seeing
+        return vision
     if not request.recipe.calibrates or count == 0:
-        return seeing
+        return vision
     chats = users_chats(own) if own else drawn(CALIBRATION)
     tokens = request.recipe.calibration_tokens or request.recipe.method.tokens
-    processed = process_some(seeing.processor, chats, tokens // 2, count)
+    processed = process_some(vision.processor, chats, tokens // 2, count)
     if own and count and len(processed) < count:
         listener.warn(f"{own.path} gives only {len(processed)} of the {count} pictures wanted.")
     longest = network.window_length(_LONGEST_CHAT)
@@ -82,10 +82,12 @@ def prepare_seeing(
             f"{len(processed) - len(fitting)} of {len(processed)} chats about pictures are left "
             f"out of the calibration, as they are longer than {longest:,} tokens."
         )
-    return Seeing(seeing.sight, seeing.streamed, seeing.processor, fitting)
+    return VisionSetup(vision.vision_model, vision.streamed, vision.processor, fitting)
 
 
-def _sight(request: Request, network: Network, listener: Listener) -> Sight | None:
+def _vision_model(
+    request: ConversionRequest, network: Network, listener: Listener
+) -> VisionModel | None:
     needs_towers = isinstance(network.model, mlx_vlm_bridge.LanguageModel)
     if request.options.text_only:
         return None
@@ -108,7 +110,7 @@ def _sight(request: Request, network: Network, listener: Listener) -> Sight | No
         )
         return None
     try:
-        return build_sight(network, listener)
+        return build_vision_model(network, listener)
     except DamagedModel:
         raise
     except MlxqError as error:
@@ -120,9 +122,12 @@ def _sight(request: Request, network: Network, listener: Listener) -> Sight | No
 
 
 def _with_processor(
-    request: Request, sight: Sight | None, files: Mapping[str, bytes], listener: Listener
-) -> Seeing | None:
-    if sight is None:
+    request: ConversionRequest,
+    vision_model: VisionModel | None,
+    files: Mapping[str, bytes],
+    listener: Listener,
+) -> VisionSetup | None:
+    if vision_model is None:
         return None
     trusted = request.options.trust_remote_code
     if not trusted and any(b'"auto_map"' in files[n] for n in filter(is_processor_file, files)):
@@ -131,11 +136,13 @@ def _with_processor(
             "copied without --trust-remote-code."
         )
     try:
-        processor = Processor(files, sight.towers.config, trusted, request.source, splits=False)
+        processor = Processor(
+            files, vision_model.towers.config, trusted, request.source, splits=False
+        )
         sample = processor.process(next(drawn(CALIBRATION)))
-        return Seeing(sight, StreamedSight(sight, sample), processor)
+        return VisionSetup(vision_model, StreamedVisionModel(vision_model, sample), processor)
     except DamagedModel:
         raise
     except MlxqError as error:
         listener.warn(f"The towers are kept, but no picture is used to fit or to score. {error}")
-        return Seeing(sight)
+        return VisionSetup(vision_model)

@@ -26,9 +26,9 @@ def write_weights(
     the layers that are quantized so far, and each needs its own.
     """
     first = jobs[0]
-    streamed, seeing, method = first.streamed, first.seeing, first.request.recipe.method
-    planned = first.plan.precisions
-    towers = {n: t for n, t in seeing.layers.items() if planned.get(n)} if seeing else {}
+    streamed, vision, method = first.streamed, first.vision, first.request.recipe.method
+    planned = first.plan.formats
+    towers = {n: t for n, t in vision.layers.items() if planned.get(n)} if vision else {}
     order, solvers = [*towers, *streamed.order], list[Solver]()
     quantized = [name for name in order if planned[name]]
     total = len(quantized) * len(jobs)
@@ -74,7 +74,7 @@ def write_weights(
                 if not native.IS_NATIVE:
                     listener.warn("The C search was not built, so its slower NumPy fallback runs.")
                 opening = len(first.tokenizer.opening_ids)
-                calibrate(streamed, first.windows, opening, seeing, together, method, listener)
+                calibrate(streamed, first.windows, opening, vision, together, method, listener)
             for solver in together:
                 solver.solve_unreached(due(solver), searches=first.windows is not None)
         records = [solver.writer.finish() for solver in solvers]

@@ -7,9 +7,9 @@ from itertools import groupby
 import numpy as np
 
 from mlxq.evaluation.kl import TokenScores
-from mlxq.evaluation.scoring import Subject, score_models
+from mlxq.evaluation.scoring import score_models
 from mlxq.listener import Listener
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.report.record import Score
 from mlxq.text.assistant_turns import Answer
 

@@ -17,9 +17,9 @@ from mlxq.evaluation.folders import (
     why_unrelated,
 )
 from mlxq.evaluation.kl import Divergence, TokenScores
-from mlxq.evaluation.scoring import Subject, plainly_rounded, score_text
+from mlxq.evaluation.scoring import plainly_rounded, score_text
 from mlxq.listener import Listener
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.report.record import Quality, Score
 from mlxq.tensors.checkpoint import SourceOptions
 from mlxq.text.assistant_turns import answers_to_score

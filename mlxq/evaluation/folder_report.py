@@ -63,7 +63,9 @@ def _measure_towers(source: Model, model: Model, listener: Listener) -> tuple[La
     """Measure the towers' quantized layers, if there are any and mlx-vlm can place them."""
     if names := [name for name in model.checkpoint.quantized if f"{name}.weight" in model.towers]:
         with suppress(MlxqError):  # scoring on pictures gives the reason
-            return _measure_layers(names, source.sight.towers, model.sight.towers, model, listener)
+            return _measure_layers(
+                names, source.vision_model.towers, model.vision_model.towers, model, listener
+            )
     return ()
 
 
@@ -91,10 +93,10 @@ def _stored_bytes(model: Model) -> Counter[str]:
 
 
 def _fresh_report(source: Model, model: Model, layers: tuple[LayerRecord, ...]) -> Report:
-    precisions: Counter[tuple[int | None, int | None]] = Counter({(None, None): 0})
+    formats: Counter[tuple[int | None, int | None]] = Counter({(None, None): 0})
     for layer in layers:
-        precisions[layer.bits, layer.group_size] += layer.parameters if layer.bits else 0
-    (bits, group_size), origin = precisions.most_common(1)[0][0], source.checkpoint.origin
+        formats[layer.bits, layer.group_size] += layer.parameters if layer.bits else 0
+    (bits, group_size), origin = formats.most_common(1)[0][0], source.checkpoint.origin
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
         method=None,

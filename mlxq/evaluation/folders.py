@@ -19,7 +19,7 @@ from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
 from mlxq.network.build import Network, build_network
 from mlxq.network.unpadding import parameter_count
-from mlxq.network.vision import Sight, StreamedSight, build_sight, towers_of
+from mlxq.network.vision import StreamedVisionModel, VisionModel, build_vision_model, towers_of
 from mlxq.quantize.formats import WeightFormat
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import Report, Score
@@ -97,8 +97,8 @@ class Model:
         return {names[name]: format_ for name, format_ in formats if name in names}
 
     @cached_property
-    def sight(self) -> Sight:
-        return build_sight(self.network, Quiet())
+    def vision_model(self) -> VisionModel:
+        return build_vision_model(self.network, Quiet())
 
 
 def open_model(name: str, options: SourceOptions, listener: Listener) -> Model:
@@ -154,16 +154,18 @@ def picture_scores(
     source: Model, models: Sequence[Model], file: UserText | None, tokens: int, listener: Listener
 ) -> list[Score | None]:
     """Score those that see on the chats about pictures in `file`, or with none on shipped ones."""
-    seeing = [model for model in models if model.towers and source.towers]
-    if not seeing or (file and not file.picture_chats):
+    vision = [model for model in models if model.towers and source.towers]
+    if not vision or (file and not file.picture_chats):
         return [None] * len(models)
     try:
-        files, config = source.checkpoint.files, source.sight.towers.config
+        files, config = source.checkpoint.files, source.vision_model.towers.config
         processor = Processor(files, config, source.trust_remote_code, source.name, splits=False)
-        sights = [model.sight for model in seeing]
+        vision_models = [model.vision_model for model in vision]
         chats = chats_to_score(processor, tokens, file)
         found = iter(
-            evaluate_pictures(StreamedSight(source.sight, chats[0]), sights, chats, listener)
+            evaluate_pictures(
+                StreamedVisionModel(source.vision_model, chats[0]), vision_models, chats, listener
+            )
         )
     except MlxqError as error:
         if file:

@@ -1,7 +1,7 @@
 """How far one model's predictions are from another's: KL, top-1 agreement and perplexity."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from mlxq.arrays import floats, view
 from mlxq.cpu.backend import on_cpu
-from mlxq.device import array_values
 from mlxq.errors import MlxqError
+from mlxq.network.logits import log_probabilities, row_chunks
 from mlxq.report.record import Score
 
 # A model's logits [rows, vocabulary], for some of the windows × length tokens.
@@ -104,20 +104,6 @@ def score_tokens(
         del expected
         progress(rows.stop)
     return [TokenScores(*each.T) for each in scores]
-
-
-def row_chunks(count: int, vocabulary: int) -> Iterator[slice]:
-    """Yield the rows whose logits are held together. The head is read again for each chunk."""
-    step = max(1, array_values() // vocabulary)
-    for start in range(0, count, step):
-        yield slice(start, min(start + step, count))
-
-
-def log_probabilities(logits: Any, xp: Any = np) -> Any:
-    """Return the log-softmax over the last axis. `xp` is the array's library, NumPy or MLX."""
-    # A masked token's -inf would make the KL NaN.
-    shifted = xp.maximum(logits - logits.max(axis=-1, keepdims=True), -1e4)
-    return shifted - xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def _scores(targets: NDArray[np.int32], *logits: mx.array) -> NDArray[Any]:

@@ -10,11 +10,10 @@ import numpy as np
 
 from mlxq.arrays import Floats
 from mlxq.evaluation.probe import BACKWARD_TOKENS, backward_tokens, by_window, probe
-from mlxq.evaluation.scoring import Subject
 from mlxq.listener import BLAMING, Listener
 from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.methods import Method
 from mlxq.tensors.ops import difference
 from mlxq.text.windows import Windows

@@ -11,11 +11,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import Floats, floats, output
-from mlxq.evaluation.kl import log_probabilities, row_chunks
 from mlxq.files.scratch import Scratch
 from mlxq.network.derivatives import Visit
 from mlxq.network.gradients import BackwardPass, NoGradients
 from mlxq.network.layers import Call
+from mlxq.network.logits import log_probabilities, row_chunks
 from mlxq.network.products import linear_vjp
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows

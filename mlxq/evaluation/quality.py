@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.evaluation.layer_losses import layer_losses, probe_shape, shares_of
-from mlxq.evaluation.scoring import Subject, plainly_rounded, score_models, score_text
+from mlxq.evaluation.scoring import plainly_rounded, score_models, score_text
 from mlxq.listener import Listener
 from mlxq.network.build import Network
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.methods import METHODS
 from mlxq.report.record import CARRIED, Report

@@ -1,7 +1,7 @@
 """Models scored against their source, with none of them held in memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 
 import mlx.core as mx
@@ -14,24 +14,12 @@ from mlxq.evaluation.kl import Predictions, TokenScores, score_tokens
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.listener import COMPARING, RUNNING_MODEL, RUNNING_SOURCE, Listener
 from mlxq.network.layers import Call
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.formats import WeightFormat
 from mlxq.report.record import Quality
 from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.text.scoring import ScoringText
 from mlxq.text.windows import Windows
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A network to score, with some of its layers' weights replaced."""
-
-    streamed: StreamedNetwork
-    replaced: Mapping[str, LazyTensor] = field(default_factory=dict)
-    splits_head: bool = False  # whether to measure the head's part of the loss
-
-    def weight(self, name: str) -> LazyTensor:
-        return self.replaced.get(name) or self.streamed.weight(name)
 
 
 def plainly_rounded(

@@ -8,7 +8,7 @@ import numpy as np
 from mlxq.device import full_precision
 from mlxq.evaluation.kl import Logits, Predictions, score_tokens
 from mlxq.listener import LOOKING, Listener
-from mlxq.network.vision import Sight, StreamedSight
+from mlxq.network.vision import StreamedVisionModel, VisionModel
 from mlxq.report.record import Score
 from mlxq.text.shipped import HELD_OUT
 from mlxq.text.user_file import UserText
@@ -25,12 +25,15 @@ def chats_to_score(
 
 @full_precision()
 def evaluate_pictures(
-    source: StreamedSight, models: Sequence[Sight], chats: Sequence[Processed], listener: Listener
+    source: StreamedVisionModel,
+    models: Sequence[VisionModel],
+    chats: Sequence[Processed],
+    listener: Listener,
 ) -> list[Score]:
     """Return how far each of `models` is from `source`, on the tokens of the chats' answers."""
     total = len(chats) * (len(models) + 1)
 
-    def logits_of(model: StreamedSight, done: int) -> Logits:
+    def logits_of(model: StreamedVisionModel, done: int) -> Logits:
         answers: list[mx.array] = []
         for chat in chats:
             listener.progress(LOOKING, done + len(answers), total)
@@ -42,7 +45,7 @@ def evaluate_pictures(
     count = sum(chat.answer_tokens + 1 for chat in chats)
     tokens, vocabulary = np.zeros(count, np.int32), source.reader.wiring.vocabulary
     for place, model in enumerate(models, 1):
-        found = logits_of(StreamedSight(model, chats[0]), place * len(chats))
+        found = logits_of(StreamedVisionModel(model, chats[0]), place * len(chats))
         results.append(score_tokens(tokens, expected, [Predictions(found)], vocabulary)[0].part())
     listener.progress(LOOKING, total, total)
     return results

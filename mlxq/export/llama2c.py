@@ -27,7 +27,7 @@ from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.network.build import Network
 from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
-from mlxq.tensors.chunks import float_pieces, value_range
+from mlxq.tensors.chunks import float_chunks, value_range
 
 TOKENIZER = "tokenizer.bin"
 _FILES = {Version.V0: "model.bin", Version.V2: "model.bin", Version.U8: "data.bin"}
@@ -85,7 +85,7 @@ class Llama2cWriter:
         elif version is Version.V2 and len(tensor.shape) == 2:
             yield from _grouped(tensor, self._layout.group)
         else:
-            yield from float_pieces(tensor)
+            yield from float_chunks(tensor)
 
 
 def _sizes(network: Network, name: str, listener: Listener) -> LlamaSizes:
@@ -148,7 +148,7 @@ def _rotary_tables(sizes: LlamaSizes) -> list[Floats]:
 def _grouped(tensor: LazyTensor, group: int) -> Iterator[NDArray[Any]]:
     """Yield int8 codes, and then a scale for each group."""
     scales = []
-    for piece in float_pieces(tensor):
+    for piece in float_chunks(tensor):
         groups = piece.reshape(-1, group)
         scales.append(np.maximum(groups.max(1), -groups.min(1)) / np.float32(127))
         codes = groups / np.where(scales[-1] > 0, scales[-1], 1)[:, None]
@@ -160,7 +160,7 @@ def _ranged(tensor: LazyTensor) -> Iterator[NDArray[Any]]:
     """Yield a minimum and a scale, and then uint8 codes."""
     low, high = value_range(tensor)
     yield np.array([low, (high - low) / 255], np.float32)
-    for piece in float_pieces(tensor):
+    for piece in float_chunks(tensor):
         codes = piece - low
         codes /= (high - low) or 1
         codes *= 255

@@ -21,7 +21,7 @@ from mlxq.errors import MlxqError, cause_of
 from mlxq.models.config_values import check_values
 
 Arrays = dict[str, mx.array]
-Inputs = Mapping[str, Any]  # what a model takes beside the token ids
+ModelInputs = Mapping[str, Any]  # what a model takes beside the token ids
 
 INSTALL = "pip install 'mlxq[vision]'"
 LANGUAGE = "language_model."

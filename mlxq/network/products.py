@@ -18,7 +18,7 @@ def look_up(table: LazyTensor, ids: mx.array) -> mx.array:
 def linear(x: mx.array, weight: LazyTensor) -> mx.array:
     """Return x [..., in] @ weight [out, in].T."""
     inputs = x.reshape(-1, x.shape[-1])
-    parts = [matmul(inputs, _piece(weight, span).T) for span in spans(weight)]
+    parts = [matmul(inputs, _chunk(weight, span).T) for span in spans(weight)]
     return mx.concatenate(parts, axis=1).reshape(*x.shape[:-1], weight.shape[0])
 
 
@@ -26,7 +26,7 @@ def linear_vjp(gradient: mx.array, weight: LazyTensor) -> mx.array:
     """Return gradient [..., out] @ weight [out, in]."""
     outputs, total = gradient.reshape(-1, gradient.shape[-1]), None
     for span in spans(weight):
-        part = matmul(outputs[:, span], _piece(weight, span))
+        part = matmul(outputs[:, span], _chunk(weight, span))
         total = part if total is None else total + part
         mx.eval(total)
     assert total is not None
@@ -56,5 +56,5 @@ def expert_products(
     return mx.concatenate(products)[mx.array(np.argsort(order))].reshape(*shape, -1)
 
 
-def _piece(weight: LazyTensor, span: slice) -> mx.array:
+def _chunk(weight: LazyTensor, span: slice) -> mx.array:
     return weight.read(span).astype(mx.float32)

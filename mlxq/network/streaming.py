@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -167,3 +168,15 @@ class StreamedNetwork:
         following = self._following.get(name)
         if following and self.weight(following).nbytes <= _READ_AHEAD_BYTES:
             self.weight(following).read_ahead()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A network to score, with some of its layers' weights replaced."""
+
+    streamed: StreamedNetwork
+    replaced: Mapping[str, LazyTensor] = field(default_factory=dict)
+    splits_head: bool = False  # whether to measure the head's part of the loss
+
+    def weight(self, name: str) -> LazyTensor:
+        return self.replaced.get(name) or self.streamed.weight(name)

@@ -37,7 +37,7 @@ _SYNONYMS = {"visual": "vision_tower"}
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionModel:
     towers: Network  # from a chat's pixels to the reader's inputs; it holds the reader too
     reader: Network  # mlx-vlm's class of the language model, on the same weights
     tensors: Mapping[str, LazyTensor]  # the towers' own
@@ -55,7 +55,7 @@ def towers_of(network: Network) -> Mapping[str, LazyTensor]:
     return network.unused if sees else {}
 
 
-def build_sight(network: Network, listener: Listener) -> Sight:
+def build_vision_model(network: Network, listener: Listener) -> VisionModel:
     """Pair the tensors that the language model does not use with mlx-vlm's towers."""
     config = for_mlx_vlm(network.config)
     model, embedding = build_towers(config), embedding_in(network.weights)
@@ -82,7 +82,7 @@ def build_sight(network: Network, listener: Listener) -> Sight:
     _check_both_load(model, config, network, weights)
     whole = Network(model, {name: weights[name] for name in parameters}, config)
     language = {name: weights[name] for name in parameters if name not in own}
-    return Sight(whole, Network(LanguageModel(model), language, config), towers, copied)
+    return VisionModel(whole, Network(LanguageModel(model), language, config), towers, copied)
 
 
 def _renamed(
@@ -117,11 +117,11 @@ def _check_both_load(
         )
 
 
-class StreamedSight:
-    def __init__(self, sight: Sight, sample: Processed) -> None:
+class StreamedVisionModel:
+    def __init__(self, vision_model: VisionModel, sample: Processed) -> None:
         self.sample = sample
-        self.towers = StreamedNetwork(sight.towers, Sample(window_of(sample), sample.inputs))
-        self.reader = StreamedNetwork(sight.reader)
+        self.towers = StreamedNetwork(vision_model.towers, Sample(window_of(sample), sample.inputs))
+        self.reader = StreamedNetwork(vision_model.reader)
 
     def see(self, chat: Processed, tap: Tap = Call.apply, weights: Weights | None = None) -> Any:
         """Return the reader's inputs for a chat."""

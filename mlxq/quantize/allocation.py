@@ -9,7 +9,7 @@ from mlxq.quantize.formats import WeightFormat
 
 @dataclass(frozen=True)
 class Choice:
-    precision: WeightFormat | None  # None is float
+    weight_format: WeightFormat | None  # None is float
     size: int
     loss: float
 

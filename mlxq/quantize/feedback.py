@@ -18,7 +18,7 @@ from mlxq.quantize.storage import Storage, stored
 
 
 def quantize_with_feedback(
-    weight: Floats, hessian: Hessian, precision: WeightFormat, storage: Storage, sweeps: int
+    weight: Floats, hessian: Hessian, weight_format: WeightFormat, storage: Storage, sweeps: int
 ) -> Quantized:
     """The groups' grids are fixed first, so columns can go in any order with no index table.
 
@@ -28,23 +28,23 @@ def quantize_with_feedback(
     padded = np.pad(weight, ((0, -rows % native.ROWS), (0, 0)))
     left_after_feedback = np.empty(weight.shape[1], np.float32)
     left_after_feedback[hessian.order] = hessian.pivots
-    grids = search(padded, left_after_feedback, precision, storage)
+    grids = search(padded, left_after_feedback, weight_format, storage)
 
     values, scales, biases = (
         np.ascontiguousarray(a.T) for a in (padded, grids.scales, grids.biases)
     )
-    codes, errors = _round_in_order(values, scales, biases, hessian, precision)
+    codes, errors = _round_in_order(values, scales, biases, hessian, weight_format)
     for _ in range(sweeps):
-        _improve_groups(values, codes, scales, biases, errors, hessian, precision, storage)
+        _improve_groups(values, codes, scales, biases, errors, hessian, weight_format, storage)
     return Quantized(
-        np.ascontiguousarray(codes.astype(precision.code_type).T[:rows]),
+        np.ascontiguousarray(codes.astype(weight_format.code_type).T[:rows]),
         np.ascontiguousarray(scales.T[:rows]),
         np.ascontiguousarray(biases.T[:rows]),
     )
 
 
 def _round_in_order(
-    values: Floats, scales: Floats, biases: Floats, hessian: Hessian, precision: WeightFormat
+    values: Floats, scales: Floats, biases: Floats, hessian: Hessian, weight_format: WeightFormat
 ) -> tuple[Floats, Floats]:
     """Return the codes and their errors, [columns, rows]. The strongest column goes first."""
     columns, rows = values.shape
@@ -57,12 +57,12 @@ def _round_in_order(
             block = slice(panel.start + inner.start, panel.start + inner.stop)
             done = slice(block.stop, panel.stop)
             chosen = order[block][::-1]
-            own, groups = values[chosen], chosen // precision.group_size
+            own, groups = values[chosen], chosen // weight_format.group_size
             targets = own + (carried[inner] + product(upper[block, done], residuals[done]))[::-1]
             found, steps, starts = np.empty_like(own), scales[groups], biases[groups]
             spread = np.ascontiguousarray(upper[block, block][::-1, ::-1])
             native.loops.round_with_feedback(
-                own, targets, steps, starts, spread, found, len(own), rows, precision.levels
+                own, targets, steps, starts, spread, found, len(own), rows, weight_format.levels
             )
             codes[chosen] = found
             residuals[block] = (own - found * steps - starts)[::-1]
@@ -77,11 +77,11 @@ def _improve_groups(
     biases: Floats,
     errors: Floats,
     hessian: Hessian,
-    precision: WeightFormat,
+    weight_format: WeightFormat,
     storage: Storage,
 ) -> None:
     """With all else fixed, refit each group's scale and bias and then revisit its codes."""
-    size, levels = precision.group_size, precision.levels
+    size, levels = weight_format.group_size, weight_format.levels
     for panel in panels(len(values)):
         gradients = (
             product(hessian.gram[panel], errors) + hessian.added[panel, None] * errors[panel]
@@ -95,7 +95,9 @@ def _improve_groups(
             gradient = gradients[inner] + product(corner[inner, done], changes[done])
             state = (codes[part], scales[group], biases[group], gradient, local)
             refit = (
-                _refit(*state, storage) if precision.mode == AFFINE else _rescale(*state, precision)
+                _refit(*state, storage)
+                if weight_format.mode == AFFINE
+                else _rescale(*state, weight_format)
             )
             _improve_group(*state, *refit)
             native.loops.descend_codes(
@@ -144,10 +146,10 @@ def _rescale(
     bias: Floats,
     gradient: Floats,
     local: Floats,
-    precision: WeightFormat,
+    weight_format: WeightFormat,
 ) -> tuple[Floats, Floats]:
     """As `_refit`, for a mode that has no bias."""
     curvature = np.einsum("cr,cr->r", codes, local @ codes)
     slope = np.einsum("cr,cr->r", codes, gradient)
     step = np.divide(slope, curvature, out=np.zeros_like(slope), where=curvature > 0)
-    return nearest_scale(scale - step, precision), bias
+    return nearest_scale(scale - step, weight_format), bias

@@ -15,16 +15,16 @@ _NEIGHBOURS = {
 }
 
 
-def scales_to_try(precision: WeightFormat) -> tuple[Floats, range]:
+def scales_to_try(weight_format: WeightFormat) -> tuple[Floats, range]:
     """Return every scale that `nearest_scale` gives, in order, and how far around it to look."""
-    every = np.arange(256, dtype=np.uint8).view(precision.scale_type).astype(np.float32)
-    usable = nearest_scale(every[every > 0], precision)
-    return np.unique(usable), _NEIGHBOURS[precision.scale_type]
+    every = np.arange(256, dtype=np.uint8).view(weight_format.scale_type).astype(np.float32)
+    usable = nearest_scale(every[every > 0], weight_format)
+    return np.unique(usable), _NEIGHBOURS[weight_format.scale_type]
 
 
-def nearest_scale(values: Floats, precision: WeightFormat, further: int = 0) -> Floats:
+def nearest_scale(values: Floats, weight_format: WeightFormat, further: int = 0) -> Floats:
     """Return the nearest positive finite scale that can be stored, or the `further`th after it."""
-    facts = ml_dtypes.finfo(precision.scale_type)
+    facts = ml_dtypes.finfo(weight_format.scale_type)
     ends = np.array([facts.smallest_subnormal, facts.max], facts.dtype)
     # Nothing is as small as 2^-100, and a GPU takes a subnormal for zero.
     least, most = np.maximum(ends.astype(np.float32), np.float32(2**-100))
@@ -35,19 +35,19 @@ def nearest_scale(values: Floats, precision: WeightFormat, further: int = 0) -> 
     return scales
 
 
-def search_scales(weight: Floats, importance: Floats, precision: WeightFormat) -> Quantized:
+def search_scales(weight: Floats, importance: Floats, weight_format: WeightFormat) -> Quantized:
     """Quantize [rows, columns] to the least sum of importance[column] x error^2."""
-    levels, size = precision.levels, precision.group_size
+    levels, size = weight_format.levels, weight_format.group_size
     groups, share = weight.reshape(len(weight), -1, size), importance.reshape(-1, size)
     fitting = np.abs(groups).max(-1) / np.float32(levels.top)
     unit = np.maximum(fitting, np.float32(2**-100))  # so that squares stay within float32
-    best, least = nearest_scale(fitting, precision), np.full(fitting.shape, np.inf, np.float32)
-    for further in _NEIGHBOURS[precision.scale_type]:
-        scales = nearest_scale(fitting, precision, further)
+    best, least = nearest_scale(fitting, weight_format), np.full(fitting.shape, np.inf, np.float32)
+    for further in _NEIGHBOURS[weight_format.scale_type]:
+        scales = nearest_scale(fitting, weight_format, further)
         misses = groups / scales[..., None]
         misses -= levels.nearest(misses)
         misses *= (scales / unit)[..., None]
         errors = np.einsum("rgi,rgi,gi->rg", misses, misses, share)
         best, least = np.where(errors < least, scales, best), np.fmin(errors, least)
-    codes = levels.nearest(groups / best[..., None]).astype(precision.code_type)
+    codes = levels.nearest(groups / best[..., None]).astype(weight_format.code_type)
     return Quantized(codes.reshape(weight.shape), best, np.zeros_like(best))

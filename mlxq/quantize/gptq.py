@@ -30,7 +30,7 @@ class Candidate:
 
     height: int
     sample: Floats  # its `sample_rows`
-    precision: WeightFormat
+    weight_format: WeightFormat
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Fit:
             return weight + product(weight, self.correction.T)
         return weight + self.hessian.solve(self.moments.slope(weight, rows)).T
 
-    def quantize(self, target: Floats, precision: WeightFormat, storage: Storage) -> Quantized:
-        return quantize_with_feedback(target, self.hessian, precision, storage, _SWEEPS)
+    def quantize(self, target: Floats, weight_format: WeightFormat, storage: Storage) -> Quantized:
+        return quantize_with_feedback(target, self.hessian, weight_format, storage, _SWEEPS)
 
 
 def sample_rows(height: int) -> slice:
@@ -134,7 +134,8 @@ class _Trials:
         """Return the damping, and whether to refit, for each candidate that gains on `imatrix`."""
         plain = {
             place: self._loss(
-                each, search(each.sample, self._inputs.importance, each.precision, self._storage)
+                each,
+                search(each.sample, self._inputs.importance, each.weight_format, self._storage),
             )
             for place, each in enumerate(self._candidates)
         }
@@ -162,7 +163,9 @@ class _Trials:
         for place in places:
             each = self._candidates[place]
             target = fit.target(each.sample, sample_rows(each.height))
-            found = quantize_with_feedback(target, hessian, each.precision, self._storage, sweeps=0)
+            found = quantize_with_feedback(
+                target, hessian, each.weight_format, self._storage, sweeps=0
+            )
             losses[place] = self._loss(each, found)
         return losses
 

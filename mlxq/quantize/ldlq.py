@@ -29,7 +29,7 @@ _MEAN_WEIGHT = 8
 
 
 @dataclass(frozen=True)
-class Inputs:
+class HessianInputs:
     """What a matrix was given. Each token is scaled by the root of how much it matters."""
 
     tokens: Callable[[], Iterable[Floats]]  # [n, columns] at a time
@@ -48,7 +48,7 @@ class LowRankHessian:
         self._factors: dict[int, Factor] = {}  # by the size of a group
 
     @classmethod
-    def of(cls, inputs: Inputs) -> "LowRankHessian | None":
+    def of(cls, inputs: HessianInputs) -> "LowRankHessian | None":
         """Return None if the inputs are all zero, or overflow."""
         importance = inputs.importance.astype(np.float64)
         if not (np.isfinite(importance).all() and importance.any()):
@@ -64,10 +64,10 @@ class LowRankHessian:
         parts = (left + _DAMPING) * strengths, directions * np.sqrt(strengths)[:, None], strengths
         return cls(*(part.astype(np.float32) for part in parts))
 
-    def quantize(self, weight: Floats, precision: WeightFormat, storage: Storage) -> Quantized:
-        if (group := precision.group_size) not in self._factors:
+    def quantize(self, weight: Floats, weight_format: WeightFormat, storage: Storage) -> Quantized:
+        if (group := weight_format.group_size) not in self._factors:
             self._factors[group] = self._factor(group)
-        return round_groups(weight, self._factors[group], precision, storage)
+        return round_groups(weight, self._factors[group], weight_format, storage)
 
     def _factor(self, group: int) -> Factor:
         """Eliminate a group at a time, the last to be rounded first, as a Kalman filter would."""
@@ -90,7 +90,7 @@ class LowRankHessian:
         return Factor(order[::-1].astype(np.int32), *rest)
 
 
-def _strongest(inputs: Inputs, units: Floats) -> tuple[Floats, Floats]:
+def _strongest(inputs: HessianInputs, units: Floats) -> tuple[Floats, Floats]:
     """Return the top directions of the tokens times `units`, by subspace iteration, and their mean.
 
     Each direction is shortened by the weakest of them, which stands for what is chance in all.

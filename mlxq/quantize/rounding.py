@@ -23,30 +23,30 @@ def weakest_first(diagonal: Floats, group: int) -> NDArray[np.intp]:
 
 
 @cache
-def grids_for(precision: WeightFormat, storage: Storage) -> Grids:
+def grids_for(weight_format: WeightFormat, storage: Storage) -> Grids:
     scales, around = np.empty(0, np.float32), range(0)
-    if precision.mode != AFFINE:
-        scales, around = scales_to_try(precision)
-    trims, kept_as = trims_for(precision.bits), STORAGES.index(storage)
-    return Grids(trims, scales, around.start, around.stop, REFITS, kept_as, precision.levels)
+    if weight_format.mode != AFFINE:
+        scales, around = scales_to_try(weight_format)
+    trims, kept_as = trims_for(weight_format.bits), STORAGES.index(storage)
+    return Grids(trims, scales, around.start, around.stop, REFITS, kept_as, weight_format.levels)
 
 
 def round_groups(
-    weight: Floats, factor: Factor, precision: WeightFormat, storage: Storage
+    weight: Floats, factor: Factor, weight_format: WeightFormat, storage: Storage
 ) -> Quantized:
     """Quantize [rows, columns] to the least loss under the Hessian that `factor` is of."""
-    (rows, columns), group = weight.shape, precision.group_size
-    codes = np.empty((rows, columns), precision.code_type)
+    (rows, columns), group = weight.shape, weight_format.group_size
+    codes = np.empty((rows, columns), weight_format.code_type)
     scales, biases = np.empty((2, rows, columns // group), np.float32)
-    grids = grids_for(precision, storage)
+    grids = grids_for(weight_format, storage)
 
-    def round_piece(part: slice) -> None:
-        piece = np.ascontiguousarray(weight[part], np.float32)
-        found = np.empty_like(piece)
+    def round_chunk(part: slice) -> None:
+        chunk = np.ascontiguousarray(weight[part], np.float32)
+        found = np.empty_like(chunk)
         native.loops.round_groups(
-            piece, factor, grids, found, scales[part], biases[part], len(piece), group
+            chunk, factor, grids, found, scales[part], biases[part], len(chunk), group
         )
         codes[part] = found
 
-    on_every_core(round_piece, rows, columns)
+    on_every_core(round_chunk, rows, columns)
     return Quantized(codes, scales, biases)

@@ -16,7 +16,7 @@ from mlxq.quantize.packing import Quantized
 from mlxq.quantize.storage import STORAGES, Storage
 
 REFITS = 2
-_PIECE = 2**18  # weights to a task
+_CHUNK = 2**18  # weights to a task
 _IMPORTANCE_FLOOR = 1e-4  # of the median: a channel that the text never woke still counts a little
 
 # What to cut off each end of a group's range, in steps of the grid.
@@ -41,7 +41,7 @@ def _usable(importance: Floats) -> Floats:
 
 
 def search(
-    weight: Floats, importance: Floats | None, precision: WeightFormat, storage: Storage
+    weight: Floats, importance: Floats | None, weight_format: WeightFormat, storage: Storage
 ) -> Quantized:
     """Quantize [rows, columns] to the least sum of importance[column] x error^2.
 
@@ -49,30 +49,30 @@ def search(
     keeps the best. Plain rounding's grid is among them, so the result is never worse than it.
     """
     rows, columns = weight.shape
-    bits, group = precision.bits, precision.group_size
+    bits, group = weight_format.bits, weight_format.group_size
     usable = np.ones(columns, np.float32) if importance is None else _usable(importance)
-    codes = np.empty((rows, columns), precision.code_type)
+    codes = np.empty((rows, columns), weight_format.code_type)
     scales, biases = np.empty((2, rows, columns // group), np.float32)
     trims = trims_for(bits)
 
-    def search_piece(part: slice) -> None:
-        piece = np.ascontiguousarray(weight[part], np.float32)
-        if precision.mode != AFFINE:
-            found = search_scales(piece, usable, precision)
+    def search_chunk(part: slice) -> None:
+        chunk = np.ascontiguousarray(weight[part], np.float32)
+        if weight_format.mode != AFFINE:
+            found = search_scales(chunk, usable, weight_format)
             codes[part], scales[part], biases[part] = found.codes, found.scales, found.biases
             return
         native.loops.search_groups(
-            piece, usable, trims, codes[part], scales[part], biases[part],
-            len(piece), columns, group, bits, STORAGES.index(storage), REFITS,
+            chunk, usable, trims, codes[part], scales[part], biases[part],
+            len(chunk), columns, group, bits, STORAGES.index(storage), REFITS,
         )  # fmt: skip
 
-    on_every_core(search_piece, rows, columns)
+    on_every_core(search_chunk, rows, columns)
     return Quantized(codes, scales, biases)
 
 
 def on_every_core(work: Callable[[slice], None], rows: int, columns: int) -> None:
     """Call `work` on some rows of a matrix at a time."""
-    step = max(1, _PIECE // columns // native.ROWS) * native.ROWS
+    step = max(1, _CHUNK // columns // native.ROWS) * native.ROWS
     parts = [slice(start, start + step) for start in range(0, rows, step)]
     list(_pool(os.getpid(), thread_count()).map(work, parts))
 

@@ -181,7 +181,9 @@ def _for_a_budget(estimate: _Estimate, command: Command) -> _Offer | None:
         for name, layer in ((name, estimate.layers[name]) for name in free)
     }
     chosen = allocate(choices, extra + sum(estimate.layers[name].bytes for name in free))
-    formats = {name: choice.precision for name, choice in chosen.items() if choice.precision}
+    formats = {
+        name: choice.weight_format for name, choice in chosen.items() if choice.weight_format
+    }
     if (limit := next(iter(command.values("--max-size")), "")).isdecimal() and len(limit) < 19:
         return estimate.offer(formats, _WIDTH_FLAGS, ("--max-size", str(int(limit) + extra)))
     offer = estimate.offer(formats, _WIDTH_FLAGS, ("--bpw", f"{bpw:g}"))

@@ -127,7 +127,7 @@ class Generation:
 
 def _context_for(model: LoadedModel, prompt: Prompt, held: Context | None) -> Context:
     if prompt.opening:
-        return model.eyes().context_for(prompt.opening, held)
+        return model.vision().context_for(prompt.opening, held)
     return held if held and not isinstance(held, PictureContext) else model.new_context()
 
 

@@ -19,7 +19,7 @@ from mlxq.runtime.folder import ModelFolder, find_folder
 from mlxq.runtime.kv_cache import KV_BITS, Context
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.speculation import check_draft
-from mlxq.runtime.vision import Eyes, open_eyes
+from mlxq.runtime.vision import VisionRuntime, load_vision
 from mlxq.text.tokenizer import load_folder_tokenizer
 
 
@@ -69,10 +69,10 @@ def prepare(
         raise MlxqError(f"{folder.name} cannot be loaded into memory: {error}") from error
 
     @functools.cache
-    def eyes() -> Eyes:
+    def vision() -> VisionRuntime:
         if not is_whole:
             raise MlxqError("Pictures cannot be read on several machines. Use one.")
-        return open_eyes(folder, network, kv_bits, trust_remote_code)
+        return load_vision(folder, network, kv_bits, trust_remote_code)
 
     return LoadedModel(
         name=folder.name,
@@ -83,7 +83,7 @@ def prepare(
         vocabulary=vocabulary or len(tokenizer),
         limit=limit,
         new_context=functools.partial(Context, network, kv_bits),
-        eyes=eyes,
+        vision=vision,
         samples_on_device=is_whole and not backend.on_cpu(),
     )
 

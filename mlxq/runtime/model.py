@@ -9,7 +9,7 @@ from typing import Any
 
 from mlxq.models.context_limit import ContextLimit
 from mlxq.runtime.kv_cache import Context
-from mlxq.runtime.vision import Eyes
+from mlxq.runtime.vision import VisionRuntime
 from mlxq.text.tokenizer import Tokenizer
 
 
@@ -23,7 +23,9 @@ class LoadedModel:
     vocabulary: int  # the ids that the network takes
     limit: ContextLimit | None
     new_context: Callable[[], Context] = field(repr=False)
-    eyes: Callable[[], Eyes] = field(repr=False)  # loads the towers, when first they are needed
+    vision: Callable[[], VisionRuntime] = field(
+        repr=False
+    )  # loads the towers, when first they are needed
     samples_on_device: bool  # the next step can be queued before this one's token is read
     draft: "LoadedModel | None" = None
     # Held while it generates: a network keeps state between steps, such as its RoPE tables.

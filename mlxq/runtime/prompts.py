@@ -72,7 +72,7 @@ def chat_prompt(
     for message in messages:
         _check_text(message["content"])
     variables = {**inputs.options, **({"tools": list(inputs.tools)} if inputs.tools else {})}
-    ids, opening = model.eyes().read(PictureChat(messages, pictures, variables=variables))
+    ids, opening = model.vision().read(PictureChat(messages, pictures, variables=variables))
     return _answer_prompt(model.tokenizer, messages, ids, opening)
 
 

@@ -38,9 +38,9 @@ class PictureContext(Context):
     They go through the model at once, as in some models a picture's tokens see one another.
     """
 
-    def __init__(self, eyes: "Eyes", opening: Processed) -> None:
-        super().__init__(eyes.reader, eyes.kv_bits)
-        self._towers, self.opening = eyes.towers, opening
+    def __init__(self, vision: "VisionRuntime", opening: Processed) -> None:
+        super().__init__(vision.reader, vision.kv_bits)
+        self._towers, self.opening = vision.towers, opening
 
     def move_to(
         self, tokens: Sequence[int], progress: Callable[[int, int], None] | None = None
@@ -66,7 +66,7 @@ class PictureContext(Context):
 
 
 @dataclass(frozen=True)
-class Eyes:
+class VisionRuntime:
     processor: Processor
     towers: Towers
     reader: Any  # the language model in mlx-vlm's class
@@ -83,9 +83,9 @@ class Eyes:
 
 
 @random_state_kept()
-def open_eyes(
+def load_vision(
     folder: ModelFolder, network: Any, kv_bits: int | None, trust_remote_code: bool
-) -> Eyes:
+) -> VisionRuntime:
     """Load the towers of `folder`, whose language model is loaded as `network`."""
     stored = lazy_weights(folder)
     if not claims_vision(folder.config) or all(name.startswith(LANGUAGE) for name in stored):
@@ -105,7 +105,7 @@ def open_eyes(
     reader = LanguageModel(towers)
     _share_layers(network, reader, towers, folder)
     accelerate(towers, whole_step=False)
-    return Eyes(processor, towers, accelerate(reader, whole_step=False), kv_bits)
+    return VisionRuntime(processor, towers, accelerate(reader, whole_step=False), kv_bits)
 
 
 def _share_layers(network: Any, reader: nn.Module, towers: Towers, folder: ModelFolder) -> None:

@@ -10,24 +10,24 @@ from numpy.typing import NDArray
 from mlxq.arrays import Floats, floats, view, widen
 from mlxq.tensors.checkpoint import ALL, LazyTensor
 
-PIECE_WEIGHTS = 2**24
+CHUNK_WEIGHTS = 2**24
 _SKIPPED_WEIGHTS = 2**16  # a shorter gap between wanted rows is quicker read than skipped
 
 
 def spans(tensor: LazyTensor) -> list[slice]:
     """Return the stretches of the first axis in which to read `tensor`, in order."""
-    if tensor.size <= PIECE_WEIGHTS or not tensor.divisible:
+    if tensor.size <= CHUNK_WEIGHTS or not tensor.divisible:
         return [ALL]
-    count, step = tensor.shape[0], _items_in_a_piece(tensor)
+    count, step = tensor.shape[0], _items_in_a_chunk(tensor)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def held_if_small(tensor: LazyTensor) -> LazyTensor:
     """Read a tensor of one span now, so that its several uses do not each read it."""
-    return tensor.holding(tensor.load()) if tensor.size <= PIECE_WEIGHTS else tensor
+    return tensor.holding(tensor.load()) if tensor.size <= CHUNK_WEIGHTS else tensor
 
 
-def float_pieces(tensor: LazyTensor) -> Iterator[Floats]:
+def float_chunks(tensor: LazyTensor) -> Iterator[Floats]:
     """Yield all of `tensor` as float32, a span at a time."""
     for span in spans(tensor):
         yield floats(tensor.read(span))
@@ -35,11 +35,11 @@ def float_pieces(tensor: LazyTensor) -> Iterator[Floats]:
 
 def value_range(tensor: LazyTensor) -> tuple[np.float32, np.float32]:
     """Return the least and the greatest value."""
-    ends = np.array([(piece.min(), piece.max()) for piece in float_pieces(tensor)])
+    ends = np.array([(chunk.min(), chunk.max()) for chunk in float_chunks(tensor)])
     return ends.min(), ends.max()
 
 
-def largest_piece(tensor: LazyTensor) -> int:
+def largest_chunk(tensor: LazyTensor) -> int:
     """Return the most weights that one of the tensor's spans has."""
     if (first := spans(tensor)[0]) == ALL:
         return tensor.size
@@ -54,14 +54,14 @@ def take_rows(tensor: LazyTensor, rows: NDArray[Any]) -> Floats:
         return widen(view(tensor.load()).reshape(-1, columns)[rows])
     items = wanted // rows_in_item
     is_far = (np.diff(items) - 1) * rows_in_item * columns > _SKIPPED_WEIGHTS
-    starts_piece = np.diff(items // _items_in_a_piece(tensor)) > 0
+    starts_chunk = np.diff(items // _items_in_a_chunk(tensor)) > 0
     found = []
-    for run in np.split(wanted, np.flatnonzero(is_far | starts_piece) + 1):
+    for run in np.split(wanted, np.flatnonzero(is_far | starts_chunk) + 1):
         first, last = int(run[0]) // rows_in_item, int(run[-1]) // rows_in_item
         stored = view(tensor.read(slice(first, last + 1))).reshape(-1, columns)
         found.append(stored[run - first * rows_in_item])
     return widen(np.concatenate(found)[places])
 
 
-def _items_in_a_piece(tensor: LazyTensor) -> int:
-    return max(1, PIECE_WEIGHTS // math.prod(tensor.shape[1:]))
+def _items_in_a_chunk(tensor: LazyTensor) -> int:
+    return max(1, CHUNK_WEIGHTS // math.prod(tensor.shape[1:]))

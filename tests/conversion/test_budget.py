@@ -125,7 +125,7 @@ def test_a_full_temporary_folder_is_named(cli, source, out, monkeypatch):
 
 
 def test_the_foreseen_gain_of_feedback_is_the_real_one():
-    random, precision = np.random.default_rng(0), WeightFormat(4, 64)
+    random, weight_format = np.random.default_rng(0), WeightFormat(4, 64)
     normal = partial(random.standard_normal, dtype=np.float32)
     inputs, weight = (
         normal((2048, 8)) @ normal((8, 128)) / 2 + normal((2048, 128)),
@@ -135,8 +135,10 @@ def test_the_foreseen_gain_of_feedback_is_the_real_one():
         (gain := FeedbackGain(128, scratch)).add(inputs)
         left = gain.left
     gram = inputs.T @ inputs
-    fed = quantize_with_feedback(weight, Hessian.of(gram, np.ones(128)), precision, "float16", 0)
-    plain = search(weight, gram.diagonal(), precision, "float16")
+    fed = quantize_with_feedback(
+        weight, Hessian.of(gram, np.ones(128)), weight_format, "float16", 0
+    )
+    plain = search(weight, gram.diagonal(), weight_format, "float16")
     ours, theirs = (np.square(inputs @ (q.dense() - weight).T).sum() for q in (fed, plain))
     assert left == pytest.approx(ours / theirs, rel=0.25)
     assert left < 0.6

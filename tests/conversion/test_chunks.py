@@ -16,7 +16,7 @@ from tiny_transformers import save_model, tiny_model
 import mlxq
 from mlxq.converters.containers import byte_ranges
 
-PIECE = 2**13
+CHUNK = 2**13
 EXPERTS = {"num_experts": 8, "num_local_experts": 8, "intermediate_size": 64}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -48,8 +48,8 @@ def test_no_command_reads_a_table_or_a_stack_of_experts_whole(
 ):
     source, text = saved(kind, tmp_path / "source"), ("--calibration-tokens", 256)
     assert cli("convert", source, "-o", tmp_path / "whole", *text).status == 0
-    assert max(map(math.prod, reads)) > 2 * PIECE
-    monkeypatch.setattr("mlxq.tensors.chunks.PIECE_WEIGHTS", PIECE)
+    assert max(map(math.prod, reads)) > 2 * CHUNK
+    monkeypatch.setattr("mlxq.tensors.chunks.CHUNK_WEIGHTS", CHUNK)
     reads.clear()
     out = tmp_path / "out"
     commands = [
@@ -63,7 +63,7 @@ def test_no_command_reads_a_table_or_a_stack_of_experts_whole(
     ]
     for command in commands:
         assert (result := cli(*command)).status == 0, result.err
-        assert max(map(math.prod, reads)) <= 2 * PIECE, command  # gate and up may lie together
+        assert max(map(math.prod, reads)) <= 2 * CHUNK, command  # gate and up may lie together
     for name, whole in layers(tmp_path / "whole").items():
         piecewise = layers(out)[name]
         assert piecewise["histogram"] == whole["histogram"]
@@ -73,7 +73,7 @@ def test_no_command_reads_a_table_or_a_stack_of_experts_whole(
 
 
 def test_as_many_experts_as_rows_keep_their_places(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("mlxq.tensors.chunks.PIECE_WEIGHTS", PIECE)
+    monkeypatch.setattr("mlxq.tensors.chunks.CHUNK_WEIGHTS", CHUNK)
     model = tiny_model("qwen3_moe", num_experts=32, moe_intermediate_size=32, num_hidden_layers=1)
     mlxq.convert(save_model(model, tmp_path / "source"), out, quantize=False, dtype="float32")
     ours = tensors(out)["model.layers.0.mlp.switch_mlp.up_proj.weight"]

@@ -35,7 +35,7 @@ def source_with(name, folder):
     "name", ["awq", "gptq2", "gptq3", "gptq4", "gptq8", "int4", "int4_zeros", "int8_rows"]
 )
 def test_packed_integers_keep_their_codes(name, tmp_path, listener, monkeypatch):
-    monkeypatch.setattr("mlxq.tensors.chunks.PIECE_WEIGHTS", 13 * 64)
+    monkeypatch.setattr("mlxq.tensors.chunks.CHUNK_WEIGHTS", 13 * 64)
     source, _, expected = source_with(name, tmp_path)
     out = mlxq.convert(source, tmp_path / "out", method="rtn", listener=listener)
     # float16 rounds the biases, by less than half a step even at 8 bits.

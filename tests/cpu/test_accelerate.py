@@ -97,8 +97,8 @@ SWAPPED = {
 PRECISIONS = [(4, 64), (4, 64), (3, 32), None, (8, 64), (6, 32), (2, 32), (5, 64), (4, 32)]
 
 
-def random_model(settings, dtype=mx.bfloat16, precisions=PRECISIONS):
-    """Every layer has the next of `precisions`, and no gain or bias is left at 1 or 0."""
+def random_model(settings, dtype=mx.bfloat16, formats=PRECISIONS):
+    """Every layer has the next of `formats`, and no gain or bias is left at 1 or 0."""
     mx.random.seed(0)
     model = build_model(BASE | settings)
 
@@ -106,15 +106,15 @@ def random_model(settings, dtype=mx.bfloat16, precisions=PRECISIONS):
         noise = mx.random.normal(value.shape) * (0.2 if value.ndim == 1 else 0.05)
         return (value + noise).astype(dtype)
 
-    def precision(path, module):
+    def weight_format(path, module):
         chosen = next(upcoming)
         if not hasattr(module, "to_quantized") or not chosen or module.weight.shape[-1] % chosen[1]:
             return False
         return {"bits": chosen[0], "group_size": chosen[1]}
 
     model.update(tree_map_with_path(shaken, model.parameters()))
-    upcoming = itertools.cycle(precisions)
-    nn.quantize(model, class_predicate=precision)
+    upcoming = itertools.cycle(formats)
+    nn.quantize(model, class_predicate=weight_format)
     return model
 
 
@@ -152,9 +152,9 @@ def test_a_model_computes_what_stock_mlx_lm_does(kernels, name):
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.float32])
-@pytest.mark.parametrize("precisions", [[None], PRECISIONS])
-def test_other_float_types(native, dtype, precisions):
-    stock, fast = stock_and_fast(llama(), dtype=dtype, precisions=precisions)
+@pytest.mark.parametrize("formats", [[None], PRECISIONS])
+def test_other_float_types(native, dtype, formats):
+    stock, fast = stock_and_fast(llama(), dtype=dtype, formats=formats)
     assert_agree(*(logits_in_steps(model, text(12), [11, 1]) for model in (fast, stock)))
 
 
@@ -252,7 +252,7 @@ def test_a_model_with_a_block_of_its_own_is_not_given_to_the_decoder():
 
 def test_an_architecture_that_reads_a_weight_itself_still_gets_it():
     settings = {"model_type": "minicpm", "dim_model_base": 32, "scale_depth": 1.4, "scale_emb": 2}
-    stock, fast = stock_and_fast(settings | {"tie_word_embeddings": True}, precisions=[None])
+    stock, fast = stock_and_fast(settings | {"tie_word_embeddings": True}, formats=[None])
     assert_agree(*(logits_in_steps(model, text(6), [5, 1]) for model in (fast, stock)), 2e-2)
 
 

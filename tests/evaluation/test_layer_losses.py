@@ -14,8 +14,8 @@ from tiny_runners import random_folder
 from mlxq.conversion.budget.sensitivity import measure_sensitivities
 from mlxq.evaluation.folders import open_model
 from mlxq.evaluation.layer_losses import layer_losses
-from mlxq.evaluation.scoring import Subject, score_models
-from mlxq.network.streaming import StreamedNetwork
+from mlxq.evaluation.scoring import score_models
+from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.methods import GPTQ, IMATRIX
 from mlxq.tensors.checkpoint import SourceOptions
 

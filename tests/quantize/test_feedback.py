@@ -25,7 +25,7 @@ def tokens(count, seed):
     return normal(seed, count, COLUMNS) @ mixing
 
 
-def solve(clean, actual=None, target=None, precision=FOUR_BITS):
+def solve(clean, actual=None, target=None, weight_format=FOUR_BITS):
     """The weight by gptq, or by imatrix where that falls back; and the weight by imatrix."""
     actual = clean if actual is None else actual
     stream = None if target is None else np.zeros_like(target)
@@ -34,12 +34,12 @@ def solve(clean, actual=None, target=None, precision=FOUR_BITS):
         statistics.add(
             Activations(clean, None, stream, target), Activations(actual, None, stream), 7 / 8
         )
-        candidate = Candidate(len(WEIGHT), WEIGHT[sample_rows(len(WEIGHT))], precision)
+        candidate = Candidate(len(WEIGHT), WEIGHT[sample_rows(len(WEIGHT))], weight_format)
         ((_, fit),) = fit_matrices([candidate], statistics.fit_inputs(0, False), "float16")
-    plain = search(WEIGHT, statistics.importance(0), precision, "float16").dense()
+    plain = search(WEIGHT, statistics.importance(0), weight_format, "float16").dense()
     if fit is None:
         return plain, plain
-    return fit.quantize(fit.target(WEIGHT, slice(None)), precision, "float16").dense(), plain
+    return fit.quantize(fit.target(WEIGHT, slice(None)), weight_format, "float16").dense(), plain
 
 
 def loss(dense, x, wanted=None):
@@ -48,7 +48,7 @@ def loss(dense, x, wanted=None):
 
 @pytest.mark.parametrize("bits", BITS)
 def test_feedback_beats_imatrix_on_unseen_inputs(bits):
-    ours, plain = solve(tokens(2000, 2), precision=WeightFormat(bits, 64))
+    ours, plain = solve(tokens(2000, 2), weight_format=WeightFormat(bits, 64))
     assert loss(ours, tokens(500, 3)) < 0.3 * loss(plain, tokens(500, 3))
 
 

@@ -24,24 +24,24 @@ def tokens(count, seed):
     return normal(seed, count, 12) @ normal(1, 12, COLUMNS) + normal(seed + 100, count, COLUMNS)
 
 
-def solve(x, precision=FOUR_BITS, windows=0, batches=1):
+def solve(x, weight_format=FOUR_BITS, windows=0, batches=1):
     """The weight by ldlq, or by imatrix where that falls back; and the weight by imatrix."""
     with Scratch() as scratch:
         statistics = Statistics(1, COLUMNS, batches, scratch, low_rank=True)
         for batch in np.split(x, batches):
             statistics.add(Activations(batch, windows=windows))
         hessian = statistics.low_rank_hessian(0, False)
-    plain = search(WEIGHT, statistics.importance(0), precision, "float16").dense()
-    return hessian.quantize(WEIGHT, precision, "float16").dense() if hessian else plain, plain
+    plain = search(WEIGHT, statistics.importance(0), weight_format, "float16").dense()
+    return hessian.quantize(WEIGHT, weight_format, "float16").dense() if hessian else plain, plain
 
 
 def loss(dense, x):
     return np.square(x.astype(np.float64) @ (dense - WEIGHT).T).sum()
 
 
-@pytest.mark.parametrize("precision", FORMATS, ids=str)
-def test_it_beats_imatrix_on_unseen_inputs(precision):
-    ours, plain = solve(tokens(1000, 2), precision)
+@pytest.mark.parametrize("weight_format", FORMATS, ids=str)
+def test_it_beats_imatrix_on_unseen_inputs(weight_format):
+    ours, plain = solve(tokens(1000, 2), weight_format)
     assert loss(ours, tokens(500, 3)) < 0.5 * loss(plain, tokens(500, 3))
 
 
@@ -76,12 +76,12 @@ def test_hard_inputs_are_hardly_worse_than_under_imatrix(kind, count):
 
 
 @pytest.mark.skipif(not native.IS_NATIVE, reason="the C module is not built")
-@pytest.mark.parametrize("precision", FORMATS, ids=str)
-def test_c_loses_as_little_as_its_fallback(monkeypatch, precision):
+@pytest.mark.parametrize("weight_format", FORMATS, ids=str)
+def test_c_loses_as_little_as_its_fallback(monkeypatch, weight_format):
     x = tokens(1000, 2)
-    in_c, _ = solve(x, precision)
+    in_c, _ = solve(x, weight_format)
     monkeypatch.setattr(native, "loops", fallback_loops)
-    in_numpy, _ = solve(x, precision)
+    in_numpy, _ = solve(x, weight_format)
     assert loss(in_c, x) == pytest.approx(loss(in_numpy, x), rel=0.03)
     assert (in_c == in_numpy).mean() > 0.7
 

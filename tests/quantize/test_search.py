@@ -21,8 +21,8 @@ def layer(seed, rows=37, columns=256):
     return weight.astype(np.float32), random.lognormal(0, 1.5, columns).astype(np.float32)
 
 
-def rounded_by_mlx(weight, precision, storage):
-    group, bits = precision.group_size, precision.bits
+def rounded_by_mlx(weight, weight_format, storage):
+    group, bits = weight_format.group_size, weight_format.bits
     words, *grid = mx.quantize(mx.array(weight).astype(getattr(mx, storage)), group, bits)
     return np.array(mx.dequantize(words, *(part.astype(mx.float32) for part in grid), group, bits))
 
@@ -40,10 +40,10 @@ def group_losses(weight, dense, importance, group):
 )
 def test_no_group_loses_to_plain_rounding(seed, bits, group, storage):
     weight, importance = layer(seed)
-    weight, precision = stored(weight, storage), WeightFormat(bits, group)
-    found = search(weight, importance, precision, storage)
+    weight, weight_format = stored(weight, storage), WeightFormat(bits, group)
+    found = search(weight, importance, weight_format, storage)
     ours = group_losses(weight, found.dense(), importance, group)
-    plain = group_losses(weight, rounded_by_mlx(weight, precision, storage), importance, group)
+    plain = group_losses(weight, rounded_by_mlx(weight, weight_format, storage), importance, group)
     assert (ours <= plain * 1.001).all()
     assert ours.sum() < 0.9 * plain.sum()
     assert found.codes.max() < 2**bits

@@ -19,11 +19,11 @@ def gradients(seed, rows):
     return normal(seed, 4, 256, 6) @ normal(1, 6, rows) + normal(seed + 100, 4, 256, rows) / 2
 
 
-@pytest.mark.parametrize("precision", [WeightFormat(3, 64), FLOAT_FORMATS["nvfp4"]], ids=str)
+@pytest.mark.parametrize("weight_format", [WeightFormat(3, 64), FLOAT_FORMATS["nvfp4"]], ids=str)
 @pytest.mark.parametrize("rows", [200, 600])
-def test_rows_make_up_for_each_other_on_unseen_gradients(precision, rows):
+def test_rows_make_up_for_each_other_on_unseen_gradients(weight_format, rows):
     weight, unseen = normal(0, rows, 128), gradients(3, rows)
-    apart = partial(search, importance=None, precision=precision, storage="float16")
+    apart = partial(search, importance=None, weight_format=weight_format, storage="float16")
     with Scratch() as scratch:
         (fisher := Fisher(scratch)).add("layer", gradients(2, rows))
         together = quantize_across_rows(weight, fisher.among("layer", slice(0, rows)), apart)
@@ -36,7 +36,7 @@ def test_rows_make_up_for_each_other_on_unseen_gradients(precision, rows):
 @pytest.mark.parametrize("value", [0, np.inf, np.nan])
 def test_without_a_usable_gradient_rows_are_solved_apart(value):
     weight = normal(0, 96, 64)
-    apart = partial(search, importance=None, precision=WeightFormat(4, 64), storage="float16")
+    apart = partial(search, importance=None, weight_format=WeightFormat(4, 64), storage="float16")
     found = quantize_across_rows(weight, np.full((96, 96), value, np.float32), apart)
     assert (found.dense() == apart(weight).dense()).all()
 

@@ -56,13 +56,13 @@ def test_text_only(family, convert, cli, source_of):
 
 
 def test_without_mlx_vlm_the_folder_is_for_text(convert, cli, monkeypatch, folder_of, circle):
-    seeing, only_vlm = folder_of("qwen3_5"), folder_of("idefics3")
+    vision, only_vlm = folder_of("qwen3_5"), folder_of("idefics3")
     monkeypatch.setattr(mlx_vlm_bridge, "is_installed", lambda: False)
     folder, result = convert("qwen3_5", *QUICK)
     assert "for text only" in result.err and "pip install 'mlxq[vision]'" in result.err
     assert_claims_no_vision(folder, result.out)
-    assert cli("generate", seeing, "-p", "Hello", "-m", 2).status == 0
-    for arguments in ((seeing, "--image", circle), (only_vlm,)):
+    assert cli("generate", vision, "-p", "Hello", "-m", 2).status == 0
+    for arguments in ((vision, "--image", circle), (only_vlm,)):
         refused = cli("generate", *arguments, "-p", "Hello")
         assert refused.status == 1 and "pip install 'mlxq[vision]'" in refused.err
 

@@ -12,7 +12,7 @@ from mlxq.conversion.budget.vision import rounding_kl
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.progress import TRYING
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.vision import Seeing
+from mlxq.conversion.vision import VisionSetup
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.network.gradients import NoGradients
@@ -41,29 +41,37 @@ def fit_budget(
     files: Mapping[str, bytes],
     streamed: StreamedNetwork,
     windows: Windows,
-    seeing: Seeing | None,
+    vision: VisionSetup | None,
     listener: Listener,
 ) -> Plan:
     """`plan` with the layers that are not fixed given the precisions that lose least."""
-    sizes = {name: _sizes(plan, name) for name, precision in plan.precisions.items() if precision}
-    towers = _open_towers(plan, seeing) if recipe.max_size else {}
-    if recipe.max_size and plan.sight and (table := plan.sight.copied_to_head) in sizes:
-        sizes[table] = {precision: 2 * size for precision, size in sizes[table].items()}
+    sizes = {
+        name: _sizes(plan, name) for name, weight_format in plan.formats.items() if weight_format
+    }
+    towers = _open_towers(plan, vision) if recipe.max_size else {}
+    if (
+        recipe.max_size
+        and plan.vision_model
+        and (table := plan.vision_model.copied_to_head) in sizes
+    ):
+        sizes[table] = {weight_format: 2 * size for weight_format, size in sizes[table].items()}
     if recipe.bpw:
         sizes = {name: some for name, some in sizes.items() if name in streamed.layers}
     sizes |= towers
     smallest = {name: min(some, key=some.__getitem__) for name, some in sizes.items()}
-    floor = replace(plan, precisions={**plan.precisions, **smallest})
+    floor = replace(plan, formats={**plan.formats, **smallest})
     limit = _weight_limit(floor, recipe, files)
     sensitivities = _sensitivities(streamed, windows, recipe, listener)
     choices = _choices(plan, sizes, sensitivities, listener)
-    if seeing and towers:
-        choices |= _tower_choices(plan, {name: choices[name] for name in towers}, seeing, listener)
+    if vision and towers:
+        choices |= _tower_choices(plan, {name: choices[name] for name in towers}, vision, listener)
     room = limit - _counted(floor, recipe) + sum(sizes[name][smallest[name]] for name in sizes)
     while True:
         chosen = allocate(choices, room)
-        precisions = {name: choice.precision for name, choice in chosen.items() if choice.precision}
-        fitted = replace(plan, precisions={**plan.precisions, **precisions})
+        formats = {
+            name: choice.weight_format for name, choice in chosen.items() if choice.weight_format
+        }
+        fitted = replace(plan, formats={**plan.formats, **formats})
         if (excess := _counted(fitted, recipe) - limit) <= 0:
             return fitted
         room -= excess  # the headers grow a little with the tensors
@@ -78,32 +86,32 @@ def _sizes(plan: Plan, name: str) -> dict[WeightFormat, int]:
     shape = plan.weights[f"{name}.weight"].shape
     formats = (WeightFormat(bits, group) for bits in BITS for group in GROUP_SIZES)
     return {
-        precision: precision.stored_bytes(shape, plan.dtype)
-        for precision in formats
-        if shape[-1] % precision.group_size == 0
-        and (name not in plan.fixed or precision == plan.precisions[name])
+        weight_format: weight_format.stored_bytes(shape, plan.dtype)
+        for weight_format in formats
+        if shape[-1] % weight_format.group_size == 0
+        and (name not in plan.fixed or weight_format == plan.formats[name])
     }
 
 
-def _open_towers(plan: Plan, seeing: Seeing | None) -> dict[str, dict[WeightFormat, int]]:
+def _open_towers(plan: Plan, vision: VisionSetup | None) -> dict[str, dict[WeightFormat, int]]:
     """Return the sizes of the towers' layers that pictures reach, and that may be quantized."""
-    if not (seeing and seeing.streamed and seeing.chats):
+    if not (vision and vision.streamed and vision.chats):
         return {}
-    reached = set(seeing.streamed.towers.wiring.order) - plan.fixed
-    sizes = {name: _sizes(plan, name) for name in seeing.layers if name in reached}
+    reached = set(vision.streamed.towers.wiring.order) - plan.fixed
+    sizes = {name: _sizes(plan, name) for name in vision.layers if name in reached}
     return {name: some for name, some in sizes.items() if some}
 
 
 def _tower_choices(
-    plan: Plan, choices: Mapping[str, list[Choice]], seeing: Seeing, listener: Listener
+    plan: Plan, choices: Mapping[str, list[Choice]], vision: VisionSetup, listener: Listener
 ) -> dict[str, list[Choice]]:
     """Scale the layers' weight errors to KL, by one trial of them all, and let each stay float."""
     tried = {
-        name: next(c for c in some if c.precision and c.precision.bits == _TRIAL_BITS)
+        name: next(c for c in some if c.weight_format and c.weight_format.bits == _TRIAL_BITS)
         for name, some in choices.items()
     }
-    formats = {name: choice.precision for name, choice in tried.items() if choice.precision}
-    rate = rounding_kl(seeing, formats, listener) / (sum(c.loss for c in tried.values()) or 1)
+    formats = {name: choice.weight_format for name, choice in tried.items() if choice.weight_format}
+    rate = rounding_kl(vision, formats, listener) / (sum(c.loss for c in tried.values()) or 1)
     return {
         name: [
             *(replace(choice, loss=choice.loss * rate * _PICTURE_SHARE) for choice in some),
@@ -121,13 +129,13 @@ def _weight_limit(floor: Plan, recipe: Recipe, files: Mapping[str, bytes]) -> in
         least = f"--bpw {math.floor(800 * size / floor.parameters + 1) / 100}"
     else:
         others = sum(map(len, files.values())) + 2 * len(repr(floor.source_config))
-        others += _TEXT_BYTES + _TEXT_BYTES_PER_LAYER * len(floor.precisions)
-        others += _INDEX_BYTES * len(floor.sight.tensors) if floor.sight else 0
+        others += _TEXT_BYTES + _TEXT_BYTES_PER_LAYER * len(floor.formats)
+        others += _INDEX_BYTES * len(floor.vision_model.tensors) if floor.vision_model else 0
         limit = (recipe.max_size or 0) - others
         total = size + others
         unit, name = (10**6, "MB") if total >= 10**8 else (10**3, "kB")
         least = f"--max-size {math.ceil(total / unit)}{name}"
-        if floor.sight:
+        if floor.vision_model:
             pictures = " or with calibration pictures" if recipe.calibration_pictures == 0 else ""
             least += f", or less with --text-only{pictures}"
     if size > limit:
@@ -167,13 +175,13 @@ def _choices(
         sample = take_rows(weight, rows)
         norm = float(np.square(sample, dtype=np.float64).sum()) or 1.0
         choices[name] = []
-        for precision, size in some.items():
-            error = search(sample, importance, precision, plan.storage).dense() - sample
+        for weight_format, size in some.items():
+            error = search(sample, importance, weight_format, plan.storage).dense() - sample
             loss = relative = float(np.square(error, dtype=np.float64).sum()) / norm
             if sensitivity and relative:
                 loss = sensitivity.kl(error, rows)
                 rates.append(loss / relative)
-            choices[name].append(Choice(precision, size, loss))
+            choices[name].append(Choice(weight_format, size, loss))
         listener.progress(TRYING, done, len(sizes))
     typical = statistics.median(rates) if rates else 1.0
     for name in sizes.keys() - sensitivities.keys():

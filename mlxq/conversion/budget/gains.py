@@ -3,9 +3,9 @@
 import numpy as np
 
 from mlxq.arrays import Floats
-from mlxq.conversion.calibration.statistics import token_weights
 from mlxq.files.scratch import Scratch
 from mlxq.quantize.hessian import Hessian
+from mlxq.quantize.importance import token_weights
 
 _CHANNELS = 256  # a budget's text is enough for so many, and they show the strongest directions
 _DAMPING, _FLOOR = 0.05, 1e-3

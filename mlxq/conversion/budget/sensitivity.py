@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from mlxq.arrays import Floats, view
 from mlxq.conversion.budget.gains import FeedbackGain
-from mlxq.conversion.calibration.statistics import token_weights, weighted_squares
 from mlxq.device import product
 from mlxq.evaluation.layer_losses import loss_of, varying
 from mlxq.evaluation.probe import BACKWARD_TOKENS, by_window, probe
@@ -19,6 +18,7 @@ from mlxq.listener import WEIGHING, Listener
 from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.importance import token_weights, weighted_squares
 from mlxq.quantize.methods import IMATRIX, Method
 from mlxq.text.windows import Windows
 

@@ -15,7 +15,7 @@ from mlxq.conversion.calibration.hooks import Observer
 from mlxq.conversion.calibration.stages import Group, Stage, stages_of
 from mlxq.conversion.calibration.statistics import Activations, Statistics
 from mlxq.conversion.layer_quantizer import Solver
-from mlxq.conversion.vision import Seeing
+from mlxq.conversion.vision import VisionSetup
 from mlxq.errors import DamagedModel
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.listener import LOOKING, Listener
@@ -28,7 +28,7 @@ from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.text.validation import validation_windows
 from mlxq.text.windows import Windows, joined
 
-Inputs = Callable[[int], Mapping[str, Any]]  # what a batch has beside its tokens
+BatchInputs = Callable[[int], Mapping[str, Any]]  # what a batch has beside its tokens
 
 _LONG_WINDOW, _LONG_EVERY = 2048, 3  # with feedback, one batch in three has such windows
 _UNFUSED_WINDOW = 512  # where attention or a recurrence takes memory or time by the length
@@ -54,7 +54,7 @@ def calibrate(
     streamed: StreamedNetwork,
     windows: Windows,
     opening: int,  # how many tokens, such as BOS, every window starts with
-    seeing: Seeing | None,
+    vision: VisionSetup | None,
     solvers: Sequence[Solver],
     method: Method,
     listener: Listener,
@@ -82,13 +82,13 @@ def calibrate(
     with ExitStack() as stack:
         feed = partial(_open_feed, stack, solvers[0], method)
         feeds = [feed(streamed, batches, shares, [lambda batch: {}] * 2)]
-        if seeing and seeing.chats and not all(s.writer.is_complete for s in solvers):
+        if vision and vision.chats and not all(s.writer.is_complete for s in solvers):
             # The towers' own pass looks up the chats' text, so the tables must be final by then.
             tables = [name for name in streamed.wiring.order if _is_table(streamed, name)]
             for solver in solvers:
                 solver.solve_unreached(tables, searches=True)
             feeds.append(
-                _through_towers(seeing, solvers, feed, stack.enter_context(Scratch()), listener)
+                _through_towers(vision, solvers, feed, stack.enter_context(Scratch()), listener)
             )
         _Pass(solvers, feeds, streamed.layers).run()
 
@@ -100,14 +100,14 @@ def _open_feed(
     streamed: StreamedNetwork,
     batches: Sequence[Windows],
     shares: Sequence[float],
-    inputs: Sequence[Inputs],  # for the original layers, and for the quantized ones
+    inputs: Sequence[BatchInputs],  # for the original layers, and for the quantized ones
 ) -> _Feed:
     writer, parts = solver.writer, find_parts(streamed)
 
     def quantized_so_far(name: str) -> LazyTensor:
         return writer.stored(name) if name in writer.written else streamed.weight(name)
 
-    def observer(weights: Callable[[str], LazyTensor], given: Inputs) -> Observer:
+    def observer(weights: Callable[[str], LazyTensor], given: BatchInputs) -> Observer:
         replay = stack.enter_context(Replay(streamed, parts, batches, weights, given))
         return Observer(streamed, replay)
 
@@ -116,20 +116,20 @@ def _open_feed(
 
 
 def _through_towers(
-    seeing: Seeing,
+    vision: VisionSetup,
     solvers: Sequence[Solver],
     feed: Callable[..., _Feed],
     scratch: Scratch,
     listener: Listener,
 ) -> _Feed:
     """Quantize the towers' layers, and return the chats as the language model is given them."""
-    assert seeing.streamed is not None
-    chats = seeing.chats
+    assert vision.streamed is not None
+    chats = vision.chats
     batches = [window_of(chat) for chat in chats]
     shares = (~validation_windows(len(chats))).astype(float).tolist() if chats[1:] else [7 / 8]
-    towers = feed(seeing.streamed.towers, batches, shares, [lambda n: chats[n].inputs] * 2)
+    towers = feed(vision.streamed.towers, batches, shares, [lambda n: chats[n].inputs] * 2)
     listener.progress(LOOKING, 0, len(chats))
-    _Pass(solvers, [towers], seeing.layers).run()
+    _Pass(solvers, [towers], vision.layers).run()
 
     def shelved(result: Any) -> Any:
         return with_arrays(result, lambda _, array: scratch.put(view(array)))
@@ -145,7 +145,7 @@ def _through_towers(
 
         return tree_map(read, seen[batch][observer])
 
-    return feed(seeing.streamed.reader, batches, shares, [partial(restored, n) for n in (0, -1)])
+    return feed(vision.streamed.reader, batches, shares, [partial(restored, n) for n in (0, -1)])
 
 
 def _is_table(streamed: StreamedNetwork, name: str) -> bool:

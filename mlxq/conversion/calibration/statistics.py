@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.arrays import Floats
-from mlxq.device import product
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.quantize.gptq import FitInputs
-from mlxq.quantize.ldlq import OPENINGS, Inputs, LowRankHessian
+from mlxq.quantize.importance import token_weights, weighted_squares
+from mlxq.quantize.ldlq import OPENINGS, HessianInputs, LowRankHessian
 from mlxq.quantize.moments import Moments, Tokens
 
 _CHUNK_VALUES = 2**24  # at a time, to keep temporaries small
-_CACHED_VALUES = 2**17
 _JOINED_ROWS = 2048  # adding fewer to the moments would take nearly as long
 _POOLED_ROWS = 16  # how many rows' worth of all experts' statistics each expert starts with
 _EXAMPLES = 128  # tokens on which a layer's output error is measured
@@ -144,7 +143,7 @@ class Statistics:
         """Return None if no tokens were kept for one. It is found once, and then waits on disk."""
         if matrix not in self._hessians and (kept := self._fitted[matrix]) and self._low_rank:
             held = list(self._read(kept)) if _count(kept) <= self._rows_at_once else None
-            inputs = Inputs(
+            inputs = HessianInputs(
                 lambda: (tokens for (tokens,) in held or self._read(kept)),
                 _count(kept), self.importance(matrix), self._openings, looked_up,
             )  # fmt: skip
@@ -184,27 +183,3 @@ class Statistics:
 
 def _count(kept: list[_Kept]) -> int:
     return sum(inputs.shape[0] for inputs, *_ in kept)
-
-
-def weighted_squares(
-    inputs: Floats, weights: Floats, rows: NDArray[np.intp]
-) -> NDArray[np.float64]:
-    """Return the sum over `rows` of weight x input², for each column."""
-    total = np.zeros(inputs.shape[1])
-    with np.errstate(all="ignore"):
-        for some in np.array_split(rows, -(-len(rows) * inputs.shape[1] // _CACHED_VALUES)):
-            chunk = inputs[some]
-            total += product(weights[None, some], np.square(chunk, out=chunk))[0]
-    return total
-
-
-def token_weights(magnitudes: Floats) -> Floats:
-    """Return [n] from [n, width]: an error counts in proportion to what it is added to.
-
-    A few tokens, the first above all, carry values hundreds of times the others'. Unweighted,
-    they would be all that the fit sees.
-    """
-    with np.errstate(all="ignore"):
-        squares: Floats = np.einsum("nc,nc->n", magnitudes, magnitudes)
-        typical = max(np.median(squares), np.float32(1e-30))
-        return 2 * typical / (squares + typical)

@@ -96,7 +96,7 @@ def written(folder, layer=UP):
     ],
 )
 def test_a_type_that_fits_is_carried_over(kind, bits, error, tmp_path, listener, monkeypatch):
-    monkeypatch.setattr("mlxq.tensors.chunks.PIECE_WEIGHTS", 100 * 256)
+    monkeypatch.setattr("mlxq.tensors.chunks.CHUNK_WEIGHTS", 100 * 256)
     out = mlxq.convert(
         write(tmp_path / "a.gguf", kind), tmp_path / "out", method="rtn", listener=listener
     )
