@@ -14,7 +14,7 @@ from mlxq.errors import MlxqError
 from mlxq.formatting.sizes import parse_size
 
 if TYPE_CHECKING:
-    pass
+    from mlxq.conversion.request import ConversionRequest
 
 REFUSED = {
     "--quant-predicate": "Use a budget, such as --bpw 3.5, which measures where the bits should "

@@ -12,7 +12,7 @@ from tiny_checkpoints import write_json
 from tiny_multimodal import copy_of, draw_circle, seeing_model, stock_inputs, stock_vlm_logits
 from tiny_transformers import TOKENS, torch_logits
 
-from mlxq.conversion import solving
+from mlxq.conversion import layer_quantizer
 from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
 
@@ -288,7 +288,7 @@ def test_a_run_with_pictures_resumes_to_the_same_files(
     last, convert, cli, source_of, tmp_path, monkeypatch
 ):
     flags = ("--method", "gptq", "--calibration-tokens", 512, "--layer", "vision_model.*=4")
-    whole, solve = convert("idefics3", *flags, name="whole")[0], solving.Solver.solve
+    whole, solve = convert("idefics3", *flags, name="whole")[0], layer_quantizer.Solver.solve
 
     def failing(self, names, statistics):
         if names[0].endswith(last):
@@ -296,7 +296,7 @@ def test_a_run_with_pictures_resumes_to_the_same_files(
         solve(self, names, statistics)
 
     with monkeypatch.context() as patch:
-        patch.setattr(solving.Solver, "solve", failing)
+        patch.setattr(layer_quantizer.Solver, "solve", failing)
         assert cli("convert", source_of("idefics3"), "-o", tmp_path / "out", *flags).status == 1
     folder, result = convert("idefics3", *flags)
     assert "Resuming" in result.err and weight_bytes(folder) == weight_bytes(whole)
