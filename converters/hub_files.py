@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from mlxq.converters.adapters.merge import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mlxq.converters.containers.gguf_file import models_among
 from mlxq.converters.containers.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights
 from mlxq.converters.quantized.expand import SETTINGS_FILES
@@ -26,29 +27,32 @@ from mlxq.listener import Listener
 # `org/repo:Q8_0`, as llama.cpp takes it, or `org/repo/file.gguf`.
 _PICKED_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+)|/(.+\.(?i:gguf)))", re.ASCII)
 
+Check = Callable[[Path, list[str]], None]
+
 
 def locate_source(
     name: str,
     revision: str | None,
     with_code: bool,
     listener: Listener,
-    check: Callable[[Path], None],
+    check: Check,
 ) -> Located:
     """A path as it is, or a Hub id downloaded: its config, small files and then its weights.
 
-    `check` is shown the path before any weights are fetched.
+    `check` is shown the path, and the names in its folder or repo, before any weights are fetched.
     """
     index: list[str] = []
     picked = _PICKED_GGUF.fullmatch(name)
     if picked and not os.path.lexists(name.partition("/")[0]):
-        return _locate_gguf(picked[1], picked[2] or picked[3], revision, listener)
-    only_gguf = False
+        return _locate_gguf(picked[1], picked[2] or picked[3], revision, listener, check)
+    only_gguf, listing = False, list[str]()
 
     def config_alone(names: list[str]) -> list[str]:
         nonlocal only_gguf
         only_gguf = bool(models_among(names)) and not any(map(could_be_weights, names))
+        listing[:] = names
         if only_gguf:
-            return _gguf_files(name, None, names)
+            return _checked_gguf_files(name, None, names, check)
         return [CONFIG] if CONFIG in names else first(names)
 
     def first(names: list[str]) -> list[str]:
@@ -60,10 +64,12 @@ def locate_source(
 
     located = locate(name, revision, listener, config_alone)
     if only_gguf:
-        return _locate_gguf(name, None, revision, listener)
-    check(located.path)
+        return _locate_gguf(name, None, revision, listener, check)
     if located.hub_id is None:
+        folder = located.path if located.path.is_dir() else located.path.parent
+        check(located.path, [file.name for file in folder.iterdir()])
         return located
+    check(located.path, listing)
     index.clear()
     located = locate(name, revision, listener, first)
     if not index:
@@ -75,16 +81,22 @@ def locate_source(
 
 
 def _locate_gguf(
-    repo: str, wanted: str | None, revision: str | None, listener: Listener
+    repo: str, wanted: str | None, revision: str | None, listener: Listener, check: Check
 ) -> Located:
     chosen: list[str] = []
 
     def choose(names: list[str]) -> list[str]:
-        chosen[:] = _gguf_files(repo, wanted, names)
+        chosen[:] = _checked_gguf_files(repo, wanted, names, check)
         return chosen
 
     located = locate(repo, revision, listener, choose)
     return replace(located, path=located.path / chosen[0])
+
+
+def _checked_gguf_files(repo: str, wanted: str | None, names: list[str], check: Check) -> list[str]:
+    files = _gguf_files(repo, wanted, names)
+    check(Path(repo, files[0]), names)
+    return files
 
 
 def _gguf_files(repo: str, wanted: str | None, names: list[str]) -> list[str]:
@@ -110,6 +122,15 @@ def locate_tokenizer(name: str, with_code: bool, listener: Listener) -> Located:
         return [n for n in names if _is_small_file(n) or (with_code and n.endswith(".py"))]
 
     return locate(name, None, listener, choose)
+
+
+def fetch_adapter(repo: str, revision: str | None, listener: Listener) -> Path:
+    """Download the adapter that a repo holds beside its weights, and return its folder."""
+
+    def choose(names: list[str]) -> list[str]:
+        return [n for n in names if n in (CONFIG, ADAPTER_CONFIG, *ADAPTER_WEIGHTS)]
+
+    return locate(repo, revision, listener, choose).path
 
 
 def _is_small_file(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -10,8 +11,10 @@ from mlxq.converters.adapters.merge import ADAPTER_CONFIG, with_adapter
 from mlxq.converters.architectures.other_models import refuse_other_models
 from mlxq.converters.architectures.stop_tokens import warn_of_unreachable_stops
 from mlxq.converters.architectures.tower_config import without_towers
+from mlxq.converters.companions import refuse_companions
 from mlxq.converters.containers import side_files
 from mlxq.converters.containers.byte_ranges import refuse_placeholder
+from mlxq.converters.containers.integrity import checking
 from mlxq.converters.formats import (
     huggingface,
     int8_manifest,
@@ -34,6 +37,7 @@ from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.tensors.checkpoint import Checkpoint, SourceOptions
+from mlxq.text.tokenizer import load_tokenizer
 
 
 class Format(Protocol):
@@ -62,19 +66,30 @@ FORMATS: list[Format] = [
 
 def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> Checkpoint:
     """Read a folder, a file or a Hub id of any format. No tensor is loaded yet."""
-    found = find_source(source, options, listener, any_model=False)
-    checkpoint = with_adapter(read_source(found), options, listener)
+    with checking() as integrity:
+        found = find_source(source, options, listener, any_model=False)
+        if found.hub_id and str(options.adapter).lower() == found.hub_id.lower():
+            adapter = hub_files.fetch_adapter(found.hub_id, found.revision, listener)
+            options = replace(options, adapter=adapter)
+        checkpoint = with_adapter(read_source(found), options, listener)
     if options.text_only:
         config = without_towers(checkpoint.config)
         checkpoint = replace(checkpoint, config=config, had_towers=claims_vision(found.config))
     require_tokenizer(found, checkpoint)
     warn_of_unreachable_stops(checkpoint, listener)
-    if not options.adapter and (found.folder / ADAPTER_CONFIG).exists():
-        listener.warn(
-            f"{found.folder} also holds an adapter, which is left out. "
-            "To merge it, add --adapter with this folder."
-        )
-    return checkpoint
+    if not options.allow_zeros:
+        integrity.refuse_zeros(cache(partial(_token_count, checkpoint, options)))
+    return replace(checkpoint, verify=integrity.verify)
+
+
+def _token_count(checkpoint: Checkpoint, options: SourceOptions) -> int:
+    """Return how many rows of an embedding are sure to be trained. Added tokens need not be."""
+    files, config = checkpoint.files, checkpoint.config
+    tokenizer = load_tokenizer(files, config, options.trust_remote_code, checkpoint.origin.name)
+    added = tokenizer.backend.get_added_vocab()
+    tokens = tokenizer.backend.get_vocab().items()
+    own = (n for text, n in tokens if text not in added and not text.startswith("[PAD"))
+    return 1 + max(tokenizer.backend.eos_token_id or 0, *own)
 
 
 def require_tokenizer(source: Source, checkpoint: Checkpoint) -> None:
@@ -90,19 +105,21 @@ def find_source(
 ) -> Source:
     """A folder, a file or a Hub id, on disk but not yet read.
 
-    Unless `any_model` will do, one that does not write text is refused before it is downloaded.
+    Unless `any_model` will do, one that does not write text, or of which a part would be left out
+    unasked, is refused before it is downloaded.
     """
     code = options.trust_remote_code
 
     def open_other(other: str) -> Checkpoint:
         return read_source(find_source(other, SourceOptions(trust_remote_code=code), listener))
 
-    def check(path: Path) -> None:
+    def check(path: Path, names: list[str]) -> None:
         config = {}
         with suppress(MlxqError):  # the format's reader explains a broken config
             config = Source(path, options, listener, None, open_other).config
         if not any_model:
             refuse_other_models(config, source)
+            refuse_companions(source, path, names, options)
 
     located = hub_files.locate_source(source, options.revision, code, listener, check)
     tokenizer = None

@@ -42,6 +42,8 @@ def convert(
     calibration_pictures: int | None = None,
     text_only: bool = False,
     adapter: PathName | None = None,
+    no_adapter: bool = False,
+    allow_zeros: bool = False,
     base: PathName | None = None,
     tokenizer: PathName | None = None,
     config: PathName | None = None,
@@ -76,7 +78,8 @@ def convert(
         calibration_pictures=calibration_pictures,
     )
     options = _options(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
-    options, family = replace(options, text_only=text_only), widths if widths[1:] else ()
+    options = replace(options, text_only=text_only, no_adapter=no_adapter, allow_zeros=allow_zeros)
+    family = widths if widths[1:] else ()
     request = ConversionRequest(os.fspath(source), _path(output), recipe, options, force, family)
     folder = run_conversion(request, RunProgress(listener or Listener(), recipe))[0].folder
     return folder.parent if family else folder
@@ -91,6 +94,8 @@ def evaluate(
     windows: int = 16,
     length: int = 256,
     adapter: PathName | None = None,
+    no_adapter: bool = False,
+    allow_zeros: bool = False,
     base: PathName | None = None,
     tokenizer: PathName | None = None,
     config: PathName | None = None,
@@ -107,6 +112,7 @@ def evaluate(
             f"{limits.WINDOW_TOKENS:,}."
         )
     options = _options(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
+    options = replace(options, no_adapter=no_adapter, allow_zeros=allow_zeros)
     folders, shape = [os.fspath(name) for name in names], (windows, length)
     listener = listener or Listener()
     return as_fields(

@@ -15,7 +15,7 @@ FORMAT_V1 = Path(__file__).parent / "format_v1"
 RELEASED = [FORMAT_V1, FORMAT_V1.with_name("format_v1_later")]
 
 SOURCE = "--config --tokenizer --set --revision"
-WHOLE_SOURCE = f"{SOURCE} --adapter --base --trust-remote-code"
+WHOLE_SOURCE = f"{SOURCE} --adapter --no-adapter --allow-zeros --base --trust-remote-code"
 RUNNING = "--model --max-tokens -m --kv-bits --revision --trust-remote-code"
 SAMPLING = f"""{RUNNING} --system-prompt --temp --top-p --top-k --min-p --repetition-penalty --seed
     --stop --lookup --no-lookup --draft --draft-model --chat-template-config --tools"""
@@ -31,7 +31,7 @@ FLAGS = {
     "inspect": f"{SOURCE} --stats --json",
     "report": f"{WHOLE_SOURCE} --source --text --json --csv --html",
     "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json --markdown",
-    "export": f"{SOURCE} -o --output --format --force",
+    "export": f"{SOURCE} -o --output --format --force --adapter --no-adapter --allow-zeros",
     "upload": "--private --dry-run",
     "bench": f"{RUNNING} --prompt-tokens --compare --json",
 }
@@ -59,9 +59,9 @@ FIELDS = {
 PARAMETERS = {
     "convert": """source output bits group_size method bpw max_size layers quantize dtype
         calibration calibration_tokens adapter base tokenizer config settings revision
-        trust_remote_code force listener mode""",
+        trust_remote_code force listener mode no_adapter allow_zeros""",
     "evaluate": """models source text windows length adapter base tokenizer config settings revision
-        trust_remote_code listener""",
+        trust_remote_code listener no_adapter allow_zeros""",
     "upload": "model repo private listener",
     "load": "model revision draft kv_bits trust_remote_code listener",
     "generate": "model prompt system_prompt raw listener tools chat_template_config cache",

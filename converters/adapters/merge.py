@@ -15,7 +15,7 @@ from mlxq.listener import Listener
 from mlxq.tensors.checkpoint import Checkpoint, SourceOptions
 
 ADAPTER_CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
 
 def with_adapter(checkpoint: Checkpoint, options: SourceOptions, listener: Listener) -> Checkpoint:
@@ -27,9 +27,9 @@ def with_adapter(checkpoint: Checkpoint, options: SourceOptions, listener: Liste
     folder = path if path.is_dir() else path.parent
     file = path
     if path.is_dir() or path.name == ADAPTER_CONFIG:
-        file = next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder)
+        file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), folder)
     if file == folder:
-        raise MlxqError(f"{folder} holds no adapter: none of {', '.join(_WEIGHTS)}.")
+        raise MlxqError(f"{folder} holds no adapter: none of {', '.join(ADAPTER_WEIGHTS)}.")
     settings = Fields(read_json_object(folder / ADAPTER_CONFIG), folder / ADAPTER_CONFIG)
     if not (tensors := read_weights(file, listener).tensors):
         raise MlxqError(f"{file} holds no tensors. Save or download the adapter again.")

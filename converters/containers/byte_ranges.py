@@ -17,6 +17,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from mlxq import limits
 from mlxq.arrays import view
+from mlxq.converters.containers.integrity import CheckedFile, checked_file
+from mlxq.converters.containers.zeros import Stored
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import refuse_failed_download
 from mlxq.formatting.sizes import format_size
@@ -74,6 +76,8 @@ class _Range:
     shape: tuple[int, ...]
     dtype: ElementType
     steps: tuple[int, ...] | None
+    stored: Stored  # the whole tensor, of which this may be some rows
+    checks: CheckedFile | None
 
     def tensor(self) -> LazyTensor:
         kind = self.dtype
@@ -116,15 +120,22 @@ class _Range:
         if self.steps is not None:
             return mx.array(self._patterns()).view(self.dtype)
         array = mx.empty(self.shape, _UNSIGNED[self.dtype.size])
-        _read_into(view(array), self.file, self.offset)
+        self._fill(view(array))
         return array.view(self.dtype)
 
     def _patterns(self) -> NDArray[Any]:
         size, steps = self.dtype.size, self.steps
-        flat = read_numbers(self.file, self.offset, self._count, f"<u{size}")
+        self._fill(flat := np.empty(self._count, f"<u{size}"))
         if steps is None:
             return flat.reshape(self.shape)
         return np.lib.stride_tricks.as_strided(flat, self.shape, [s * size for s in steps]).copy()
+
+    def _fill(self, numbers: NDArray[Any]) -> None:
+        if self.checks:
+            self.checks.check_unchanged()
+        _read_into(numbers, self.file, self.offset)
+        if self.checks:
+            self.checks.check_read(self.stored, self.offset, numbers.reshape(-1).view(np.uint8))
 
 
 def tensor_at(
@@ -134,10 +145,12 @@ def tensor_at(
     dtype: ElementType,
     name: str = "a tensor",
     strides: Sequence[int] | None = None,
+    storage: int | None = None,
 ) -> LazyTensor:
     """The little-endian tensor that starts at byte `offset`; refused if the file is too short.
 
-    It is row-major unless `strides` gives the step of each axis in elements.
+    It is row-major unless `strides` gives the step of each axis in elements. `storage` is
+    where the range starts that it shares with other tensors.
     """
     shape = checked_shape(shape, file, name)
     steps = None if strides is None or _is_row_major(shape, strides) else tuple(strides)
@@ -145,7 +158,10 @@ def tensor_at(
     if type(offset) is not int or offset < 0:
         raise MlxqError(f"{file} is damaged: {name} has no valid offset.")
     require_bytes(file, offset + count * dtype.size)
-    return _Range(file, offset, shape, dtype, steps).tensor()
+    stored = Stored(name, shape, offset, count * dtype.size, offset if storage is None else storage)
+    if (checks := checked_file(file)) and count:
+        checks.tensors.append(stored)
+    return _Range(file, offset, shape, dtype, steps, stored, checks).tensor()
 
 
 def read_numbers(file: Path, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -162,6 +178,7 @@ def read_start(file: Path, count: int) -> bytes:
 
 
 def file_size(file: Path) -> int:
+    checked_file(file)  # every reader asks this first, so a change after its header shows too
     try:
         status = file.stat()
     except FileNotFoundError:

@@ -229,7 +229,8 @@ def _tensor(view: _View, name: str, path: Path, offsets: dict[str, int]) -> Lazy
         raise PickleError(f"is damaged: {name} reaches past the end of its storage")
     if math.prod(shape) > max(reach, _MOST_REPEATED):
         raise PickleError(f"declares {name} larger than the bytes that it stores")
-    start = offsets[view.storage.key] + (view.first * dtype.size if reach else 0)
-    tensor = byte_ranges.tensor_at(path, start, shape, dtype, name, view.strides)
+    storage = offsets[view.storage.key]
+    start = storage + (view.first * dtype.size if reach else 0)
+    tensor = byte_ranges.tensor_at(path, start, shape, dtype, name, view.strides, storage)
     negated = isinstance(view.flags, dict) and view.flags.get("neg") is True
     return tensor.rowwise(mx.negative) if negated else tensor

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxq import limits
 from mlxq.converters.containers import byte_ranges
+from mlxq.converters.containers.integrity import Crc, checked_file
 from mlxq.converters.containers.pickle_reader import PickleError, read_pickle
 from mlxq.formatting.sizes import format_size
 
@@ -54,6 +55,8 @@ class ZipLayout:
             raise PickleError(f"has a {name} over {format_size(limits.PICKLE_BYTES)}, the limit")
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise PickleError("is compressed in a way that torch.save does not use")
+        if not entry.CRC:  # torch.save can leave CRCs out, and then zipfile must not check one
+            del entry.CRC
         with archive.open(entry) as stream:
             return stream.read(entry.file_size)
 
@@ -74,6 +77,8 @@ class ZipLayout:
             raise PickleError(f"is damaged: storage {key[:40]} is not where the archive says")
         offset: int = entry.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
         byte_ranges.require_bytes(self.path, offset + nbytes)
+        if entry.CRC and (checks := checked_file(self.path)):
+            checks.crcs[offset] = Crc(offset, offset + nbytes, entry.CRC)
         return offset
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq import limits
+from mlxq.arrays import view
 from mlxq.converters.containers import byte_ranges
 from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
 from mlxq.converters.formats import llama2c_layout, meta_layout
@@ -166,22 +168,25 @@ def _config(source: Source, model: _Model) -> dict[str, Any]:
 def _tensor(file: Path, layout: Layout, section: Section) -> LazyTensor:
     count, start = math.prod(section.shape), section.offset
 
-    def grouped() -> mx.array:
-        codes = byte_ranges.tensor_at(file, start, section.shape, mx.int8).load()
-        scales = mx.array(
-            byte_ranges.read_numbers(file, start + count, count // layout.group, "<f4")
-        )
-        return (codes.reshape(-1, layout.group) * scales[:, None]).reshape(section.shape)
-
-    def ranged() -> mx.array:
-        low, scale = byte_ranges.read_numbers(file, start, 2, "<f4")
-        codes = byte_ranges.read_numbers(file, start + 8, count, np.uint8)
-        with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
-            values = low + scale * np.arange(256, dtype=np.float32)
-        return mx.array(values[codes].reshape(section.shape))
+    def part(offset: int, shape: tuple[int, ...], dtype: mx.Dtype) -> LazyTensor:
+        return byte_ranges.tensor_at(file, start + offset, shape, dtype, section.name)
 
     if layout.version is Version.U8:
-        return LazyTensor.whole(section.shape, mx.float32, ranged, file, "uint8")
+        load = partial(_ranged, part(8, section.shape, mx.uint8), part(0, (2,), mx.float32))
+        return LazyTensor.whole(section.shape, mx.float32, load, file, "uint8")
     if layout.version is Version.V2 and len(section.shape) == 2:
-        return LazyTensor.whole(section.shape, mx.float32, grouped, file, "int8")
-    return byte_ranges.tensor_at(file, start, section.shape, mx.float32, section.name)
+        scales = part(count, (count // layout.group,), mx.float32)
+        load = partial(_grouped, part(0, section.shape, mx.int8), scales)
+        return LazyTensor.whole(section.shape, mx.float32, load, file, "int8")
+    return part(0, section.shape, mx.float32)
+
+
+def _grouped(codes: LazyTensor, scales: LazyTensor) -> mx.array:
+    return (codes.load().reshape(scales.size, -1) * scales.load()[:, None]).reshape(codes.shape)
+
+
+def _ranged(codes: LazyTensor, grid: LazyTensor) -> mx.array:
+    low, scale = view(grid.load())
+    with np.errstate(all="ignore"):  # NaN and infinity are refused later, by name
+        values = low + scale * np.arange(256, dtype=np.float32)
+    return mx.array(values[view(codes.load())])

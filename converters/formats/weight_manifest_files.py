@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.converters.containers import byte_ranges
+from mlxq.converters.containers.integrity import checked_file
 from mlxq.converters.fields import Fields
 from mlxq.converters.formats.manifest_ranges import Range, check_ranges, offset_of
 from mlxq.errors import MlxqError
@@ -89,6 +90,8 @@ def verify_checksums(index: Fields, files: list[Path], listener: Listener) -> No
                 f"{file} does not match its checksum in {index.file.name}. Download it again, "
                 "or remove the checksum if you changed the file."
             )
+        if checks := checked_file(file):
+            checks.has_checksum = True
     listener.progress("Checking files", len(listed), len(listed))
 
 

@@ -86,6 +86,8 @@ def command(
         bool, Option("--text-only", help="Leave out the towers for pictures and sound.")
     ] = False,
     adapter: flags.Adapter = None,
+    no_adapter: flags.NoAdapter = False,
+    allow_zeros: flags.AllowZeros = False,
     base: flags.Base = None,
     tokenizer: flags.Tokenizer = None,
     config: flags.Config = None,
@@ -136,8 +138,9 @@ def command(
     )
     settings = flags.parse_settings(setting)
     options = SourceOptions(
-        revision, config, tokenizer, settings, adapter, base, trust_remote_code, text_only
-    )
+        revision, config, tokenizer, settings, adapter, base, trust_remote_code, text_only,
+        no_adapter, allow_zeros,
+    )  # fmt: skip
     output = output and user_path(output)
     request = ConversionRequest(
         source or hf_path or "", output, recipe, options, force, widths if widths[1:] else ()

@@ -47,6 +47,8 @@ def command(
     tokenizer: source_flags.Tokenizer = None,
     settings: source_flags.Settings = None,
     adapter: source_flags.Adapter = None,
+    no_adapter: source_flags.NoAdapter = False,
+    allow_zeros: source_flags.AllowZeros = False,
     base: source_flags.Base = None,
     trust_remote_code: source_flags.TrustRemoteCode = False,
 ) -> None:
@@ -58,7 +60,10 @@ def command(
     from mlxq.tensors.checkpoint import SourceOptions
 
     changes = source_flags.parse_settings(settings)
-    options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)
+    options = SourceOptions(
+        revision, config, tokenizer, changes, adapter, base, trust_remote_code,
+        no_adapter=no_adapter, allow_zeros=allow_zeros,
+    )  # fmt: skip
     with ConsoleListener() as listener:
         results = compare_models(
             models, source, options, text, (windows, length), markdown, listener

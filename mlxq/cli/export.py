@@ -28,13 +28,25 @@ def command(
     config: source_flags.Config = None,
     setting: source_flags.Settings = None,
     revision: source_flags.Revision = None,
+    adapter: source_flags.Adapter = None,
+    no_adapter: source_flags.NoAdapter = False,
+    allow_zeros: source_flags.AllowZeros = False,
     force: Annotated[bool, Option("--force", help="Replace a model at the output.")] = False,
 ) -> None:
     """Write a model for transformers or llama2.c."""
     from mlxq.export.export import export
     from mlxq.tensors.checkpoint import SourceOptions
 
-    options = SourceOptions(revision, config, tokenizer, source_flags.parse_settings(setting))
+    changes = source_flags.parse_settings(setting)
+    options = SourceOptions(
+        revision,
+        config,
+        tokenizer,
+        changes,
+        adapter,
+        no_adapter=no_adapter,
+        allow_zeros=allow_zeros,
+    )
     with ConsoleListener() as listener:
         written = export(model, output, format_.lower(), options, force, listener)
     for path in written:

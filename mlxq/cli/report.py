@@ -42,6 +42,8 @@ def command(
     tokenizer: source_flags.Tokenizer = None,
     settings: source_flags.Settings = None,
     adapter: source_flags.Adapter = None,
+    no_adapter: source_flags.NoAdapter = False,
+    allow_zeros: source_flags.AllowZeros = False,
     base: source_flags.Base = None,
     trust_remote_code: source_flags.TrustRemoteCode = False,
 ) -> None:
@@ -51,7 +53,8 @@ def command(
     if models[1:] and (as_json or as_csv):
         raise typer.BadParameter("--json and --csv take one model.")
     measures = source is not None or text is not None
-    if not measures and any((revision, config, tokenizer, settings, adapter, base)):
+    described = (revision, config, tokenizer, settings, adapter, no_adapter, allow_zeros, base)
+    if not measures and any(described):
         raise typer.BadParameter("the flags that describe a source need --source or --text.")
     if html is not None:
         _check_page(html)
@@ -61,7 +64,10 @@ def command(
     from mlxq.tensors.checkpoint import SourceOptions
 
     changes = source_flags.parse_settings(settings)
-    options = SourceOptions(revision, config, tokenizer, changes, adapter, base, trust_remote_code)
+    options = SourceOptions(
+        revision, config, tokenizer, changes, adapter, base, trust_remote_code,
+        no_adapter=no_adapter, allow_zeros=allow_zeros,
+    )  # fmt: skip
     with ConsoleListener() as listener:
         if measures:
             from mlxq.evaluation.folder_report import measured_reports

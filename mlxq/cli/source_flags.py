@@ -19,6 +19,12 @@ Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key. Repeats.")
 ]
 Adapter = Annotated[Path | None, Option(metavar="DIR", help="A PEFT or mlx-lm LoRA to merge.")]
+NoAdapter = Annotated[
+    bool, Option("--no-adapter", help="Leave out an adapter that lies beside the weights.")
+]
+AllowZeros = Annotated[
+    bool, Option("--allow-zeros", help="Accept zeros that look like a stopped download.")
+]
 Base = Annotated[
     str | None, Option(metavar="SOURCE", help="Where to find tensors that a manifest lacks.")
 ]

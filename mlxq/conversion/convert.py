@@ -81,8 +81,10 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
             try:
                 reports = _measured(reports, jobs[0], folders, listener)
             except Exception as error:  # even a bug in scoring must not hold back the model
+                jobs[0].checkpoint.verify()
                 cause = error if isinstance(error, MlxqError) else f"mlxq failed with {error!r}."
                 listener.warn(f"The model is written, but not scored. {cause}")
+        jobs[0].checkpoint.verify()
         family = {job.output.name: report for job, report in zip(jobs, reports, strict=True)}
         for job, folder, report in zip(jobs, folders, reports, strict=True):
             write_report(report, folder)
@@ -211,7 +213,8 @@ def _measured(
     reports: Sequence[Report], job: Job, folders: Sequence[Path], listener: Listener
 ) -> list[Report]:
     """Return the reports with their quality, taken from the files so that a writing fault shows."""
-    options = SourceOptions(trust_remote_code=job.request.options.trust_remote_code)
+    trusted = job.request.options.trust_remote_code
+    options = SourceOptions(trust_remote_code=trusted, allow_zeros=True)
     quiet = Quiet(listener)
     written = [build_network(open_checkpoint(str(f), options, quiet), quiet) for f in folders]
     measured = assessed(reports, written, job.streamed, job.tokenizer, None, listener)

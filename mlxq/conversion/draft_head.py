@@ -15,7 +15,7 @@ from mlxq.conversion.layer_writer import LayerWriter
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.recipe import Recipe
 from mlxq.converters.architectures.sanitize import sanitized
-from mlxq.errors import MODEL_FAULTS, MlxqError, cause_of
+from mlxq.errors import MODEL_FAULTS, DamagedModel, MlxqError, cause_of
 from mlxq.files.mlx_folder import CARD, CONFIG, holds_model, is_licence_file, is_tokenizer_file
 from mlxq.files.staging import check_free_space, check_output
 from mlxq.files.textfiles import read_json_object, write_files
@@ -71,7 +71,9 @@ def plan_draft_head(
         if splitter is None or not any(map(splitter.takes, tensors)):
             listener.note(f"{left_out}, as mlx-vlm drafts with none of this type.")
             return None
-        network = _network(splitter, tensors, listener)
+        network = _network(splitter, tensors)
+    except DamagedModel:
+        raise
     except (MlxqError, KeyError, *MODEL_FAULTS) as error:
         cause = error if isinstance(error, MlxqError) else f"mlx-vlm failed ({cause_of(error)})."
         listener.warn(f"{left_out}. {cause}")
@@ -86,18 +88,14 @@ def plan_draft_head(
     return replace(plan_layers(network, layers, recipe, Quiet()), storage=model.storage)
 
 
-def _network(
-    splitter: DraftSplitter, tensors: Mapping[str, LazyTensor], listener: Listener
-) -> Network:
+def _network(splitter: DraftSplitter, tensors: Mapping[str, LazyTensor]) -> Network:
     taken = {name: tensor for name, tensor in tensors.items() if splitter.takes(name)}
     found, made_from = sanitized(splitter, taken)
     drafter = splitter.drafter()
     parameters = dict(tree_flatten(drafter.parameters()))
     if unlike := sorted(parameters.keys() ^ found.keys()):
         raise MlxqError(f"It and mlx-vlm's drafter differ on {listed(unlike, 3)}.")
-    return Network(
-        drafter, checked_weights(parameters, found, made_from, listener), splitter.config
-    )
+    return Network(drafter, checked_weights(parameters, found, made_from), splitter.config)
 
 
 def write_draft_head(plan: Plan, source: Checkpoint, folder: Path, searches: bool) -> None:

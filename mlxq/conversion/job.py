@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from mlxq.conversion.budget.fitting import fit_budget
+from mlxq.conversion.constant_logits import refuse_constant_logits
 from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
 from mlxq.conversion.dtype import choose_storage
 from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
@@ -68,7 +69,9 @@ class Job:
 def prepare(request: ConversionRequest, listener: Listener, writes: bool = True) -> list[Job]:
     """Return a job for each folder. They share all but their plans."""
     recipe, members = request.recipe, request.members()
-    checkpoint = open_checkpoint(request.source, request.options, listener)
+    # A plan needs only the headers, so it may be made of files that hold no more.
+    options = request.options if writes else replace(request.options, allow_zeros=True)
+    checkpoint = open_checkpoint(request.source, options, listener)
     origin = checkpoint.origin
     network = build_network(checkpoint, listener)
     layers = quantizable_layers(network.model)
@@ -87,6 +90,8 @@ def prepare(request: ConversionRequest, listener: Listener, writes: bool = True)
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
     streamed = StreamedNetwork(network)
+    if writes:
+        refuse_constant_logits(streamed, options.allow_zeros, listener)
     _warn_of_chat_faults(tokenizer, streamed, listener)
     length = network.window_length(_WINDOW_TOKENS)
     windows = None

@@ -76,6 +76,8 @@ class ConversionRequest:
             ("--calibration-pictures", None if pictures is None else str(pictures)),
             ("--text-only", options.text_only),
             ("--adapter", options.adapter),
+            ("--no-adapter", options.no_adapter),
+            ("--allow-zeros", options.allow_zeros),
             ("--base", options.base),
             ("--tokenizer", options.tokenizer),
             ("--config", options.config),

@@ -110,7 +110,9 @@ def open_with_source(
     names: Sequence[str], source: str | None, options: SourceOptions, listener: Listener
 ) -> tuple[Model, list[Model]]:
     """Open MLX folders and their source. If that is not named, their reports say what it is."""
-    trusted = SourceOptions(trust_remote_code=options.trust_remote_code)
+    trusted = SourceOptions(
+        trust_remote_code=options.trust_remote_code, no_adapter=True, allow_zeros=True
+    )
     report = None
     if source is None:
         source, options, report = recorded_source(names, options, listener)

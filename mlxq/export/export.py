@@ -44,6 +44,7 @@ def export(
         with staged_folder(target, force=force, sources=sources, replaceable=replaceable) as folder:
             check_free_space(folder, writer.size)
             writer.write(folder)
+            checkpoint.verify()
             return sorted(path.name for path in folder.iterdir())
 
     if isinstance(writer, huggingface.HuggingFaceWriter):

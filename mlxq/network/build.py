@@ -1,15 +1,12 @@
 """Pairs a checkpoint's tensors with the network of its config, and refuses any that misfit."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxq.arrays import view
@@ -22,7 +19,6 @@ from mlxq.models.context_limit import context_limit
 from mlxq.models.layer_names import BLOCK_NUMBER, is_bound
 from mlxq.models.mlx_lm_bridge import build_model
 from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
-from mlxq.tensors.chunks import spans
 
 # Masks and tables that older transformers saved beside the weights; every class makes its own.
 _BUFFER = re.compile(
@@ -30,7 +26,6 @@ _BUFFER = re.compile(
     r"|(attn|attention)\.bias)"
 )
 _INFINITY = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F80_0000}
-_GLANCE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:
     if missing := [name for name in parameters if name not in tensors]:
         instead = f" It has no use for {listed(extra, 3)}." if extra else ""
         raise MlxqError(f"{where} lacks tensors that its config needs: {listed(missing)}.{instead}")
-    weights = checked_weights(parameters, tensors, made_from, listener)
+    weights = checked_weights(parameters, tensors, made_from)
     if inside := [name for name in extra if _lies_inside_a_layer(name, parameters)]:
         raise MlxqError(
             f"{where} holds {listed(inside)}, which mlx-lm's {config['model_type']} model has no "
@@ -81,14 +76,13 @@ def checked_weights(
     parameters: Mapping[str, mx.array],
     tensors: Mapping[str, LazyTensor],
     made_from: Mapping[str, list[str]],
-    listener: Listener,
 ) -> dict[str, LazyTensor]:
     """Return each parameter's tensor, which fits it, and of which a read refuses NaN."""
-    warn_of_zeros, weights = _zeros_warning(listener), {}
+    weights = {}
     for name, parameter in parameters.items():
         label, tensor = _label(name, made_from[name]), tensors[name]
         _check_fit(label, tensor, parameter)
-        weights[name] = tensor if is_bound(name) else _checked(label, tensor, warn_of_zeros)
+        weights[name] = tensor if is_bound(name) else _checked(label, tensor)
     return weights
 
 
@@ -132,27 +126,8 @@ def _lies_inside_a_layer(name: str, parameters: Mapping[str, mx.array]) -> bool:
     )
 
 
-def _zeros_warning(listener: Listener) -> Callable[[Path, str], None]:
-    """Return a function that warns of an all-zero tensor, once for each file."""
-    told: set[Path] = set()
-
-    def warn(file: Path, name: str) -> None:
-        if file not in told:
-            told.add(file)
-            listener.warn(
-                f"{file}: {name} is all zeros. Unless the model was made so, its download or "
-                "copy stopped early: fetch it again."
-            )
-
-    return warn
-
-
-def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None]) -> LazyTensor:
+def _checked(name: str, tensor: LazyTensor) -> LazyTensor:
     checked: set[tuple[int | None, int | None]] = set()  # a conversion reads each span many times
-
-    @cache
-    def is_all_zeros() -> bool:
-        return all(_is_zeros(tensor.read(span)) for span in spans(tensor))
 
     def read(rows: slice) -> mx.array:
         array = mx.contiguous(tensor.read(rows))
@@ -164,18 +139,10 @@ def _checked(name: str, tensor: LazyTensor, on_zeros: Callable[[Path, str], None
                 f"{tensor.file}: {name} holds NaN or infinity. The checkpoint is damaged, "
                 "or the training that made it diverged."
             )
-        if array.ndim > 1 and array.size and _is_zeros(array) and is_all_zeros():
-            on_zeros(tensor.file, name)
         checked.add((rows.start, rows.stop))
         return array
 
     return replace(tensor, read=read).packed_as(tensor.packing)
-
-
-def _is_zeros(array: mx.array) -> bool:
-    """What a downloader leaves, if it sets the file's size first and is then stopped."""
-    data = view(array).reshape(-1).view(np.uint8)
-    return not (data[:_GLANCE_BYTES].any() or data.any())
 
 
 def _is_finite(array: mx.array) -> bool:

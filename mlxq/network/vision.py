@@ -77,7 +77,7 @@ def build_vision_model(network: Network, listener: Listener) -> VisionModel:
     stems = tuple({name.partition(".")[0] + "." for name in own})
     if extra := [name for name in tensors if name.startswith(stems) and name not in own]:
         raise MlxqError(f"mlx-vlm's towers have no place for {listed(extra, 3)}.")
-    towers = checked_weights(own, tensors, made_from, listener)
+    towers = checked_weights(own, tensors, made_from)
     weights = {**network.weights, **towers}
     _check_both_load(model, config, network, weights)
     whole = Network(model, {name: weights[name] for name in parameters}, config)

@@ -13,7 +13,7 @@ Flag = tuple[str, str | None]  # a switch has no value
 
 FILE_FLAGS = ("--calibration", "--adapter", "--base", "--tokenizer", "--config")
 _WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".gguf")
-_SWITCHES = ("--no-quantize", "--text-only", "--trust-remote-code")
+_SWITCHES = ("--no-quantize", "--text-only", "--no-adapter", "--allow-zeros", "--trust-remote-code")
 _VALUED = (
     *FILE_FLAGS, "--revision", "--bits", "--group-size", "--mode", "--method", "--bpw",
     "--max-size", "--layer", "--dtype", "--calibration-tokens", "--calibration-pictures", "--set",

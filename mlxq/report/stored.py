@@ -89,7 +89,7 @@ def recorded_source(
     def located(name: str, flag: str) -> str:
         if path := find_near(name, Path(model)):
             return str(path)
-        if flag in ("--base", "--tokenizer") and "/" in name.strip("/"):
+        if flag in ("--adapter", "--base", "--tokenizer") and "/" in name.strip("/"):
             return name
         raise MlxqError(
             f"{model} was made from {name}, which is neither beside it nor in this directory. "
@@ -113,6 +113,8 @@ def recorded_source(
         config=Path(config) if config else None,
         adapter=Path(adapter) if adapter else None,
         tokenizer=option("--tokenizer", given.tokenizer),
+        no_adapter=given.no_adapter or (command.has("--no-adapter") and not adapter),
+        allow_zeros=given.allow_zeros or command.has("--allow-zeros"),
         base=option("--base", given.base),
         settings=settings | dict(given.settings),
     )
@@ -122,7 +124,8 @@ def recorded_source(
 def _reading(report: Report) -> Command:
     """Return the flags of a report's command that say how its source was read."""
     flags = (Command.parse(report.command) or Command("")).flags
-    reading = ("--config", "--adapter", "--tokenizer", "--base", "--set")
+    reading: tuple[str, ...] = ("--config", "--adapter", "--tokenizer", "--base", "--set")
+    reading += ("--no-adapter", "--allow-zeros")
     return Command("", tuple(flag for flag in flags if flag[0] in reading))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.errors import MlxqError
 from mlxq.quantize.formats import WeightFormat
 
 ALL = slice(None)
@@ -123,6 +124,9 @@ class Checkpoint:
     quantized: Mapping[str, WeightFormat] = field(default_factory=dict)
     draft_tensors: Mapping[str, LazyTensor] = field(default_factory=dict)  # multi-token prediction
     had_towers: bool = False  # which `text_only` has left out
+    # Raises DamagedModel unless all that was read is whole and of one checkpoint. Reads check
+    # themselves; call this before publishing what was made of them.
+    verify: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -137,3 +141,9 @@ class SourceOptions:
     base: str | None = None
     trust_remote_code: bool = False
     text_only: bool = False  # leave out a multimodal model's towers
+    no_adapter: bool = False  # leave out an adapter that lies beside the weights
+    allow_zeros: bool = False  # accept zeros that look like a stopped download
+
+    def __post_init__(self) -> None:
+        if self.adapter and self.no_adapter:
+            raise MlxqError("--adapter cannot go with --no-adapter.")

@@ -134,18 +134,11 @@ def end_token_added(source):
     tiny.update_json(source / "tokenizer_config.json", eos_token="<|im_end|>")
 
 
-def second_half_never_written(source):
-    data = (file := source / "model.safetensors").read_bytes()
-    file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (second_half_never_written, "is all zeros"),
         (end_token_added, "token 320 as an end"),
         (tiny.put("generation_config.json", '{"eos_token_id": 128009}'), "token 128009 as an end"),
-        (tiny.put("adapter_config.json", "{}"), "adapter, which is left out"),
         (tiny.put("finetuned.pth", ""), "not read: finetuned.pth"),
     ],
 )

@@ -199,8 +199,10 @@ def test_one_gguf_of_a_repo_is_picked_by_its_type_or_name(hub, cli, tmp_path, mo
     hub.put("them/many", {"tiny-Q8_0.gguf": data, "big/tiny-BF16.gguf": data, "tiny-F16.gguf": b""})
     assert "them/many:TYPE: big/tiny-BF16.gguf" in cli("convert", "them/many").err
     assert "no GGUF model called Q2_K" in cli("convert", "them/many:Q2_K").err
+    for name in ("them/one", "them/one:Q8_0"):
+        assert "mmproj-F16.gguf" in cli("convert", name).err
     assert hub.count("GET .*/resolve/") == 0
     for name in ("them/one", "them/many:q8_0", "them/many/big/tiny-BF16.gguf"):
-        assert cli("convert", name, "--method", "rtn").status == 0
+        assert cli("convert", name, "--method", "rtn", "--text-only").status == 0
     assert hub.count("GET .*(-F16|mmproj)") == 0
     assert "convert them/many/tiny-Q8_0.gguf" in Path("tiny-Q8_0-8bit/README.md").read_text()

@@ -108,10 +108,6 @@ def _warn_of_losses(source: Source, file: Path, tensors: Mapping[str, LazyTensor
             f"{file}: no MLX format fits {kinds}, so {len(unfit):,} tensors are expanded and "
             "rounded again. Unless you give --bits, they get more bits, so as to lose little."
         )
-    if not source.options.text_only and any(file.parent.glob("*mmproj*")):
-        source.listener.warn(
-            f"The mmproj file beside {file} is not read, so this is for text only."
-        )
 
 
 def _origin(source: Source, stored: Gguf) -> Origin:

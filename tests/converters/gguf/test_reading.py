@@ -142,14 +142,16 @@ def test_a_split_set_reads_as_one_file(tmp_path, weights):
         weights(folder)
 
 
-def test_a_folder_of_several_is_refused_but_a_projector_is_none(tmp_path, read, listener):
+def test_a_folder_of_several_is_refused_but_a_projector_is_none(tmp_path, read):
     for name in ("a.gguf", "mmproj-F16.gguf"):
         write(tmp_path / name)
-    read(tmp_path)
-    assert "mmproj" in listener.warnings[0]
+    for source in (tmp_path, tmp_path / "a.gguf"):
+        with pytest.raises(MlxqError, match=r"mmproj-F16\.gguf.*--text-only"):
+            read(source)
+        read(source, text_only=True)
     write(tmp_path / "b.gguf")
     with pytest.raises(MlxqError, match=r"several GGUF models: a\.gguf"):
-        read(tmp_path)
+        read(tmp_path, text_only=True)
 
 
 def test_the_template_licence_and_end_tokens_come_along(tmp_path):
