@@ -34,3 +34,4 @@ REQUEST_IDLE_SECONDS = 60
 REQUESTS_AT_ONCE = 32
 
 WINDOWS, WINDOW_TOKENS = 2**16, 2**20  # that `eval` takes
+QUESTIONS = 2**17  # in the file of `eval --answers`

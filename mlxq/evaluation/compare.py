@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlxq.device import full_precision
-from mlxq.evaluation.assistant_turns import AnswerScore, score_answers
+from mlxq.evaluation.assistant_turns import AssistantScore, score_turns
 from mlxq.evaluation.folders import (
     Model,
     check_same_tokens,
@@ -22,7 +22,7 @@ from mlxq.listener import Listener
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.report.record import Quality, Score
 from mlxq.tensors.checkpoint import SourceOptions
-from mlxq.text.assistant_turns import answers_to_score
+from mlxq.text.assistant_turns import turns_to_score
 from mlxq.text.scoring import scoring_text
 from mlxq.text.user_file import UserText, read_user_file
 
@@ -38,7 +38,7 @@ class Result:
     divergence: Divergence
     quality: Quality
     positions: dict[tuple[int, int], Score]  # from the first to before the second, in long windows
-    assistant: AnswerScore | None  # if the text has chats
+    assistant: AssistantScore | None  # if the text has chats
     pictures: Score | None  # on answers about pictures, if it sees
 
 
@@ -69,7 +69,7 @@ def compare_models(
         baselines.append(plainly_rounded(reference, formats, model.dtype))
     subjects = [Subject(StreamedNetwork(model.network)) for model in models]
     scored = score_text(reference, subjects, baselines, text, listener)
-    answers = _answer_scores(source, reference, subjects, file, (count, fitting), listener)
+    turns = _assistant_scores(source, reference, subjects, file, (count, fitting), listener)
     pictures = picture_scores(source, models, file, count * length // 2, listener)
     return [
         Result(
@@ -79,7 +79,7 @@ def compare_models(
             scores.divergence(len(text.windows)),
             quality,
             _by_position(scores, *text.windows.shape),
-            answers[place],
+            turns[place],
             pictures[place],
         )
         for place, (model, (quality, scores)) in enumerate(zip(models, scored, strict=True))
@@ -127,18 +127,18 @@ def _by_position(scores: TokenScores, count: int, length: int) -> dict[tuple[int
     }
 
 
-def _answer_scores(
+def _assistant_scores(
     source: Model,
     reference: StreamedNetwork,
     models: Sequence[Subject],
     file: UserText | None,
     shape: tuple[int, int],
     listener: Listener,
-) -> Sequence[AnswerScore | None]:
+) -> Sequence[AssistantScore | None]:
     count, length = shape
     networks = (source.network, *(model.streamed.network for model in models))
     longest = min(network.window_length(max(length, _LONGEST_CHAT)) for network in networks)
-    found = answers_to_score(source.tokenizer, file, count * length, longest)
+    found = turns_to_score(source.tokenizer, file, count * length, longest)
     if found.too_long and file:
         listener.warn(
             f"{found.too_long:,} of the assistant's turns in {file.path} lie past token "
@@ -149,6 +149,6 @@ def _answer_scores(
             f"The model's chat template refuses {found.refused:,} of the assistant's turns in "
             f"{file.path}, which are left out of its own score."
         )
-    if not found.answers:
+    if not found.turns:
         return [None] * len(models)
-    return score_answers(reference, models, found.answers, listener)
+    return score_turns(reference, models, found.turns, listener)

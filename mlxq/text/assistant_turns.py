@@ -20,22 +20,20 @@ _MOST_TURNS = 4096  # that are tried
 
 
 @dataclass(frozen=True)
-class Answer:
+class Turn:
     ids: list[int]  # the prompt, then the answer
     start: int  # of the answer
     call_start: int | None  # of its tool calls, which run to its end
 
 
 @dataclass(frozen=True)
-class Answers:
-    answers: list[Answer]
+class Turns:
+    turns: list[Turn]
     too_long: int  # how many were passed over for their length
     refused: int  # and because the chat template refuses them
 
 
-def answers_to_score(
-    tokenizer: Tokenizer, file: UserText | None, tokens: int, longest: int
-) -> Answers:
+def turns_to_score(tokenizer: Tokenizer, file: UserText | None, tokens: int, longest: int) -> Turns:
     """Return turns from all through the chats: about `tokens` tokens, their prompts included.
 
     None has more than `longest`. Turns that call tools and those that do not are taken by turns.
@@ -58,7 +56,7 @@ def answers_to_score(
     found, too_long, refused = [], 0, 0
     for _, is_plain, index in order:
         try:
-            answer = _answer(tokenizer, *turns[not is_plain][index], calls=not is_plain)
+            answer = tokenized_turn(tokenizer, *turns[not is_plain][index], calls=not is_plain)
         except MlxqError:
             refused += 1
             continue
@@ -70,7 +68,7 @@ def answers_to_score(
             found.append(answer)
             if (tokens := tokens - len(answer.ids)) <= 0:
                 break
-    return Answers(found, too_long, refused)
+    return Turns(found, too_long, refused)
 
 
 def _spread(size: int) -> Iterator[int]:
@@ -80,8 +78,8 @@ def _spread(size: int) -> Iterator[int]:
     return (number for number in backwards if number < size)
 
 
-def _answer(tokenizer: Tokenizer, chat: Chat, place: int, calls: bool) -> Answer:
-    """Find a turn's parts by where other endings part from it, which works for any template."""
+def tokenized_turn(tokenizer: Tokenizer, chat: Chat, place: int, calls: bool) -> Turn:
+    """Return the chat through its turn `place`, which starts where other endings part from it."""
     own = chat.messages[place]
     shown = with_tool_turns_shown(replace(chat, messages=chat.messages[: place + 1]), tokenizer)
     assert isinstance(shown, Chat)
@@ -101,7 +99,7 @@ def _answer(tokenizer: Tokenizer, chat: Chat, place: int, calls: bool) -> Answer
     ids = ids_of(last := shown.messages[-1])
     start = parts_at({"role": "assistant", "content": _OTHER_WORDS})
     if not calls:
-        return Answer(ids, start, None)
+        return Turn(ids, start, None)
     words = own["content"].partition(_CALL_TAG)[0]
     rest = {key: value for key, value in last.items() if key != "tool_calls"}
     call_start = max(start, parts_at(rest | {"content": words + _OTHER_WORDS}))
@@ -112,4 +110,4 @@ def _answer(tokenizer: Tokenizer, chat: Chat, place: int, calls: bool) -> Answer
         first = last["tool_calls"][0] if isinstance(last["tool_calls"], list) else None
         calling = [(first if isinstance(first, dict) else {}) | renamed]
         call_start = max(start, parts_at({**last, "tool_calls": calling}))
-    return Answer(ids, start, call_start)
+    return Turn(ids, start, call_start)

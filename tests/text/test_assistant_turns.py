@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny_checkpoints
 
-from mlxq.text.assistant_turns import answers_to_score
+from mlxq.text.assistant_turns import turns_to_score
 from mlxq.text.tokenizer import load_folder_tokenizer
 from mlxq.text.user_file import read_user_file
 
@@ -28,7 +28,7 @@ def found(tmp_path, listener, turn):
     (tmp_path / "chat_template.jinja").write_text(template)
     (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": CHAT}))
     tokenizer = load_folder_tokenizer(tmp_path, {})
-    return answers_to_score(tokenizer, read_user_file(file, 999, listener), 999, 999)
+    return turns_to_score(tokenizer, read_user_file(file, 999, listener), 999, 999)
 
 
 @pytest.mark.parametrize(
@@ -40,12 +40,12 @@ def found(tmp_path, listener, turn):
     ],
 )
 def test_a_call_starts_after_the_words_and_the_reasoning(tmp_path, listener, turn, answer, call):
-    (one,) = found(tmp_path, listener, turn).answers
+    (one,) = found(tmp_path, listener, turn).turns
     assert bytes(one.ids[one.start :]).decode().startswith(answer)
     assert bytes(one.ids[one.call_start :]).decode().startswith(call)
 
 
 def test_a_turn_that_the_template_refuses_is_counted_and_not_scored(tmp_path, listener):
     turn = "{{ raise_exception('no') if m.tool_calls else m.content }}"
-    answers = found(tmp_path, listener, turn)
-    assert (answers.answers, answers.refused) == ([], 1)
+    turns = found(tmp_path, listener, turn)
+    assert (turns.turns, turns.refused) == ([], 1)
