@@ -24,6 +24,11 @@ from mlxq.converters.architectures.rope_config import (
     rope_for_mlx,
     with_one_rope,
 )
+from mlxq.converters.architectures.sliding_window import (
+    WINDOW_SIZES,
+    lacks_window,
+    with_window_noted,
+)
 from mlxq.converters.architectures.tower_config import for_mlx_vlm
 from mlxq.converters.architectures.transformers_config import (
     Resolved,
@@ -34,14 +39,19 @@ from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models import mlx_vlm_bridge
 from mlxq.models.config_values import check_values
+from mlxq.models.corrections.stock_config import with_whole_length
 from mlxq.models.mlx_lm_bridge import build_model, decode_floats, encode_floats, model_classes
 
 Values = Mapping[str, Any]
 
-_ADVICE_TO_SET = re.compile(r"(?<=\.) [^.]*--set .*")  # a flag that not every command has
+_ADVICE_TO_SET = re.compile(r"(?<=\.) --set .*")  # a flag that not every command has
 
 # They describe a model's files, so no class declares them.
 _FILE_KEYS = {"model_type", "auto_map", "quantization", "quantization_config", "text_config"}
+
+
+class _InvalidConfig(MlxqError):
+    """transformers refuses the config, so it has no result to compare with."""
 
 
 def translated(
@@ -68,17 +78,19 @@ def mlx_folder_config(
 ) -> dict[str, Any]:
     """Translate the config of an MLX folder, as the tool that made it may not have.
 
-    What would be refused in a source is a warning here, since stock mlx-lm runs the folder.
+    One that only mlx-lm can read is taken as it is, with a warning.
     """
     try:
         rewritten = translated(config, file, listener, settings)
     except MlxqError as error:
         fault = _ADVICE_TO_SET.sub("", str(error))
+        if not isinstance(error, _InvalidConfig):
+            raise MlxqError(fault) from error
         try:
             build_model(config)
         except MlxqError:
             raise MlxqError(fault) from error
-        listener.warn(f"The text may not be the original model's. {fault}")
+        listener.warn(f"{fault} It is run as stock mlx-lm reads it.")
         return dict(config)
     if "tie_word_embeddings" not in config:  # it has a head, or none, by the class's own default
         rewritten.pop("tie_word_embeddings", None)
@@ -89,7 +101,8 @@ def _translated(
     config: dict[str, Any], arguments_class: Any, where: str, listener: Listener, settings: Values
 ) -> dict[str, Any]:
     nested = isinstance(config.get("text_config"), dict)
-    section = with_one_rope(config["text_config"] if nested else config, settings)
+    section = with_whole_length(config["text_config"] if nested else config)
+    section = with_one_rope(section, settings)
     if arguments_class is mlx_vlm_bridge.Arguments:
         declared = read = mlx_vlm_bridge.declared_keys(config).get("text_config", set())
     else:
@@ -99,7 +112,11 @@ def _translated(
             resolved.values.get("rope_parameters"),
             _filled_in(section, resolved, declared),
         )
-        check_ignored_keys(section, resolved, read, where, listener)
+        if arguments_class is mlx_vlm_bridge.Arguments and not _has_windowed_cache(config):
+            read = read - WINDOW_SIZES  # many of its classes take the key and never use it
+        check_ignored_keys(section, resolved, read, where, "text_config." if nested else "")
+        if lacks_window(resolved, read):
+            section = with_window_noted(section, resolved)
         known = declared | ROPE_KEYS | _FILE_KEYS | CONSENT_KEYS.get(config["model_type"], set())
         for name in settings.keys() - {long_rope.CHOICE}:
             key = name.removeprefix("text_config.").partition(".")[0]
@@ -116,8 +133,12 @@ def _translated(
         result = (
             {k: v for k, v in section.items() if k in outer} | config | {"text_config": section}
         )
-    check_scaling(rope or section.get("rope_scaling"), read, build_model(result), where, listener)
+    check_scaling(rope or section.get("rope_scaling"), read, build_model(result), where)
     return encode_floats(result)
+
+
+def _has_windowed_cache(config: Values) -> bool:
+    return any(hasattr(cache, "max_size") for cache in build_model(config).make_cache())
 
 
 def keys_of(arguments_class: Any, section: Values) -> tuple[set[str], set[str]]:
@@ -148,7 +169,7 @@ def _resolved(config: Values, section: Values, where: Path | str) -> Resolved | 
 
 def _invalid(config: Values, where: Path | str, error: Exception) -> MlxqError:
     cause = " ".join(str(error).split())[:300].rstrip(".")
-    return MlxqError(
+    return _InvalidConfig(
         f"{where} is not a valid {config['model_type']} config: {cause}. "
         "--set KEY=VALUE corrects a key."
     )

@@ -12,9 +12,9 @@ from typing import Any
 
 from mlxq.converters.architectures.class_quirks import BUILT_IN, settled_keys
 from mlxq.converters.architectures.rope_config import ROPE_KEYS
+from mlxq.converters.architectures.sliding_window import WINDOW_KEYS, lacks_window
 from mlxq.converters.architectures.transformers_config import Resolved, resolve
 from mlxq.errors import MlxqError
-from mlxq.listener import Listener
 
 _HARMLESS = re.compile(
     # Training, initialisation and other tasks' heads.
@@ -29,17 +29,17 @@ _HARMLESS = re.compile(
     r"|num_key_value_heads|mlp_layer_types|mlp_only_layers|decoder_sparse_step|moe_layers"
     r"|first_k_dense_replace|per_layer_config|tie_word_embeddings"
 )
-_WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
-_WINDOW_SIZES = {"sliding_window", "sliding_window_size", "attention_window_size"}
 _GELUS = {"gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python", "gelu_accurate"}
 _ALIKE = (_GELUS, {"silu", "swish"})  # the GELUs differ by at most 0.0005
-_SHORTEST_WINDOW = 1024  # a model that is right for fewer tokens than this is of no use
 
 
 def check_ignored_keys(
-    section: Mapping[str, Any], resolved: Resolved, read: set[str], where: str, listener: Listener
+    section: Mapping[str, Any], resolved: Resolved, read: set[str], where: str, prefix: str
 ) -> None:
-    """`section` is the config as the MLX class gets it, and `read` the keys that it uses."""
+    """`section` is the config as the MLX class gets it, and `read` the keys that it uses.
+
+    `prefix` leads to the section in a --set.
+    """
     read = read | settled_keys(resolved.config_class.model_type, resolved.values)
     kept = {key: value for key, value in section.items() if key in read or _HARMLESS.fullmatch(key)}
     try:
@@ -47,38 +47,22 @@ def check_ignored_keys(
     except Exception:  # without the other keys, these need not make a valid config
         assumed = dict(resolve(resolved.config_class, {}).values)
     assumed |= BUILT_IN.get(resolved.config_class.model_type, {})
-    windowed = _check_window(resolved.values, read, where, listener)
+    windowed = lacks_window(resolved, read)
     for key, value in resolved.values.items():
         if (
             resolved.names_of(key).isdisjoint(read)
-            and key not in ROPE_KEYS | _WINDOW_KEYS
+            and key not in ROPE_KEYS | WINDOW_KEYS
             and not (key == "layer_types" and windowed)
             and not _HARMLESS.fullmatch(key)
             and (key, value) != ("use_bidirectional_attention", "vision")
             and not _is_alike(value, assumed.get(key))
             and resolved.affects_result(key)
         ):
-            raise _refusal(where, key, value, assumed.get(key))
+            raise _refusal(where, prefix + key, value, assumed.get(key))
     if read.isdisjoint({"partial_rotary_factor", "rotary_pct", "rope_parameters", "rotary_dim"}):
         share, usual = (_rotated_share(values) for values in (resolved.values, assumed))
         if share != usual:
-            raise _refusal(where, "partial_rotary_factor", share, usual)
-
-
-def _check_window(values: Mapping[str, Any], read: set[str], where: str, out: Listener) -> bool:
-    """Whether the model attends through a sliding window that the MLX class does not have."""
-    window, kinds = values.get("sliding_window"), values.get("layer_types")
-    if type(window) is not int or window <= 0 or (kinds and "sliding_attention" not in kinds):
-        return False
-    # mlx-lm's Llama, which also runs Mistral, has a window only in the layers that are named.
-    if not read.isdisjoint(_WINDOW_SIZES) and (kinds or "layer_types" not in read):
-        return False
-    if window < (values.get("max_position_embeddings") or window + 1):
-        lost = f"{where} has a sliding_window of {window:,} tokens, which mlx-lm's class ignores"
-        if window < _SHORTEST_WINDOW:
-            raise MlxqError(f"{lost}. It would compute something else for any longer text.")
-        out.warn(f"{lost}: the result is the original's only for texts up to that length.")
-    return True
+            raise _refusal(where, f"{prefix}partial_rotary_factor", share, usual)
 
 
 def _rotated_share(values: Mapping[str, Any]) -> Any:
@@ -95,5 +79,6 @@ def _refusal(where: str, key: str, value: Any, assumed: Any) -> MlxqError:
     stated, built_in = (json.dumps(v, default=str)[:80] for v in (value, assumed))
     return MlxqError(
         f"{where} has {key} = {stated}, but mlx-lm's class for this model ignores that key and "
-        f"always computes {built_in}. The converted model would be a different one."
+        f"always computes {built_in}. The converted model would be a different one. "
+        f"`mlxq convert --set {key}={built_in}` accepts that."
     )

@@ -1,44 +1,37 @@
-"""LongRoPE has factors for short texts and for long ones, and mlx-lm reads only the long ones."""
+"""LongRoPE has factors for short texts and for long ones, and stock mlx-lm reads only the long."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mlxq.listener import Listener
+from mlxq.models.corrections.stock_config import (
+    LONG_ROPE,
+    ROPE_PLACES,
+    long_rope_switch,
+    scaled_rope,
+    with_long_factors,
+)
+from mlxq.models.mlx_vlm_bridge import claims_vision
 
-CHOICE = "long_context"  # the --set that keeps the long ones
-_SET_ASIDE = "mlxq_long_rope"  # in the config, where they were replaced
-_PLACES = ("rope_scaling", "rope_parameters")
+CHOICE = "long_context"  # the --set that leaves stock mlx-lm the long ones
 
 
 def for_ordinary_lengths(
     config: Mapping[str, Any], where: Path, listener: Listener
 ) -> dict[str, Any]:
     """Return a source's config with the short factors where mlx-lm looks for the long ones."""
-    changed = {key: value for key, value in config.items() if key != CHOICE}
-    for place in _PLACES if not config.get(CHOICE) else ():
-        rope = config.get(place)
-        if not isinstance(rope, dict) or not rope.get("short_factor"):
-            continue
-        short = {
-            f"long_{n}": rope[f"short_{n}"] for n in ("factor", "mscale") if f"short_{n}" in rope
-        }
-        key = "original_max_position_embeddings"
-        length = config.get(key, rope.get(key))
-        if type(length) is int and any(rope.get(name) != value for name, value in short.items()):
-            changed |= {place: rope | short, _SET_ASIDE: {name: rope.get(name) for name in short}}
-            listener.warn(
-                f"{where}: mlx-lm has one set of LongRoPE factors, so this model gets the set for "
-                f"up to {length:,} tokens, and is unreliable past them. --set {CHOICE}=true gives "
-                "it the set for longer texts, which is wrong for short ones."
-            )
-    return changed
-
-
-def with_both_lengths(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `for_ordinary_lengths`."""
-    restored = dict(config)
-    if isinstance(long := restored.pop(_SET_ASIDE, None), dict):
-        ropes = (place for place in _PLACES if isinstance(config.get(place), dict))
-        restored |= {place: config[place] | long for place in ropes}
-    return restored
+    whole = with_long_factors({key: value for key, value in config.items() if key != CHOICE})
+    if not (switch := long_rope_switch(whole)) or claims_vision(config):  # mlx-vlm reads both
+        return whole
+    if config.get(CHOICE):
+        return whole | {LONG_ROPE: {}}
+    rope = scaled_rope(whole)
+    short = {f"long_{n}": rope[f"short_{n}"] for n in ("factor", "mscale") if f"short_{n}" in rope}
+    if LONG_ROPE not in config:
+        listener.note(
+            f"{where}: stock mlx-lm gets LongRoPE's factors for up to {switch:,} tokens, or with "
+            f"--set {CHOICE}=true those for longer texts. mlxq uses both."
+        )
+    ropes = {p: whole[p] | short for p in ROPE_PLACES if isinstance(whole.get(p), dict)}
+    return whole | ropes | {LONG_ROPE: {name: rope.get(name) for name in short}}

@@ -8,10 +8,13 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxq.errors import MlxqError
-from mlxq.listener import Listener
+from mlxq.models.corrections.ropes import yarn_modules
 
 ROPE_KEYS = frozenset({"rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"})
 _OTHER_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_DIFFERENT = (
+    "It would compute something else. `mlxq convert --set KEY=VALUE` changes the RoPE's keys."
+)
 _UNSCALED = ("default", "mrope")  # mrope differs only for images
 
 
@@ -69,16 +72,14 @@ def _flattened(rope: dict[str, Any], declared: set[str]) -> dict[str, Any]:
     return keys
 
 
-def check_scaling(
-    rope: Any, read: set[str], model: nn.Module, where: str, listener: Listener
-) -> None:
-    """Refuse a scaling that `model` was built without, and warn of one that it approximates."""
+def check_scaling(rope: Any, read: set[str], model: nn.Module, where: str) -> None:
+    """Refuse a scaling that `model` was built without."""
     if not isinstance(rope, dict):
         return
     if "rope_parameters" not in read and not _has_plain_local_layers(rope, read):
         raise MlxqError(
             f"{where} gives its sliding layers a RoPE that mlx-lm's class for this model ignores. "
-            "It would compute something else."
+            f"{_DIFFERENT}"
         )
     rotations = [m for m in model.modules() if re.search("(?i)rope|rotary", type(m).__name__)]
     if rotations and isinstance(rope.get("rope_theta", 1), dict | str | None):
@@ -90,22 +91,17 @@ def check_scaling(
         if rotations and len(plain) == len(rotations) and each.get("factor") != 1:
             raise MlxqError(
                 f"{where} asks for {kind} RoPE scaling, which MLX's class for this model "
-                "ignores. It would compute something else."
+                f"ignores. {_DIFFERENT}"
             )
         if not _is_usual_attention_factor(each, rotations):
             raise MlxqError(
                 f"{where} gives its {kind} RoPE an attention_factor or mscale that mlx-lm does "
-                "not apply as transformers does. It would compute something else."
+                f"not apply as transformers does. {_DIFFERENT}"
             )
-        if kind == "yarn" and each.get("truncate") is False:
-            listener.warn(f"{where}: mlx-lm ignores YaRN's truncate=false, a small difference.")
-        if kind == "longrope" and each.get("short_factor") != each.get("long_factor"):
-            pairs = zip(each.get("long_factor") or (), each.get("short_factor") or (), strict=False)
-            ratio = max((long / short for long, short in pairs), default=1)
-            listener.warn(
-                f"{where}: mlx-lm uses RoPE's long_factor at every length, where transformers "
-                f"uses short_factor for short texts. There its frequencies are up to {ratio:.3g} "
-                "times too low, and its predictions are not the original's."
+        if kind == "yarn" and each.get("truncate") is False and not yarn_modules(model):
+            raise MlxqError(
+                f"{where} gives its YaRN truncate=false, which MLX's class for this model "
+                f"ignores. {_DIFFERENT}"
             )
 
 
@@ -124,7 +120,11 @@ def _is_usual_attention_factor(rope: Mapping[str, Any], rotations: list[nn.Modul
         both = rope.get("mscale") and rope.get("mscale_all_dim")
         over, under = (rope["mscale"], rope["mscale_all_dim"]) if both else (1, 0)
         wanted = (0.1 * over * math.log(factor) + 1) / (0.1 * under * math.log(factor) + 1)
-    built = [vars(m)[key] for m in rotations for key in ("mscale", "_scale") if key in vars(m)]
+    if wanted is None and _kind(rope) == "longrope" and "long_mscale" not in rope:
+        factor, length = rope.get("factor"), rope.get("original_max_position_embeddings")
+        wanted = math.sqrt(1 + math.log(max(factor, 1), length)) if factor and length else None
+    names = ("mscale", "_scale", "_long_scale")
+    built = [vars(m)[key] for m in rotations for key in names if key in vars(m)]
     return wanted is None or not built or any(math.isclose(wanted, b, rel_tol=1e-3) for b in built)
 
 

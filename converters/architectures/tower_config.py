@@ -12,6 +12,7 @@ from mlxq.converters.architectures.class_sources import declared_keys, used_by_c
 from mlxq.converters.architectures.transformers_config import resolve
 from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
+from mlxq.models.corrections.vision import correct_activation
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm, model_classes
 from mlxq.tensors.checkpoint import LazyTensor
 
@@ -54,20 +55,32 @@ def for_mlx_vlm(config: Values) -> dict[str, Any]:
     return filled
 
 
-def ignored_settings(config: Values, towers: mlx_vlm_bridge.Towers) -> dict[str, Any]:
-    """Return the towers' settings that are not the usual ones, and that mlx-vlm does not read."""
+def towers_for(config: Values) -> mlx_vlm_bridge.Towers:
+    """Return mlx-vlm's model with the config's activations, or refuse a setting that it lacks."""
+    towers = mlx_vlm_bridge.build_towers(config)
+    for key, (value, built_in) in _ignored_settings(config, towers).items():
+        if not correct_activation(towers, key, value):
+            raise MlxqError(
+                f"The config has {key} = {value!r:.40}, which mlx-vlm ignores, so it would see "
+                f"differently. `mlxq convert --set {key}={built_in}` accepts that."
+            )
+    return towers
+
+
+def _ignored_settings(config: Values, towers: mlx_vlm_bridge.Towers) -> dict[str, Any]:
+    """Return the stated and the built-in value of each setting that mlx-vlm would get wrong."""
     if config["model_type"] not in CONFIG_MAPPING:
         return {}
     usual = resolve(CONFIG_MAPPING[config["model_type"]], {}).values
     read, tower = used_by_classes(towers.classes), config["vision_config"]
     sections = {"": (config, usual), "vision_config.": (tower, usual.get("vision_config") or {})}
     return {
-        prefix + key: value
+        prefix + key: (value, built_in)
         for prefix, (stated, defaults) in sections.items()
         for key, value in stated.items()
-        if _OF_ARITHMETIC.fullmatch(key)
-        and key in defaults.keys() - read
-        and value != _FIXED_IN_MLX_VLM.get((stated.get("model_type"), key), defaults[key])
+        if _OF_ARITHMETIC.fullmatch(key) and key in defaults.keys() - read
+        for built_in in [_FIXED_IN_MLX_VLM.get((stated.get("model_type"), key), defaults[key])]
+        if value != built_in
     }
 
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mlxq.converters.architectures.long_rope import with_both_lengths
 from mlxq.converters.formats import olmo
 from mlxq.converters.formats.own_class import TOKEN_IDS
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
+from mlxq.models.corrections.stock_config import source_config
 from mlxq.network.build import Network
 from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.tensors.ops import concatenated, item_of, rows_of, transposed
@@ -31,7 +31,7 @@ _ZERO_CENTRED_NORM = re.compile(r"(layernorm|model\.norm|\.[qk]_norm)\.weight$")
 
 
 def in_transformers_form(network: Network, listener: Listener) -> Form:
-    config, tensors = with_both_lengths(network.config), dict(network.weights)
+    config, tensors = source_config(network.config), dict(network.weights)
     module = type(network.model).__module__
     kind = module.rpartition(".")[2]
     if module == "mlxq.models.olmo":

@@ -8,6 +8,8 @@ from typing import Any
 
 import mlx.nn as nn
 
+from mlxq.models.corrections.stock_config import text_section, with_whole_length
+
 _LENGTH_KEYS = (
     "n_positions",
     "max_position_embeddings",
@@ -38,7 +40,7 @@ def context_limit(network: Any, config: Mapping[str, Any]) -> ContextLimit | Non
         for name, module in network.named_modules()
         if POSITION_TABLE.search(name) and "weight" in module and "vis" not in name
     ]
-    stated = _stated_length(config.get("text_config") or config) or _stated_length(config)
+    stated = stated_length(with_whole_length(text_section(config))) or stated_length(config)
     length = min([*rows, *([stated] if stated else [])], default=None)
     if length is None:
         return None
@@ -47,7 +49,8 @@ def context_limit(network: Any, config: Mapping[str, Any]) -> ContextLimit | Non
     return ContextLimit(length, Overflow.STOPS if rows else Overflow.DEGRADES)
 
 
-def _stated_length(config: Mapping[str, Any]) -> int | None:
+def stated_length(config: Mapping[str, Any]) -> int | None:
+    """Return the context length that one section of a config gives."""
     lengths = (config.get(key) for key in _LENGTH_KEYS)
     length = next((value for value in lengths if isinstance(value, int) and value > 0), None)
     scaling = config.get("rope_scaling")

@@ -17,6 +17,9 @@ from mlxq import models
 from mlxq.errors import MlxqError, cause_of
 from mlxq.models import mlx_vlm_bridge
 from mlxq.models.config_values import check_values
+from mlxq.models.corrections.ropes import correct_ropes
+from mlxq.models.corrections.stock_config import text_section
+from mlxq.models.corrections.windows import correct_windows
 from mlxq.patches import patched
 
 ModelClasses = tuple[Callable[[Any], nn.Module], Any]  # Model and ModelArgs
@@ -76,11 +79,14 @@ def encode_floats(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build_model(config: Mapping[str, Any], code: bytes | None = None) -> nn.Module:
-    """The network of `config` in eval mode. Its random weights are never computed."""
+    """Return the corrected network of `config` in eval mode. Its weights are never computed."""
     model_class, arguments_class = model_classes(config, code)
     check_values(config, "The config")
     try:
         model = model_class(arguments_class.from_dict(decode_floats(config)))
+        if model_class.__module__.startswith("mlx_lm."):  # mlx-vlm's are corrected as built
+            correct_ropes(model, text_section(config))
+            correct_windows(model, text_section(config))
     except MlxqError:
         raise
     except Exception as error:  # the classes check nothing, so a bad value can raise anything

@@ -19,6 +19,10 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from mlxq.errors import MlxqError, cause_of
 from mlxq.models.config_values import check_values
+from mlxq.models.corrections.ropes import correct_ropes
+from mlxq.models.corrections.stock_config import text_section
+from mlxq.models.corrections.vision import correct_picture_masks
+from mlxq.models.corrections.windows import correct_reader_windows
 
 Arrays = dict[str, mx.array]
 ModelInputs = Mapping[str, Any]  # what a model takes beside the token ids
@@ -183,6 +187,9 @@ def build_towers(config: Mapping[str, Any]) -> Towers:
             f"mlx-vlm cannot build a {config['model_type']} model from this config "
             f"({cause_of(error)})."
         ) from error
+    correct_ropes(language_model, text_section(config))
+    correct_reader_windows(language_model, text_section(config))
+    correct_picture_masks(language_model)
     base = type(model)
 
     def sanitizers(towers: Towers) -> list[Any]:

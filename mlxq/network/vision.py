@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.converters.architectures.heads import embedding_in
 from mlxq.converters.architectures.sanitize import sanitized, sanitized_names
-from mlxq.converters.architectures.tower_config import for_mlx_vlm, ignored_settings
+from mlxq.converters.architectures.tower_config import for_mlx_vlm, towers_for
 from mlxq.errors import MlxqError
 from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
@@ -21,7 +21,6 @@ from mlxq.models.mlx_vlm_bridge import (
     LANGUAGE,
     LanguageModel,
     Towers,
-    build_towers,
     claims_vision,
 )
 from mlxq.network.build import Network, checked_weights
@@ -58,12 +57,7 @@ def towers_of(network: Network) -> Mapping[str, LazyTensor]:
 def build_vision_model(network: Network, listener: Listener) -> VisionModel:
     """Pair the tensors that the language model does not use with mlx-vlm's towers."""
     config = for_mlx_vlm(network.config)
-    model, embedding = build_towers(config), embedding_in(network.weights)
-    for key, value in ignored_settings(config, model).items():
-        listener.warn(
-            f"The config has {key} = {value!r:.40}, which mlx-vlm ignores, so it sees "
-            "differently from transformers."
-        )
+    model, embedding = towers_for(config), embedding_in(network.weights)
     copied = None
     if embedding and "lm_head" in model.language_model and f"{HEAD}.weight" not in network.weights:
         model.tie_head(copied := embedding.removesuffix(".weight"))

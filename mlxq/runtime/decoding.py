@@ -69,7 +69,7 @@ class Decoder:
     def _advance(self, history: list[int], end: int) -> Iterable[int]:
         """Give one token or more. The caller appends each to `history` before it asks again."""
         fresh = history[len(self._context.tokens) :]
-        most = min(MOST_GUESSES, end - len(history) - 1)
+        most = min(MOST_GUESSES, end - len(history) - 1, self._context.most_guesses())
         # A cache that had to go back to its mark catches up first, or its backlog could only grow.
         if most and len(fresh) == 1:
             for speculator in (self._lookup, self._draft):
@@ -77,8 +77,6 @@ class Decoder:
                     return self._check(speculator, guesses, history)
         self.steps += 1
         logits = self._context.run(fresh)
-        if isinstance(self._sampler, DeviceSampler) and self.steps == 1:
-            check_finite(float(logits[:, -1].max()))  # once, as it makes the host wait
         if isinstance(self._sampler, DeviceSampler) and not self._draft:
             return self._overlapped(self._sampler, logits, history, end)
         return self._sampler.pick(logits, history)
@@ -98,19 +96,29 @@ class Decoder:
 
         It ends when the text starts to repeat, because a lookup needs the newest token on the host.
         """
-        pending = sampler.draw(logits[:, -1], history)
-        mx.async_eval(pending)
+        pending, peak = _queued(sampler, logits, history)
         while len(history) + 1 < end and not (self._lookup and self._lookup.guess(history, 1)):
             self.steps += 1
-            following = sampler.draw(self._context.run_ahead(pending)[:, -1], history, pending)
-            mx.async_eval(following)
+            following = _queued(sampler, self._context.run_ahead(pending), history, pending)
+            check_finite(float(peak))
             token = int(pending)
             self._context.confirm([token])
             yield token
-            pending = following
+            pending, peak = following
+        check_finite(float(peak))
         yield int(pending)
 
     def _slide(self, history: list[int]) -> list[int]:
         self.steps += 1
         self._context.rewind(0)
         return self._sampler.pick(self._context.run(history[-self._positions :]), history)
+
+
+def _queued(
+    sampler: DeviceSampler, logits: mx.array, history: list[int], ahead: mx.array | None = None
+) -> tuple[mx.array, mx.array]:
+    """Start computing the next token and the highest logit, which shows a NaN in any of them."""
+    row = logits[:, -1]
+    token, peak = sampler.draw(row, history, ahead), row.max()
+    mx.async_eval(token, peak)
+    return token, peak

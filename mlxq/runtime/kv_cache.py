@@ -12,6 +12,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlxq.cpu.backend import on_cpu
 from mlxq.errors import MODEL_FAULTS, MlxqError
+from mlxq.models.corrections.ropes import long_text, switch_length
 from mlxq.models.mlx_vlm_bridge import own_positions
 
 KV_BITS = (4, 8)  # mlx-lm's quantized cache sizes its buffers wrongly at 3, 5 and 6 bits
@@ -27,13 +28,17 @@ class Context:
     def __init__(self, network: Any, kv_bits: int | None = None) -> None:
         self._network = network
         self._kv_bits = kv_bits
+        self._switch = switch_length(network) or sys.maxsize
+        self._is_long = False  # which of LongRoPE's sets of factors the cache was filled with
         self.is_kept = False  # for a next turn, and so worth a checkpoint
         self._clear()
 
     def _clear(self) -> None:
         self.tokens: list[int] = []
         self._fed = 0  # differs from len(tokens) while a step is under way
-        self._cache: list[Any] = make_prompt_cache(self._network)
+        # A window's own cache cannot be quantized, so all is kept and the mask alone slides.
+        make_full = getattr(self._network, "make_full_cache", None) if self._kv_bits else None
+        self._cache: list[Any] = make_full() if make_full else make_prompt_cache(self._network)
         self._positions: dict[str, Any] = {}
         self._mark: _Saved | None = None
         self._checkpoint: _Saved | None = None
@@ -45,14 +50,32 @@ class Context:
 
     def run(self, tokens: Sequence[int]) -> mx.array:
         """Append `tokens`, and return their logits [1, len(tokens), vocabulary]."""
+        self.prepare_step(len(tokens))
         logits: mx.array = self._forward(self._network, _as_batch(tokens))
         self.confirm(tokens)
         return logits
 
     def run_ahead(self, tokens: mx.array) -> mx.array:
         """`run` for tokens that the device may still be computing. `confirm` them afterwards."""
+        self.prepare_step(tokens.size)
         logits: mx.array = self._forward(self._network, tokens[None])
         return logits
+
+    def prepare_step(self, count: int) -> None:
+        """Read the text anew if `count` more tokens take it across LongRoPE's switch."""
+        crosses = (self._fed + count > self._switch) != self._is_long
+        if crosses and self._fed == len(self.tokens):  # else a draft is running ahead
+            self._move_to(list(self.tokens), self._fed + count, None)
+
+    def most_guesses(self) -> int:
+        """Return how many tokens may follow the next in one step, and leave its logits the same."""
+        room = self._switch - len(self.tokens) - 1
+        return room if room >= 0 else sys.maxsize
+
+    def use_long_factors(self, is_long: bool) -> None:
+        """Start again, for a text on the other side of LongRoPE's switch."""
+        self._is_long = is_long
+        self._clear()
 
     def confirm(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
@@ -76,6 +99,14 @@ class Context:
         self, tokens: Sequence[int], progress: Callable[[int, int], None] | None = None
     ) -> int:
         """Hold exactly `tokens`, and return how many of them did not have to be run again."""
+        return self._move_to(tokens, len(tokens) + 1, progress)
+
+    def _move_to(
+        self, tokens: Sequence[int], length: int, progress: Callable[[int, int], None] | None
+    ) -> int:
+        """`length` is that of the text after the step that follows."""
+        if (length > self._switch) != self._is_long:
+            self.use_long_factors(not self._is_long)
         self.keep_start_of(tokens)
         reused = len(self.tokens)
         step = _PREFILL_STEP_ON_CPU if on_cpu() else _PREFILL_STEP_ON_GPU
@@ -151,7 +182,7 @@ class Context:
         is_first = self._fed == 0
         self._fed += tokens.size
         try:
-            with own_positions(self._network, self._positions):
+            with own_positions(self._network, self._positions), long_text(self._is_long):
                 output = call(tokens, cache=self._cache)
         except MODEL_FAULTS as error:
             raise self.failure(error) from error

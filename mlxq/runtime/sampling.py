@@ -106,7 +106,11 @@ class DeviceSampler(Sampler):
             self.draw(logits[:, row - count], history, mx.array(list(guesses[:row]), mx.uint32))
             for row in range(count)
         ]
-        return map(int, view(mx.concatenate(tokens)))
+        drawn, peaks = mx.concatenate(tokens), logits[0, -count:].max(axis=-1).astype(mx.float32)
+        mx.eval(drawn, peaks)
+        for token, peak in zip(view(drawn), view(peaks), strict=True):
+            check_finite(float(peak))
+            yield int(token)
 
 
 def check_finite(best_logit: float) -> None:

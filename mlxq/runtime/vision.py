@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxq.converters.architectures.heads import embedding_in
-from mlxq.converters.architectures.tower_config import for_mlx_vlm
+from mlxq.converters.architectures.tower_config import for_mlx_vlm, towers_for
 from mlxq.cpu.accelerate import accelerate
 from mlxq.cpu.fast_ops import fast_ops
 from mlxq.device import random_state_kept
@@ -22,7 +22,6 @@ from mlxq.models.mlx_vlm_bridge import (
     LANGUAGE,
     LanguageModel,
     Towers,
-    build_towers,
     claims_vision,
 )
 from mlxq.runtime.assembly import fill, sanitized
@@ -97,7 +96,7 @@ def load_vision(
         if is_processor_file(name) or is_read_by_tokenizer(name, trust_remote_code)
     }
     processor = Processor(files, config, trust_remote_code, folder.name)
-    towers = build_towers(config)
+    towers = towers_for(config)
     weights = sanitized(towers, stored, folder)
     language_model = towers.pop("language_model")
     fill(towers, {k: v for k, v in weights.items() if not k.startswith(LANGUAGE)}, folder)

@@ -161,9 +161,6 @@ def config_of(model_type, **settings):
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
-        ("mistral", {"sliding_window": 16}, "sliding_window"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
-         "sliding_window"),
         ("mixtral", rope("linear", factor=2.0), "linear RoPE scaling"),
         ("starcoder2", rope("yarn", **STRETCH), "yarn RoPE scaling"),
         ("llama", rope("yarn", attention_factor=2.0, **STRETCH), "attention_factor"),
@@ -230,11 +227,6 @@ def test_a_misspelt_set_gets_a_warning(listener):
     settings = {"rope_thetta": 5.0, "rms_norm_eps": 1e-6}
     translated(config_of("llama") | settings, "config.json", listener, settings)
     assert ["rope_thetta" in warning for warning in listener.warnings] == [True]
-
-
-def test_a_long_sliding_window_that_is_lost_gets_a_warning(listener):
-    translated(config_of("mistral", max_position_embeddings=32768), "config.json", listener)
-    assert ["4,096 tokens" in warning for warning in listener.warnings] == [True]
 
 
 def test_what_the_user_adds_to_a_new_config_takes_effect(listener):

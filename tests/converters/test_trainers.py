@@ -207,7 +207,7 @@ def test_longrope_is_right_for_ordinary_lengths_unless_long_ones_are_asked_for(c
     assert "up to 32 tokens" in cli("convert", source, "-o", tmp_path / "a", *floats).err
     assert distance(stock_logits(tmp_path / "a", TOKENS), torch_logits(model)) < 1e-3
     asked = cli("convert", source, "-o", tmp_path / "b", *floats, "--set", "long_context=true")
-    assert "up to 40 times too low" in asked.err
+    assert asked.status == 0
     expected = model(torch.tensor(long)).logits.detach().numpy()
     assert distance(stock_logits(tmp_path / "b", long), expected) < 1e-3
     assert cli("export", tmp_path / "a", "-o", tmp_path / "hf", "--format", "hf").status == 0

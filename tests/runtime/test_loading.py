@@ -40,7 +40,7 @@ def refusal(cli, folder, *flags):
     result = cli("generate", folder, "--prompt", "a", *flags)
     assert result.status == 1 and not result.out
     assert result.err.startswith("error: ") and result.err.count("\n") == 1
-    assert "--set" not in result.err
+    assert "--set" not in result.err.replace("mlxq convert --set", "")
     return result.err
 
 
@@ -151,10 +151,12 @@ def test_our_own_classes_need_no_flag_and_their_copy_is_never_run(cli, tmp_path,
     assert result.status == 0 and "Text: 3 tokens" in result.err
 
 
-def test_a_config_key_that_no_class_computes_is_a_warning(cli, tmp_path):
+def test_a_config_key_that_no_class_computes_is_refused_until_it_is_set(cli, tmp_path):
     save(tmp_path / "m", llama(hidden_act="gelu"))
-    result = cli("generate", tmp_path / "m", "-p", "a", "-m", 1)
-    assert result.status == 0 and result.err.startswith("warning:") and "hidden_act" in result.err
+    assert 'mlxq convert --set hidden_act="silu"' in refusal(cli, tmp_path / "m")
+    flags = ("--method", "rtn", "--bits", 8, "--set", "hidden_act=silu")
+    assert cli("convert", tmp_path / "m", "-o", tmp_path / "out", *flags).status == 0
+    assert cli("generate", tmp_path / "out", "-p", "a", "-m", 3).out == "bcd\n"
 
 
 def test_a_tied_head_may_be_stored_twice_or_left_to_the_default(tmp_path):

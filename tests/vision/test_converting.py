@@ -126,19 +126,6 @@ def test_a_tower_that_overflows_float16_is_stored_in_bfloat16(convert, source_of
     assert stock_vlm_logits(folder, stock_inputs(folder, circle), in_float32=False).std() > 0
 
 
-@pytest.mark.parametrize(
-    ("family", "key"),
-    [
-        ("mistral3", "projector_hidden_act"),
-        ("mistral3", "vision_config.hidden_act"),
-        ("idefics3", "vision_config.hidden_act"),
-    ],
-)
-def test_a_setting_that_mlx_vlm_ignores_is_told(family, key, convert):
-    _, result = convert(family, "--method", "rtn", "--set", f"{key}=relu")
-    assert f"{key} = 'relu', which mlx-vlm ignores" in result.err
-
-
 def test_ears_without_eyes_are_left_out_aloud(convert, source_of, tmp_path):
     source = copy_of(source_of("gemma4"), tmp_path)
     write_json(source / "config.json", read(source, "config.json") | {"vision_config": None})

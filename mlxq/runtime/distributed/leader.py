@@ -67,15 +67,20 @@ class _LeadingContext(Context):
     def __init__(self, ranks: Ranks, network: Any, kv_bits: int | None) -> None:
         super().__init__(network, kv_bits)
         self._ranks = ranks
-        _order(ranks, "rewind", 0)
+        _order(ranks, "use_long_factors", False)  # which also empties their caches
 
     def run(self, tokens: Sequence[int]) -> mx.array:
+        self.prepare_step(len(tokens))
         _order(self._ranks, "prefill", list(tokens))  # only this rank needs the logits
         return super().run(tokens)
 
     def prefill(self, tokens: Sequence[int], **seen: Any) -> None:
         _order(self._ranks, "prefill", list(tokens))
         super().prefill(tokens, **seen)
+
+    def use_long_factors(self, is_long: bool) -> None:
+        _order(self._ranks, "use_long_factors", is_long)
+        super().use_long_factors(is_long)
 
     def mark(self, ahead: int) -> None:
         _order(self._ranks, "mark", ahead)
@@ -98,6 +103,7 @@ def _follow(ranks: Ranks, model: LoadedModel) -> None:
     context = model.new_context()
     actions: dict[str, Any] = {
         "prefill": context.prefill,
+        "use_long_factors": context.use_long_factors,
         "mark": context.mark,
         "checkpoint": lambda _: context.checkpoint(),
         "rewind": context.rewind,
