@@ -122,14 +122,24 @@ def evaluate(
 
 @public
 def upload(
-    model: PathName, repo: str, *, private: bool = False, listener: Listener | None = None
+    model: PathName,
+    repo: str,
+    *,
+    public: bool = False,
+    private: bool = False,
+    replace: bool = False,
+    listener: Listener | None = None,
 ) -> str:
-    """Publish an MLX folder and its card on the Hugging Face Hub, and return the repo's address."""
-    from mlxq.uploading.upload import (
-        upload_folder,
-    )  # a conversion need not wait for the Hub's client
+    """Upload an MLX folder and its card to the Hugging Face Hub, and return the repo's address.
 
-    return upload_folder(user_path(model), repo, private, False, listener or Listener()).url
+    A new repo is private, unless all that went into the model is public or `public` is given.
+    """
+    # Imported here, as a conversion need not wait for the Hub's client.
+    from mlxq.uploading.destination import UploadOptions
+    from mlxq.uploading.upload import upload_folder
+
+    options = UploadOptions(public, private, replace)
+    return upload_folder(user_path(model), repo, options, False, listener or Listener()).url
 
 
 def _options(

@@ -22,8 +22,8 @@ SAMPLING = f"""{RUNNING} --system-prompt --temp --top-p --top-k --min-p --repeti
 FLAGS = {
     "convert": f"""{WHOLE_SOURCE} -o --output --bits --group-size --method --bpw --max-size --layer
         --no-quantize --dtype --calibration --calibration-tokens --dry-run --force --upload-repo
-        --private --hf-path --model --mlx-path -q --quantize --q-bits --q-group-size
-        --mode --q-mode -d --dequantize""",
+        --public --private --replace --hf-path --model --mlx-path -q --quantize --q-bits
+        --q-group-size --mode --q-mode -d --dequantize""",
     "generate": f"{SAMPLING} --prompt -p --raw --ignore-chat-template --json --prefill-response",
     "serve": f"""{RUNNING} --host --port --allowed-origins --chat-template-config --temp --top-p
         --top-k --min-p --lookup --no-lookup --draft""",
@@ -32,7 +32,7 @@ FLAGS = {
     "report": f"{WHOLE_SOURCE} --source --text --json --csv --html",
     "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json --markdown",
     "export": f"{SOURCE} -o --output --format --force --adapter --no-adapter --allow-zeros",
-    "upload": "--private --dry-run",
+    "upload": "--public --private --replace --dry-run",
     "bench": f"{RUNNING} --prompt-tokens --compare --json",
 }
 FIELDS = {
@@ -62,7 +62,7 @@ PARAMETERS = {
         trust_remote_code force listener mode no_adapter allow_zeros""",
     "evaluate": """models source text windows length adapter base tokenizer config settings revision
         trust_remote_code listener no_adapter allow_zeros""",
-    "upload": "model repo private listener",
+    "upload": "model repo public private replace listener",
     "load": "model revision draft kv_bits trust_remote_code listener",
     "generate": "model prompt system_prompt raw listener tools chat_template_config cache",
     "stream": "model prompt system_prompt raw listener tools chat_template_config cache",

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from mlxq.arguments import user_path
 from mlxq.cli import source_flags as flags
 from mlxq.cli.console import ConsoleListener
+from mlxq.cli.upload import Private, Public, Replace, print_upload
 from mlxq.errors import MlxqError
 from mlxq.formatting.sizes import parse_size
 
@@ -101,7 +102,9 @@ def command(
     upload_repo: Annotated[
         str | None, Option(metavar="REPO", help="Then upload to this Hub repo.")
     ] = None,
-    private: Annotated[bool, Option("--private", help="Make that repo private.")] = False,
+    public: Public = False,
+    private: Private = False,
+    replace: Replace = False,
     hf_path: Annotated[str | None, Option("--hf-path", "--model", help="As SOURCE.")] = None,
     quantize: Annotated[bool, Option("-q", "--quantize", help="The default.")] = False,
 ) -> None:
@@ -110,8 +113,8 @@ def command(
         raise typer.BadParameter("name one source: a Hub id, a folder or a file.")
     if no_quantize and (quantize or bits is not None):
         raise MlxqError("--no-quantize cannot go with -q or --bits.")
-    if private and upload_repo is None:
-        raise MlxqError("--private needs --upload-repo.")
+    if (public or private or replace) and upload_repo is None:
+        raise MlxqError("--public, --private or --replace needs --upload-repo.")
 
     from mlxq.conversion.recipe import Recipe, method_for
     from mlxq.conversion.request import ConversionRequest
@@ -153,14 +156,14 @@ def command(
                 "Without -q, mlx-lm would not quantize this model. mlxq does; "
                 "--no-quantize keeps it float."
             )
-        _run(request, dry_run, upload_repo, private, listener)
+        _run(request, dry_run, upload_repo, (public, private, replace), listener)
 
 
 def _run(
     request: "ConversionRequest",
     dry_run: bool,
     repo: str | None,
-    private: bool,
+    upload_flags: tuple[bool, bool, bool],
     listener: ConsoleListener,
 ) -> None:
     from mlxq.conversion.progress import RunProgress
@@ -169,16 +172,16 @@ def _run(
 
     from mlxq.cli.dry_run import print_plan
     from mlxq.cli.summary import print_side_by_side, print_summary
-    from mlxq.cli.upload import print_upload
     from mlxq.conversion.convert import run_conversion
     from mlxq.conversion.job import prepare
     from mlxq.ranks import join_ranks
+    from mlxq.uploading.destination import UploadOptions
     from mlxq.uploading.upload import check_destination, family_repos, upload_folder
 
-    ranks = join_ranks()
+    ranks, options = join_ranks(), UploadOptions(*upload_flags)
     repos = family_repos(repo, request.widths) if repo is not None else []
     for each in repos if ranks is None or ranks.rank == 0 else ():
-        check_destination(each, private, listener)
+        check_destination(each, options, request.command(keeps_formats=False), listener)
     if dry_run:
         jobs = prepare(request, progress, writes=False)
         listener.clear()
@@ -195,10 +198,10 @@ def _run(
     uploads = [(folder, each) for (folder, *_), each in zip(written, repos, strict=False)]
     for place, (folder, each) in enumerate(uploads):
         try:
-            print_upload(upload_folder(folder, each, private, False, listener, alone=False))
+            print_upload(upload_folder(folder, each, options, False, listener, alone=False))
         except MlxqError as error:
             again = " && ".join(
-                shlex.join(["mlxq", "upload", str(folder), name, *["--private"] * private])
+                shlex.join(["mlxq", "upload", str(folder), name, *options.flags])
                 for folder, name in uploads[place:]
             )
             raise MlxqError(f"{error} The model is converted; `{again}` tries again.") from error

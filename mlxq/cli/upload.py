@@ -12,22 +12,34 @@ from mlxq.formatting.sizes import format_size
 if TYPE_CHECKING:
     from mlxq.uploading.upload import Upload
 
+Public = Annotated[
+    bool, typer.Option("--public", help="Publish even a model made from private or own files.")
+]
+Private = Annotated[
+    bool, typer.Option("--private", help="Make the repo private; refuse a public one.")
+]
+Replace = Annotated[
+    bool, typer.Option("--replace", help="Replace a model of another source or size in the repo.")
+]
+
 
 def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An MLX model folder.")],
     repo: Annotated[str, typer.Argument(metavar="REPO", help="A Hub id, like you/model-4bit.")],
-    private: Annotated[
-        bool, typer.Option("--private", help="Make the repo private; refuse a public one.")
-    ] = False,
+    public: Public = False,
+    private: Private = False,
+    replace: Replace = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would be sent, and change nothing.")
     ] = False,
 ) -> None:
     """Publish a model and its card on the Hugging Face Hub."""
+    from mlxq.uploading.destination import UploadOptions
     from mlxq.uploading.upload import upload_folder
 
+    options = UploadOptions(public, private, replace)
     with ConsoleListener() as listener:
-        upload = upload_folder(user_path(model), repo, private, dry_run, listener)
+        upload = upload_folder(user_path(model), repo, options, dry_run, listener)
     print_upload(upload)
 
 

@@ -29,7 +29,7 @@ from mlxq.network.build import build_network
 from mlxq.network.cache_size import cache_bytes
 from mlxq.network.vision import build_vision_model
 from mlxq.ranks import Ranks, join_ranks
-from mlxq.report.card import edited_card, model_card
+from mlxq.report.card import model_card, renewed_card
 from mlxq.report.command import Command
 from mlxq.report.record import (
     CARRIED,
@@ -88,7 +88,7 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
         family = {job.output.name: report for job, report in zip(jobs, reports, strict=True)}
         for job, folder, report in zip(jobs, folders, reports, strict=True):
             write_report(report, folder)
-            _write_card(report, family, job, folder, listener)
+            _write_card(report, family, job, folder)
         _meet(ranks)
     with suppress(MlxqError):  # the folder is whole, whatever becomes of the others now
         _meet(ranks)
@@ -226,11 +226,6 @@ def _measured(
     return [replace(r, picture_quality=score) for r, score in zip(measured, scores, strict=True)]
 
 
-def _write_card(
-    report: Report, family: Mapping[str, Report], job: Job, folder: Path, listener: Listener
-) -> None:
-    if (card := edited_card(job.output)) is not None:
-        listener.warn(f"Kept your edited {job.output / CARD}. Any figures in it are the old ones.")
-    else:
-        card = model_card(report, job.checkpoint.origin, job.checkpoint.config, family).encode()
-    (folder / CARD).write_bytes(card)
+def _write_card(report: Report, family: Mapping[str, Report], job: Job, folder: Path) -> None:
+    card = model_card(report, job.checkpoint.origin, job.checkpoint.config, family)
+    (folder / CARD).write_bytes(renewed_card(card, job.output))

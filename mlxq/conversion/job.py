@@ -26,7 +26,7 @@ from mlxq.network.build import build_network
 from mlxq.network.layers import quantizable_layers
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import Storage
-from mlxq.report.card import edited_card
+from mlxq.report.card import renewed_card
 from mlxq.report.command import Command
 from mlxq.tensors.checkpoint import Checkpoint
 from mlxq.text.portable import portable_files
@@ -128,7 +128,7 @@ def prepare(request: ConversionRequest, listener: Listener, writes: bool = True)
         _warn_of_second_loss(request, checkpoint, plan, listener)
         plan = replace(plan, storage=storage(bool(plan.carried)))
         if recipe.has_budget and windows is not None:
-            small_files = {**checkpoint.files, CARD: edited_card(output) or b""}
+            small_files = {**checkpoint.files, CARD: renewed_card("", output)}
             probed = _some(windows, _PROBE_TOKENS)
             plan = fit_budget(plan, recipe, small_files, streamed, probed, vision, listener)
             memory = max(memory, peak_bytes_so_far())

@@ -8,7 +8,7 @@ from pathlib import Path
 from mlxq.conversion.recipe import Recipe
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import AFFINE, WeightFormat
-from mlxq.report.command import FILE_FLAGS, Command
+from mlxq.report.command import FILE_FLAGS, LOCAL_PATH, Command
 from mlxq.tensors.checkpoint import Origin, SourceOptions
 
 
@@ -41,6 +41,7 @@ class ConversionRequest:
             "",
             origin.name.rpartition("/")[2],
         )
+        name += "-finetune" if self.options.adapter else ""
         size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
         width = f"{usual.bits}bit" if usual.mode == AFFINE else usual.mode
         kind = size or (width if recipe.quantize else "mlx")
@@ -100,4 +101,5 @@ def _without_folders(name: str | None) -> str | None:
     """Return a local path's last part, or a Hub id whole."""
     if name is None:
         return None
-    return Path(name).absolute().name if Path(name).exists() else str(name)
+    is_local = Path(name).exists() or LOCAL_PATH.match(name)
+    return Path(name).absolute().name if is_local else name

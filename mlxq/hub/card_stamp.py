@@ -6,6 +6,7 @@ import re
 REPO_PLACEHOLDER = "YOUR_NAME/THIS_MODEL"  # a folder may go to any repo, so upload fills it in
 
 _STAMP = re.compile(r"<!-- Written by mlxq, which keeps this card if you edit it\. (\w+) -->")
+_SENT = re.compile(r"<!-- Uploaded by mlxq\. (\w+) -->")  # ends an edited card in a repo
 WIDTH_ENDING = re.compile(r"-\dbit$")  # of each folder and repo of a family
 _SIBLING = re.compile(r"\[(\d)-bit\]\(\.\./[^()\s]*\)")
 
@@ -25,6 +26,27 @@ def is_as_written(card: str) -> bool:
     return stamp is not None and stamp[1] == _checksum(_STAMP.sub("", card))
 
 
+def restamped(changed: str, card: str) -> str:
+    """Return mlxq's own change to `card`, as edited or unedited as that was."""
+    return stamped(_STAMP.sub("", changed)) if is_as_written(card) else changed
+
+
+def marked_as_sent(card: str) -> str:
+    card = _SENT.sub("", card).rstrip()
+    return f"{card}\n\n<!-- Uploaded by mlxq. {_checksum(card)} -->\n"
+
+
+def is_as_sent(card: str) -> bool:
+    """Return whether an edited card was uploaded by mlxq, and not changed on the Hub since."""
+    mark = _SENT.search(card)
+    return mark is not None and mark[1] == _checksum(_SENT.sub("", card))
+
+
+def lines_of(card: str) -> set[str]:
+    """Return the lines that say something."""
+    return set(map(str.strip, _SENT.sub("", _STAMP.sub("", card)).splitlines())) - {""}
+
+
 def for_repo(card: str, repo: str) -> str:
     """The card with the repo's id and its siblings' in it, as edited or unedited as it was."""
     siblings = sibling_repos(card, repo)
@@ -33,8 +55,7 @@ def for_repo(card: str, repo: str) -> str:
         label, sibling = f"{match[1]}-bit", siblings.get(match[1])
         return f"[{label}](https://huggingface.co/{sibling})" if sibling else label
 
-    filled = _SIBLING.sub(link, card).replace(REPO_PLACEHOLDER, repo)
-    return stamped(_STAMP.sub("", filled)) if is_as_written(card) else filled
+    return restamped(_SIBLING.sub(link, card).replace(REPO_PLACEHOLDER, repo), card)
 
 
 def sibling_repos(card: str, repo: str) -> dict[str, str]:

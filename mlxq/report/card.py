@@ -16,6 +16,8 @@ from mlxq.files.textfiles import decode_text, read_bytes
 from mlxq.formatting.sizes import format_size
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
+from mlxq.report.card_edits import with_new_figures
+from mlxq.report.command import Command
 from mlxq.report.markdown import TITLES, as_text, model_cells, one_line, table
 from mlxq.report.record import Report, Score
 from mlxq.report.verdict import against_plain, grade, kind_title
@@ -52,7 +54,7 @@ def model_card(
         _family(report, family or {}),
         _quality(report),
         _usage(config, sees=report.vision_parameters > 0),
-        _provenance(report),
+        _provenance(report, origin),
     ]
     return stamped("\n\n".join(section for section in sections if section))
 
@@ -60,9 +62,10 @@ def model_card(
 def draft_head_card(origin: Origin) -> str:
     stated = {"library_name": "mlx", "tags": ["mlx", "mlxq"], "base_model": origin.hub_id}
     matter = {key: value for key, value in (stated | _inherited(origin.card_data)).items() if value}
+    source = as_text(origin.name) if origin.hub_id else "a model"
     return stamped(
         f"---\n{yaml.safe_dump(matter, sort_keys=False)}---\n\n"
-        f"The multi-token prediction head of {as_text(origin.name)}, converted by mlxq. It is no "
+        f"The multi-token prediction head of {source}, converted by mlxq. It is no "
         "model by itself: give it to mlx-vlm as `--draft-model`, beside a conversion of that model."
     )
 
@@ -71,17 +74,24 @@ def pipeline_tag(sees: bool) -> str:
     return "image-text-to-text" if sees else "text-generation"
 
 
-def edited_card(folder: Path) -> bytes | None:
-    """The folder's card, byte for byte, if a person wrote or changed it; else None."""
+def edited_card(folder: Path) -> str | None:
+    """Return the folder's card if a person wrote or changed it; else None."""
     path = folder / CARD
     if not path.is_file():
         return None
     data = read_bytes(path)
     try:
         card = decode_text(data, path)
-    except MlxqError:  # mlxq writes UTF-8, so an editor saved this
-        return data
-    return None if is_as_written(card) or _is_stub(card) else data
+    except MlxqError:  # an editor's own encoding: its bytes are written back as they are
+        card = data.decode(errors="surrogateescape").replace("\r\n", "\n")
+    return None if is_as_written(card) or _is_stub(card) else card
+
+
+def renewed_card(card: str, folder: Path) -> bytes:
+    """Return the card that replaces `folder`'s, with any words that the user added to that."""
+    edited = edited_card(folder)
+    text = card if edited is None else with_new_figures(edited, card)
+    return text.encode(errors="surrogateescape")
 
 
 def _is_stub(card: str) -> bool:
@@ -99,7 +109,8 @@ def _front_matter(report: Report, origin: Origin) -> dict[str, Any]:
     }
     if origin.hub_id:  # the Hub refuses a base_model that is not one of its ids
         matter["base_model"] = origin.hub_id
-        matter["base_model_relation"] = "quantized" if quantized else None
+        relation = "quantized" if quantized else None
+        matter["base_model_relation"] = "finetune" if _is_fine_tune(report) else relation
         matter["base_model_revision"] = origin.revision
     matter |= _inherited(origin.card_data)
     return {key: value for key, value in matter.items() if value}
@@ -134,8 +145,11 @@ def _introduction(report: Report, origin: Origin) -> str:
     if report.bits is None:
         kind = f"{as_text(report.dtype)} MLX"
     done = "converted" if report.bits is None else "quantized"
+    name = as_text(origin.name.rpartition("/")[2])
+    if _is_fine_tune(report):
+        name, source = f"{name} fine-tune", f"a fine-tune of {source}"
     return (
-        f"# {as_text(origin.name.rpartition('/')[2])}, {kind}\n\n"
+        f"# {name}, {kind}\n\n"
         f"This is {source}, {done} for [MLX](https://github.com/ml-explore/mlx) by mlxq. "
         "The source's licence and limits apply."
     )
@@ -197,7 +211,7 @@ def _table(report: Report) -> str:
     if report.carried:
         rows["From the source"] = f"Its own quantized codes, in {as_text(report.carried)}"
     if calibration := report.calibration:
-        text = as_text(Path(calibration.file).name) if calibration.file else "mlxq's own mixed text"
+        text = "the user's text" if calibration.file else "mlxq's own mixed text"
         rows["Calibration"] = f"{calibration.tokens:,} tokens of {text}"
         if calibration.pictures:
             rows["Calibration"] += f", and {calibration.pictures:,} chats about pictures"
@@ -257,12 +271,20 @@ def _usage(config: Mapping[str, Any], sees: bool) -> str:
     return "\n\n".join(["## Run it", *ways, example])
 
 
-def _provenance(report: Report) -> str:
-    if not report.command:
+def _is_fine_tune(report: Report) -> bool:
+    command = Command.parse(report.command)
+    return command is not None and command.has("--adapter")
+
+
+def _provenance(report: Report, origin: Origin) -> str:
+    if (command := Command.parse(report.command)) is None:
         return ""
-    command = one_line(report.command)
-    if re.search(r"[<`]", command):  # could end a fence, or be a tag to a careless renderer
-        block = f"<pre>{html.escape(command)}</pre>"
-    else:
-        block = f"```sh\n{command}\n```"
+    block = command_block(command.redacted(has_local_source=not origin.hub_id))
     return f"## How it was made\n\nWith mlxq {as_text(report.mlxq_version)}:\n\n{block}"
+
+
+def command_block(command: Command) -> str:
+    line = one_line(str(command))
+    if re.search(r"[<`]", line):  # could end a fence, or be a tag to a careless renderer
+        return f"<pre>{html.escape(line)}</pre>"
+    return f"```sh\n{line}\n```"

@@ -1,6 +1,7 @@
 """The command that made a folder, as its report has it. A report is untrusted, so it is parsed."""
 
 import os
+import re
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from mlxq.files.mlx_folder import REPORT_FILE
 Flag = tuple[str, str | None]  # a switch has no value
 
 FILE_FLAGS = ("--calibration", "--adapter", "--base", "--tokenizer", "--config")
+SOURCE = "SOURCE"  # stands for a source on the user's disk, in what is published
+LOCAL_PATH = re.compile(r"(~\w*|\.\.?)?/[\w.]|[A-Za-z]:[\\/]|file://")
 _WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".gguf")
 _SWITCHES = ("--no-quantize", "--text-only", "--no-adapter", "--allow-zeros", "--trust-remote-code")
 _VALUED = (
@@ -54,6 +57,19 @@ class Command:
     def changed(self, without: Collection[str], *added: Flag) -> "Command":
         return replace(self, flags=(*(f for f in self.flags if f[0] not in without), *added))
 
+    def redacted(self, has_local_source: bool) -> "Command":
+        """Return it with a placeholder, such as ADAPTER, for each of the user's files."""
+
+        def shown(flag: str, value: str) -> str:
+            key, _, setting = value.partition("=")
+            if flag == "--set" and LOCAL_PATH.match(setting.strip('"')):
+                return f'{key}=""'
+            is_own = flag in FILE_FLAGS and not is_hub_id(flag, value)
+            return flag.removeprefix("--").upper() if is_own else value
+
+        flags = tuple((flag, value and shown(flag, value)) for flag, value in self.flags)
+        return Command(SOURCE if has_local_source else self.source, flags)
+
     def near(self, folder: Path) -> "Command":
         """Return it with the path of each file that it names and that `find_near` finds."""
 
@@ -64,6 +80,11 @@ class Command:
             (f, found(value) if value and f in FILE_FLAGS else value) for f, value in self.flags
         )
         return Command(found(self.source), tuple(flags))
+
+
+def is_hub_id(flag: str, value: str) -> bool:
+    """Return whether a report's flag names a repo. A local path is cut to its last part there."""
+    return flag in ("--base", "--tokenizer") and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", value))
 
 
 def find_near(name: str, folder: Path) -> Path | None:

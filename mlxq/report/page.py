@@ -17,7 +17,7 @@ from mlxq.report.kinds import kinds_of
 from mlxq.report.layer_stats import OUTLIER_DEVIATIONS
 from mlxq.report.markdown import TITLES, model_cells
 from mlxq.report.record import Report
-from mlxq.report.stored import command_of, titles_of
+from mlxq.report.stored import command_of, titles_of, why_stale_here
 
 
 def report_page(models: Sequence[tuple[str, Report]]) -> str:
@@ -30,6 +30,11 @@ def report_page(models: Sequence[tuple[str, Report]]) -> str:
     titles = titles_of([name for name, _ in models])
     return environment.from_string(_asset("page.html")).render(
         models=list(map(_details, titles, reports)),
+        stale=[
+            (title, reason)
+            for title, model in zip(titles, models, strict=True)
+            if (reason := why_stale_here(*model))
+        ],
         titles=TITLES,
         caveat=verdict.why_not_comparable(reports),
         grades=verdict.GRADES,

@@ -8,14 +8,14 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import REPORT_FILE
+from mlxq.files.mlx_folder import REPORT_FILE, WEIGHTS, sampled_digest
 from mlxq.files.textfiles import read_json_object
 from mlxq.formatting.lists import listed
 from mlxq.quantize.formats import AFFINE
@@ -141,6 +141,8 @@ class Report:
     head: str | None = None  # the layer that gives the logits
     context_length: Positive | None = None  # None if the model states none
     cache: CacheSize | None = None
+    # Of samples of the weight files, as training may change them and not their size.
+    weights_digest: str | None = field(default=None, compare=False)
     # The towers' quantized layers, then all the language model's.
     layers: Annotated[tuple[LayerRecord, ...], msgspec.Meta(min_length=1)]
 
@@ -201,9 +203,12 @@ def report_json(report: Report, **derived: object) -> str:
 
 def why_stale(report: Report, weight_files: Iterable[Path]) -> str | None:
     """Why `report` cannot describe these files, as after they were tuned or quantized again."""
-    size = sum(file.stat().st_size for file in weight_files)
+    files = sorted(weight_files)
+    size = sum(file.stat().st_size for file in files)
     if size == report.bytes_after:
-        return None
+        if report.weights_digest in (None, sampled_digest(files)):
+            return None
+        return f"The weights have changed since {REPORT_FILE}, so its figures are not this model's."
     return (
         f"{REPORT_FILE} describes {report.bytes_after:,} bytes of weights, and the folder holds "
         f"{size:,}, so its figures are not this model's."
@@ -211,6 +216,8 @@ def why_stale(report: Report, weight_files: Iterable[Path]) -> str | None:
 
 
 def write_report(report: Report, folder: Path) -> None:
+    if weights := sorted(folder.glob(WEIGHTS)):
+        report = replace(report, weights_digest=sampled_digest(weights))
     (folder / REPORT_FILE).write_text(report_json(report), encoding="utf-8")
 
 

@@ -32,6 +32,12 @@ def stored_report(model: str, listener: Listener) -> Report:
     return report
 
 
+def why_stale_here(model: str, report: Report) -> str | None:
+    """Return why a report is not of the weights in the local folder `model`, if it is not."""
+    weights = list(user_path(model.removesuffix(REPORT_FILE) or ".").glob(WEIGHTS))
+    return why_stale(report, weights) if weights else None
+
+
 def titles_of(models: Sequence[str]) -> list[str]:
     """Return names fit to publish: a Hub id whole, and of paths as little as tells them apart."""
     paths = [user_path(name.removesuffix(REPORT_FILE) or ".") for name in models]

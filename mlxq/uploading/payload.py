@@ -26,15 +26,18 @@ from mlxq.files.mlx_folder import (
 )
 from mlxq.files.textfiles import read_json_object, read_text
 from mlxq.formatting.lists import listed
-from mlxq.hub.card_stamp import stamped
+from mlxq.hub.card_stamp import restamped, stamped
 from mlxq.hub.client import shortened
 from mlxq.listener import Listener
 from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.report.card import pipeline_tag
-from mlxq.report.record import read_report, why_stale
+from mlxq.report.card_edits import without_figures
+from mlxq.report.record import Report, read_report, why_stale
+from mlxq.uploading.redaction import redacted_report, redacted_settings
 
 _OLD_WEIGHTS = re.compile(r"weights[^/]*\.safetensors")  # as early mlx-lm named them
 _DESCRIPTIONS = (CONFIG, INDEX, REPORT_FILE, GENERATION_CONFIG)
+_SETTINGS = re.compile(r".*config\.json")
 _BARE_CARD = "---\nlibrary_name: mlx\npipeline_tag: {}\ntags:\n- mlx\n---"
 
 
@@ -42,6 +45,7 @@ _BARE_CARD = "---\nlibrary_name: mlx\npipeline_tag: {}\ntags:\n- mlx\n---"
 class Payload:
     files: dict[str, Path | bytes]  # by name in the repo; small files as stock mlx-lm reads them
     card: str
+    report: Report | None  # if it has one, of these weights
     source_id: str | None  # the repo that the model was converted from
 
 
@@ -67,15 +71,21 @@ def read_payload(folder: Path, listener: Listener) -> Payload:
     if not any(map(is_vocabulary_file, files)):
         raise MlxqError(f"{folder} has no tokenizer, so nobody could run it. Convert it again.")
     report = read_report(folder) if REPORT_FILE in files else None
-    if report and (reason := why_stale(report, weights.values())):
-        listener.warn(f"{reason} Remove it, and check the figures in {CARD}.")
+    stale = why_stale(report, weights.values()) if report else None
     sent = {name.partition("/")[0] for name in (*files, CARD)}
     strays = sorted(path.name for path in folder.iterdir() if path.name not in sent)
     if strays := [name for name in strays if not name.startswith(".")]:
         listener.note(f"Left out, as no part of the model: {listed(strays)}.")
     has_towers = any(map(is_processor_file, files))  # mlx-lm drops both, and keeps the claim
     sees = has_towers and claims_vision(read_json_object(folder / CONFIG))
-    return Payload(files, _card(folder, sees, listener), report.source.hub_id if report else None)
+    card, source_id = _card(folder, sees, listener), report.source.hub_id if report else None
+    if stale:
+        listener.note(f"{stale} It is left out, and so are the figures in {CARD}.")
+        del files[REPORT_FILE]
+        return Payload(files, restamped(without_figures(card), card), None, source_id)
+    if report:
+        files[REPORT_FILE] = redacted_report(side_files.readable(folder / REPORT_FILE))
+    return Payload(files, card, report, source_id)
 
 
 def _weights(folder: Path) -> dict[str, Path]:
@@ -97,7 +107,10 @@ def _small_files(folder: Path) -> dict[str, bytes]:
     files |= side_files.processor_files(folder, with_code=True)
     for name in {CONFIG, "tokenizer_config.json"} & files.keys():
         files |= side_files.code_files(folder, json.loads(files[name]), folder / name)
-    return files
+    return {
+        name: redacted_settings(data) if _SETTINGS.fullmatch(name) else data
+        for name, data in files.items()
+    }
 
 
 def _card(folder: Path, sees: bool, listener: Listener) -> str:

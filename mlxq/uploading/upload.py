@@ -2,24 +2,32 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
 
+from mlxq.arguments import user_path
 from mlxq.errors import MlxqError
-from mlxq.files.mlx_folder import CARD, CONFIG, REPORT_FILE
-from mlxq.files.textfiles import read_json_object, read_text
+from mlxq.files.mlx_folder import CARD
 from mlxq.formatting.lists import listed
 from mlxq.hub import card_stamp, client
 from mlxq.hub.checksums import is_same_file
 from mlxq.listener import Listener
-from mlxq.quantize.formats import AFFINE
-from mlxq.report.record import read_report
-from mlxq.uploading.destination import Destination, check_repo_id, find_destination, look_up
+from mlxq.report.command import Command
+from mlxq.uploading.destination import (
+    Destination,
+    UploadOptions,
+    check_repo_id,
+    find_destination,
+    look_up,
+    new_repo,
+)
 from mlxq.uploading.payload import Payload, is_model_file, read_payload
+from mlxq.uploading.redaction import redacted_card
+from mlxq.uploading.replacing import card_for, refuse_other_model
+from mlxq.uploading.visibility import ingredients_of, why_private
 from mlxq.version import __version__
 
 
@@ -43,11 +51,14 @@ class _Changes:
     remove: tuple[str, ...]
 
 
-def check_destination(repo: str, private: bool, listener: Listener | None = None) -> None:
-    """Refuse a repo that the upload would refuse. It is quick, and makes nothing."""
+def check_destination(
+    repo: str, options: UploadOptions, command: Command, listener: Listener
+) -> None:
+    """Refuse a repo that could not take what `command` will write. It makes nothing."""
     check_repo_id(repo)
-    with client.explained(partial(_advice, repo), listener or Listener()):
-        find_destination(repo, private, listener or Listener())
+    hub_id = None if user_path(command.source).exists() else command.source
+    with client.explained(partial(_advice, repo), listener):
+        find_destination(repo, options, ingredients_of(command, hub_id).own, listener)
 
 
 def family_repos(repo: str, widths: Sequence[int]) -> list[str]:
@@ -59,7 +70,12 @@ def family_repos(repo: str, widths: Sequence[int]) -> list[str]:
 
 
 def upload_folder(
-    folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener, alone: bool = True
+    folder: Path,
+    repo: str,
+    options: UploadOptions,
+    dry_run: bool,
+    listener: Listener,
+    alone: bool = True,
 ) -> Upload:
     """Make `repo` hold the model in `folder`. The folder is only read.
 
@@ -68,15 +84,15 @@ def upload_folder(
     check_repo_id(repo)
     with client.explained(partial(_advice, repo), listener):
         model = read_payload(folder, listener)
-        destination = _checked(model, folder, repo, private, dry_run, listener)
-        if destination.commit:
-            client.retrying(lambda: _warn_of_other_width(folder, destination, listener), listener)
+        destination, reason = _checked(model, folder, repo, options, dry_run, listener)
+        if reason and destination.commit is None and not (options.public or options.private):
+            listener.note(f"The new repo is private, as {reason}. --public would publish it.")
         if alone and not dry_run:
             _warn_of_absent_siblings(model, destination, listener)
         if dry_run:
-            changes = client.retrying(lambda: _changes(model, destination, listener), listener)
+            changes = client.retrying(lambda: _changes(model, destination, options), listener)
         else:
-            destination, changes = _publish(model, destination, private, listener)
+            destination, changes = _publish(model, destination, options, reason, listener)
         return Upload(
             repo=destination.repo,
             url=f"{HfApi().endpoint}/{destination.repo}",
@@ -89,61 +105,44 @@ def upload_folder(
 
 
 def _checked(
-    model: Payload, folder: Path, repo: str, private: bool, dry_run: bool, listener: Listener
-) -> Destination:
-    """The destination, once the Hub has accepted the token and the card."""
-    unchecked = "So this dry run has checked the folder, but not the repo."
+    model: Payload,
+    folder: Path,
+    repo: str,
+    options: UploadOptions,
+    dry_run: bool,
+    listener: Listener,
+) -> tuple[Destination, str | None]:
+    """Return the destination, once the Hub takes the token and the card, and why it is private."""
+    ingredients = ingredients_of(
+        Command.parse(model.report.command) if model.report else None, model.source_id
+    )
+    unchecked = "So this dry run has checked the folder, but not the repo or the source's."
     if dry_run and client.saved_token() is None:
         listener.warn(f"You are not logged in to the Hub. {unchecked}")
-        return Destination(repo, private, None)
+        return new_repo(repo, options, ingredients.own), ingredients.own
     try:
-        destination = find_destination(repo, private, listener)
+        reason = client.retrying(partial(why_private, ingredients), listener, first_contact=True)
+        destination = find_destination(repo, options, reason, listener)
     except Exception as error:
         if not (dry_run and client.is_unreachable(error)):
             raise
         listener.warn(f"{client.why(error)} {unchecked}")
-        return Destination(repo, private, None)
+        return new_repo(repo, options, ingredients.own), ingredients.own
     if destination.repo.lower() == (model.source_id or "").lower():
         raise MlxqError(
             f"{destination.repo} is this model's source, whose weights the upload would replace. "
             "Choose another name."
         )
-    client.retrying(lambda: _validate_card(model.card, folder / CARD), listener)
-    return destination
-
-
-def _warn_of_other_width(folder: Path, destination: Destination, listener: Listener) -> None:
-    held = client.files_in(destination.repo, destination.commit)
-    fetched = [
-        Path(HfApi().hf_hub_download(destination.repo, name, revision=destination.commit))
-        for name in (CONFIG, REPORT_FILE)
-        if name in held
-    ]
-    old, new = _width_of(fetched[0].parent) if fetched else None, _width_of(folder)
-    if old and new and old != new:
-        listener.warn(
-            f"{destination.repo} holds a model of other bits ({old}), which this one ({new}) "
-            "replaces. The old one stays in the repo's history."
-        )
-
-
-def _width_of(folder: Path) -> str | None:
-    """Return a model's bits in words, from its report, or else from its config."""
-    with suppress(MlxqError):
-        if (report := read_report(folder)).bits:
-            return report.width or f"{report.bits_per_weight:.1f} bits per weight"
-    with suppress(MlxqError):
-        stated = read_json_object(folder / CONFIG).get("quantization")
-        if not isinstance(stated, dict):
-            return "not quantized"
-        mode = stated.get("mode", AFFINE)
-        return f"{stated.get('bits')!s:.8}-bit" if mode == AFFINE else f"{mode!s:.20}"
-    return None
+    card = redacted_card(model.card, destination.repo)
+    client.retrying(lambda: _validate_card(card, folder / CARD), listener)
+    return destination, reason
 
 
 def _warn_of_absent_siblings(model: Payload, destination: Destination, listener: Listener) -> None:
     repos = card_stamp.sibling_repos(model.card, destination.repo).values()
-    found = (client.retrying(partial(look_up, repo, False), listener) for repo in repos)
+    found = (
+        client.retrying(partial(look_up, repo, UploadOptions(), None), listener) for repo in repos
+    )
     if absent := [sibling.repo for sibling in found if sibling.commit is None]:
         listener.warn(f"The card links to {listed(absent)}, which you have yet to upload.")
 
@@ -164,19 +163,23 @@ def _validate_card(card: str, path: Path) -> None:
 
 
 def _publish(
-    model: Payload, destination: Destination, private: bool, listener: Listener
+    model: Payload,
+    destination: Destination,
+    options: UploadOptions,
+    why_private: str | None,
+    listener: Listener,
 ) -> tuple[Destination, _Changes]:
-    api, repo = HfApi(), destination.repo
+    api, repo, private = HfApi(), destination.repo, destination.private
     if destination.commit is None:
         repo = client.retrying(
-            lambda: api.create_repo(repo, private=private or None, exist_ok=True), listener
+            lambda: api.create_repo(repo, private=private, exist_ok=True), listener
         ).repo_id
     attempts: list[_Changes] = []
 
     def attempt() -> Destination:
         # Looked up afresh: a commit may have gone through although its answer was lost.
-        now = look_up(repo, private)
-        attempts.append(_changes(model, now, listener))
+        now = look_up(repo, options, why_private)
+        attempts.append(_changes(model, now, options))
         _commit(attempts[-1], now)
         return now
 
@@ -191,31 +194,17 @@ def _publish(
     return destination, changes
 
 
-def _changes(model: Payload, destination: Destination, listener: Listener) -> _Changes:
+def _changes(model: Payload, destination: Destination, options: UploadOptions) -> _Changes:
     held = client.files_in(destination.repo, destination.commit) if destination.commit else {}
-    files = model.files | {CARD: card_stamp.for_repo(model.card, destination.repo).encode()}
+    if not options.replace:
+        refuse_other_model(model, destination, held)
+    files = model.files | {CARD: card_for(model.card, destination, held, options.replace).encode()}
     same = {name for name in files if name in held and is_same_file(files[name], held[name])}
-    replaces_card = CARD in held and CARD not in same
-    if replaces_card and card_stamp.is_as_written(model.card) and _has_edited_card(destination):
-        listener.warn(
-            f"The card of {destination.repo} was edited, so it is kept, with its old figures. "
-            f"To replace it, edit the folder's {CARD} or delete the repo's."
-        )
-        same.add(CARD)
     return _Changes(
         send={name: content for name, content in files.items() if name not in same},
         unchanged=tuple(sorted(same)),
         remove=tuple(sorted(name for name in held if is_model_file(name) and name not in files)),
     )
-
-
-def _has_edited_card(destination: Destination) -> bool:
-    path = HfApi().hf_hub_download(destination.repo, CARD, revision=destination.commit)
-    try:
-        card = read_text(Path(path))
-    except MlxqError:  # not text, so not a card of ours
-        return False
-    return card_stamp.has_stamp(card) and not card_stamp.is_as_written(card)
 
 
 def _commit(changes: _Changes, destination: Destination) -> None:

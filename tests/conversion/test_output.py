@@ -52,9 +52,10 @@ def test_force_keeps_an_edited_card_and_renews_another(source, out, listener):
     mlxq.convert(source, out, method="rtn", bits=8, force=True)
     assert "8-bit" in card.read_text()
     assert str(source.parent) not in card.read_text()
-    card.write_text(edited := card.read_text() + "\nMy own notes.\n")
+    card.write_text(card.read_text() + "\nMy own notes.\n")
     mlxq.convert(source, out, method="rtn", force=True, listener=listener)
-    assert card.read_text() == edited
+    assert "My own notes." in card.read_text()
+    assert "8-bit" not in card.read_text()
 
 
 def test_two_runs_to_one_output_do_not_mix(cli, source, out):

@@ -244,6 +244,7 @@ class Handler(BaseHTTPRequestHandler):
             "id": self.name,
             "sha": self.commit,
             "private": repo.private,
+            "gated": repo.gated and "manual",
             "siblings": files,
         }
 

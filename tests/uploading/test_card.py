@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import shlex
 from html.parser import HTMLParser
 from pathlib import Path
@@ -10,6 +11,7 @@ from markdown_it import MarkdownIt
 import mlxq
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER
 from mlxq.report.card import edited_card, model_card
+from mlxq.report.card_edits import with_new_figures
 from mlxq.report.record import CacheSize, Calibration, Quality, Report, SourceRecord, read_report
 from mlxq.tensors.checkpoint import Origin
 
@@ -125,14 +127,14 @@ def test_nothing_is_claimed_that_was_not_done():
 )
 def test_a_name_stays_text(name):
     def card(name):
-        command = shlex.join(["mlxq", "convert", name])
+        command = shlex.join(["mlxq", "convert", "x", "--layer", name])
         calibration = Calibration(file=name, tokens=1)
         report = dataclasses.replace(REPORT, command=command, calibration=calibration)
         return model_card(report, Origin(name, ()), CONFIG)
 
     odd, plain = Rendered(card(name)), Rendered(card("plain"))
     assert [tag for tag in odd.tags if tag != "code"] == [t for t in plain.tags if t != "code"]
-    assert odd.text.count(name.replace("\n", " ")) == plain.text.count("plain") == 4
+    assert odd.text.count(name.replace("\n", " ")) == plain.text.count("plain") == 3
 
 
 def test_no_local_path_is_in_what_convert_writes(cli, source, tmp_path):
@@ -140,7 +142,7 @@ def test_no_local_path_is_in_what_convert_writes(cli, source, tmp_path):
     text.write_text("Some words of my own. " * 20)
     flags = ("--calibration", text, "--calibration-tokens", 256, "--tokenizer", source)
     assert cli("convert", source, "-o", out, *flags).status == 0
-    assert "--calibration mine.txt" in (out / "README.md").read_text()
+    assert "--calibration CALIBRATION" in (out / "README.md").read_text()
     for path in out.iterdir():
         assert str(tmp_path.parent).encode() not in path.read_bytes()
 
@@ -158,7 +160,7 @@ def test_saving_a_card_is_no_edit_but_changing_a_word_is(tmp_path, encoding, new
         "---\nlicense: mit\n---",
     ):
         path.write_text(edited, encoding, newline=newline)
-        assert edited_card(tmp_path) == path.read_bytes()
+        assert edited_card(tmp_path) == edited
 
 
 def test_a_missing_card_or_mlx_lms_bare_one_is_no_edit(tmp_path):
@@ -178,4 +180,44 @@ def test_converting_again_renews_the_card_unless_it_was_edited(cli, source, mode
     assert str(source.parent) not in card
     (model / "README.md").write_text(card + "Mine.\n")
     assert cli(*again, 6).status == 0
-    assert (model / "README.md").read_text() == card + "Mine.\n"
+    card = (model / "README.md").read_text()
+    assert card.endswith("Mine.\n")
+    assert ("6-bit MLX" in card, "8-bit" in card, "--bits 8" in card) == (True, False, False)
+
+
+SCORED = dataclasses.replace(
+    REPORT,
+    quality=dataclasses.replace(REPORT.quality, plain_kl=0.3, plain_top1=0.7),
+    cache=CacheSize(tokens=8192, bytes=1_000_000),
+    context_length=4096,
+)
+UNSCORED = dataclasses.replace(
+    REPORT, quality=None, calibration=None, bytes_after=9_000_000, command="mlxq convert them/new"
+)
+
+
+@pytest.mark.parametrize(("old", "new"), [(SCORED, UNSCORED), (UNSCORED, SCORED)])
+def test_an_edited_card_has_every_new_figure_and_no_old_one(old, new):
+    def edit(card):
+        card = card.replace("- mlxq\n", "- mlxq\n- cats\n").replace("tags:", "author: Zoe\ntags:")
+        card = card.replace("limits apply.", "limits apply. I like it.")
+        card = card.replace("## Run it", "## Run it\n\nOn a Mac.")
+        return re.sub(r"(\| Method .*)", r"\1\n| Mood | Fine |", card)
+
+    def lines(card):
+        return sorted(line for line in card.splitlines() if line and "<!--" not in line)
+
+    other = Origin("them/new", (), "them/new", "cd" * 20, {"license": "mit"})
+    before = model_card(old, ORIGIN, CONFIG, {"a-4bit": old, "a-8bit": REPORT})
+    after = model_card(new, other, CONFIG)
+    assert lines(with_new_figures(edit(before), after)) == lines(edit(after))
+
+
+def test_a_title_or_a_whole_card_of_the_users_own_stays():
+    old, new = (model_card(report, ORIGIN, CONFIG) for report in (SCORED, UNSCORED))
+    assert "# Whiskers, 4-bit MLX (9.00 " in with_new_figures(
+        old.replace("# tiny", "# Whiskers"), new
+    )
+    own = with_new_figures("# Mine\n\nAll of it.\n", new)
+    assert ModelCard(own).text.startswith("# Mine\n\nAll of it.\n")
+    assert "9.0 MB" in own

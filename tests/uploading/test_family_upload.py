@@ -1,6 +1,4 @@
-"""A family's repos, and an upload over a model of other bits."""
-
-import mlxq
+"""A family's repos."""
 
 RTN = ("--method", "rtn")
 
@@ -12,6 +10,7 @@ def test_each_width_gets_a_repo_that_links_to_the_others(cli, hub, source, tmp_p
     result = cli("convert", source, *flags, "me/tiny")
     assert (result.status, "warning" in result.err) == (0, False)
     for own, other in ((4, 8), (8, 4)):
+        assert hub.repos[f"me/tiny-{own}bit"].private
         assert f'"bits": {own}' in hub.read(f"me/tiny-{own}bit", "config.json").decode()
         card = hub.read(f"me/tiny-{own}bit", "README.md").decode()
         assert f"[{other}-bit](https://huggingface.co/me/tiny-{other}bit)" in card
@@ -20,16 +19,6 @@ def test_each_width_gets_a_repo_that_links_to_the_others(cli, hub, source, tmp_p
     assert "links to me/new-8bit" in cli("upload", tmp_path / "tiny-4bit", "me/new-4bit").err
     assert cli("upload", tmp_path / "tiny-4bit", "me/alone").status == 0
     assert "| 8-bit |" in hub.read("me/alone", "README.md").decode()
-
-
-def test_replacing_other_bits_is_told(cli, hub, source, model, tmp_path, listener):
-    assert mlxq.upload(model, "tiny", listener=listener) == f"{hub.url}/me/tiny"
-    assert "other bits" not in cli("upload", model, "me/tiny").err
-    wider = mlxq.convert(source, tmp_path / "wider", method="rtn", bits=8)
-    told = "holds a model of other bits (4-bit), which this one (8-bit) replaces"
-    assert told in cli("upload", wider, "me/tiny", "--dry-run").err
-    hub.put("me/theirs", {"config.json": b'{"quantization": {"bits": 4, "group_size": 64}}'})
-    assert told in cli("upload", wider, "me/theirs").err
 
 
 def test_eval_fetches_the_revision_that_the_report_names(cli, hub, source, tmp_path):

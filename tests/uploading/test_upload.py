@@ -26,7 +26,7 @@ def assert_whole(hub, repo, folder):
     for name, data in local.items():
         if name.endswith(".safetensors"):
             assert (files[name].oid, files[name].size) == (sha256(data), len(data))
-        elif name != "README.md":
+        elif name not in ("README.md", "mlxq-report.json"):
             assert files[name].data == data
 
 
@@ -48,6 +48,7 @@ def split_in_two(folder):
         held = {name: tensors[name] for name in tensors if places[name] == shard}
         mx.save_safetensors(str(folder / shard), held)
     (folder / WEIGHTS).unlink()
+    (folder / "mlxq-report.json").unlink()
     (folder / tiny_checkpoints.INDEX).write_text(json.dumps({"weight_map": places}))
 
 
@@ -89,8 +90,8 @@ def test_one_folder_goes_to_two_repos_whole(cli, hub, model, transfer):
     before = contents(model)
     for repo in ("me/first", "team/second"):
         result = cli("upload", model, repo)
-        assert (result.status, result.err) == (0, "")
-        assert f"{hub.url}/{repo} (public)" in result.out
+        assert (result.status, "warning" in result.err) == (0, False)
+        assert f"{hub.url}/{repo} (private)" in result.out
         assert_whole(hub, repo, model)
         card = hub.read(repo, "README.md").decode()
         assert f"mlxq generate {repo} " in card
@@ -126,8 +127,8 @@ def test_a_rerun_after_a_failure_does_not_send_the_stored_shard_again(cli, hub, 
 def test_stale_model_files_go_and_others_stay(cli, hub, model, transfer):
     stale = ["model-00001-of-00003.safetensors", "chat_template.jinja", "tokenizer.model"]
     others = [".gitattributes", "plot.png", "8bit/model.safetensors"]
-    hub.put("me/tiny", dict.fromkeys(stale + others, b"old"))
-    assert cli("upload", model, "me/tiny").status == 0
+    hub.put("me/tiny", dict.fromkeys(stale + others, b"old"), private=True)
+    assert cli("upload", model, "me/tiny", "--replace").status == 0
     assert set(hub.repos["me/tiny"].files) == {*contents(model), *others}
     assert hub.count("/commit/") == 1
 
@@ -169,7 +170,7 @@ def test_a_passing_fault_at_any_step_is_survived(cli, hub, model, step, fault):
 def test_a_commit_whose_answer_is_lost_is_not_made_twice(cli, hub, model, transfer):
     hub.put("me/tiny", {"model-00001-of-00002.safetensors": b"old"})
     hub.fail("/commit/", 503, after=True)
-    result = cli("upload", model, "me/tiny")
+    result = cli("upload", model, "me/tiny", "--public", "--replace")
     assert result.status == 0
     assert WEIGHTS in result.out
     assert hub.count("/commit/") == 1
@@ -211,7 +212,8 @@ def test_private_is_refused_if_the_repo_turns_out_public_after_the_check(cli, hu
 def test_a_dry_run_shows_the_plan_and_changes_nothing(cli, hub, model):
     assert f"send     {WEIGHTS}" in cli("upload", model, "me/new", "--dry-run").out
     hub.put("me/tiny", {"model-00001-of-00002.safetensors": b"old"})
-    assert "remove   model-00001" in cli("upload", model, "me/tiny", "--dry-run").out
+    flags = ("--public", "--replace", "--dry-run")
+    assert "remove   model-00001" in cli("upload", model, "me/tiny", *flags).out
     assert not hub.count("create|PUT|commit|preupload")
 
 
@@ -240,7 +242,7 @@ def test_a_bad_token_is_refused_and_never_printed(cli, hub, model, monkeypatch, 
 
 
 def test_a_token_that_cannot_write_is_refused_before_anything_is_sent(cli, hub, model):
-    hub.put("them/tiny", {}, writable=False)
+    hub.put("them/tiny", {}, writable=False, private=True)
     assert_refused(cli("upload", model, "them/tiny"), "403", "write access")
     hub.role = "read"
     assert_refused(cli("upload", model, "me/tiny"), "can only read")
@@ -279,7 +281,7 @@ def test_a_bad_folder_makes_no_repo(cli, hub, model, damage, word):
 
 
 def test_a_file_that_the_repo_ignores_is_not_lost_in_silence(cli, hub, model):
-    hub.put("me/tiny", {}, ignored=(WEIGHTS,))
+    hub.put("me/tiny", {}, ignored=(WEIGHTS,), private=True)
     assert_refused(cli("upload", model, "me/tiny"), WEIGHTS, ".gitignore")
 
 
@@ -288,18 +290,10 @@ def test_an_edited_card_is_sent_as_plain_utf8(cli, hub, model, encoding):
     card = (model / "README.md").read_text() + "\nTuned for Zoë.\n"
     (model / "README.md").write_text(card.replace("---\n", "--- \n"), encoding, newline="\r\n")
     assert cli("upload", model, "me/tiny").status == 0
-    assert hub.read("me/tiny", "README.md").decode() == card.replace(REPO_PLACEHOLDER, "me/tiny")
-
-
-def test_a_card_edited_on_the_hub_is_kept_until_the_local_one_is_edited(cli, hub, model):
-    cli("upload", model, "me/tiny")
-    edited = hub.read("me/tiny", "README.md") + b"Added on the web.\n"
-    hub.put("me/tiny", {"README.md": edited})
-    assert "was edited" in cli("upload", model, "me/tiny").err
-    assert hub.read("me/tiny", "README.md") == edited
-    (model / "README.md").write_text("Mine.\n")
-    cli("upload", model, "me/tiny")
-    assert hub.read("me/tiny", "README.md") == b"Mine.\n"
+    sent = hub.read("me/tiny", "README.md").decode()
+    assert sent.startswith(
+        card.replace("is tiny", "is a model").replace(REPO_PLACEHOLDER, "me/tiny")
+    )
 
 
 def test_a_folder_with_no_card_gets_a_bare_one(cli, hub, model):
@@ -319,7 +313,7 @@ def test_convert_downloads_converts_and_uploads(cli, hub, source, tmp_path):
         assert line in card.splitlines()
     for name in hub.repos["me/tiny"].files:
         assert str(tmp_path).encode() not in hub.read("me/tiny", name)
-    assert_refused(cli("upload", out, "me/base"), "this model's source")
+    assert_refused(cli("upload", out, "me/base", "--replace"), "this model's source")
 
 
 def test_convert_checks_the_destination_before_it_converts(cli, hub, source, tmp_path):
