@@ -26,7 +26,7 @@ from mlxq.network.build import build_network
 from mlxq.network.layers import quantizable_layers
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import Storage
-from mlxq.report.card import renewed_card
+from mlxq.report.card import edited_card, renewed_card
 from mlxq.report.command import Command
 from mlxq.tensors.checkpoint import Checkpoint
 from mlxq.text.portable import portable_files
@@ -87,6 +87,7 @@ def prepare(request: ConversionRequest, listener: Listener, writes: bool = True)
         )
     for output in outputs if writes else ():
         check_output(output, force=request.force, sources=request.inputs(origin))
+        edited_card(output)  # one that cannot be read is refused before the work
     trusted = request.options.trust_remote_code
     tokenizer = load_tokenizer(checkpoint.files, checkpoint.config, trusted, name=request.source)
     streamed = StreamedNetwork(network)

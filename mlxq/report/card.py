@@ -10,9 +10,8 @@ from urllib.parse import quote
 
 import yaml
 
-from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, REPORT_FILE
-from mlxq.files.textfiles import decode_text, read_bytes
+from mlxq.files.textfiles import read_text
 from mlxq.formatting.sizes import format_size
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
@@ -79,19 +78,14 @@ def edited_card(folder: Path) -> str | None:
     path = folder / CARD
     if not path.is_file():
         return None
-    data = read_bytes(path)
-    try:
-        card = decode_text(data, path)
-    except MlxqError:  # an editor's own encoding: its bytes are written back as they are
-        card = data.decode(errors="surrogateescape").replace("\r\n", "\n")
+    card = read_text(path)
     return None if is_as_written(card) or _is_stub(card) else card
 
 
 def renewed_card(card: str, folder: Path) -> bytes:
     """Return the card that replaces `folder`'s, with any words that the user added to that."""
     edited = edited_card(folder)
-    text = card if edited is None else with_new_figures(edited, card)
-    return text.encode(errors="surrogateescape")
+    return (card if edited is None else with_new_figures(edited, card)).encode()
 
 
 def _is_stub(card: str) -> bool:

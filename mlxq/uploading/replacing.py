@@ -48,12 +48,17 @@ def card_for(card: str, repo: Destination, held: Mapping[str, RepoFile], replace
     new = card_stamp.for_repo(redacted_card(card, repo.repo), repo.repo)
     is_edited = not card_stamp.is_as_written(new)
     sent = card_stamp.marked_as_sent(new) if is_edited else new
-    theirs = edited_card(_fetch(repo, CARD).parent) if CARD in held else None
+    try:
+        theirs = edited_card(_fetch(repo, CARD).parent) if CARD in held else None
+    except MlxqError:
+        if replace:
+            return sent
+        raise MlxqError(f"The card of {repo.repo} is not UTF-8 text. Add --replace.") from None
     if theirs is None or (replace and (is_edited or not card_stamp.has_stamp(theirs))):
         return sent
     merged = with_new_figures(redacted_card(theirs, repo.repo), new)
     if not is_edited:
-        return merged.encode(errors="replace").decode()
+        return merged
     lost = card_stamp.lines_of(merged) - card_stamp.lines_of(new)
     if lost and not card_stamp.is_as_sent(theirs):
         raise MlxqError(
