@@ -23,16 +23,6 @@ def kl_of(cli, model, source):
     return json.loads(result.out)["results"][0]["kl"]
 
 
-def test_eval_finds_a_theta_that_is_only_in_rope_parameters(cli, tmp_path):
-    source = random_folder(tmp_path / "source", rope_theta=50.0)
-    model = mlxq.convert(source, tmp_path / "model", bits=8, method="rtn")
-    before = kl_of(cli, model, source)
-    config = json.loads((model / "config.json").read_text())
-    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
-    write_json(model / "config.json", config)
-    assert kl_of(cli, model, source) == before
-
-
 def test_nvfp4_experts_with_a_global_scale_are_read_as_mlx_reads_them(cli, tmp_path, listener):
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1}
     source = random_folder(tmp_path / "source", "mixtral", **experts)

@@ -16,7 +16,7 @@ from mlxq.converters.architectures.sliding_window import WINDOW_KEYS, lacks_wind
 from mlxq.converters.architectures.transformers_config import Resolved, resolve
 from mlxq.errors import MlxqError
 
-_HARMLESS = re.compile(
+HARMLESS = re.compile(
     # Training, initialisation and other tasks' heads.
     r".*(drop|jitter|_loss|init|_token_id|_token_index|mtp|nextn|classifier).*|summary_.*"
     r"|time_step_(min|max|floor|scale)|linear_(a_log|dt)_.*|rescale_prenorm_residual"
@@ -41,7 +41,7 @@ def check_ignored_keys(
     `prefix` leads to the section in a --set.
     """
     read = read | settled_keys(resolved.config_class.model_type, resolved.values)
-    kept = {key: value for key, value in section.items() if key in read or _HARMLESS.fullmatch(key)}
+    kept = {key: value for key, value in section.items() if key in read or HARMLESS.fullmatch(key)}
     try:
         assumed = dict(resolve(resolved.config_class, kept).values)
     except Exception:  # without the other keys, these need not make a valid config
@@ -53,7 +53,7 @@ def check_ignored_keys(
             resolved.names_of(key).isdisjoint(read)
             and key not in ROPE_KEYS | WINDOW_KEYS
             and not (key == "layer_types" and windowed)
-            and not _HARMLESS.fullmatch(key)
+            and not HARMLESS.fullmatch(key)
             and (key, value) != ("use_bidirectional_attention", "vision")
             and not _is_alike(value, assumed.get(key))
             and resolved.affects_result(key)

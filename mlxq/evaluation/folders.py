@@ -9,11 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.converters.architectures.heads import head_in
+from mlxq.converters.architectures.stock_reading import as_stock_reads
 from mlxq.converters.containers.safetensors_file import read_safetensors
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.evaluation.vision import chats_to_score, evaluate_pictures
+from mlxq.files.mlx_folder import CONFIG
 from mlxq.files.shards import dtype_name
+from mlxq.files.textfiles import read_json_object
 from mlxq.formatting.lists import listed
 from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
@@ -106,6 +109,16 @@ def open_model(name: str, options: SourceOptions, listener: Listener) -> Model:
     return Model(name, checkpoint, build_network(checkpoint, listener), options.trust_remote_code)
 
 
+def _open_folder(name: str, options: SourceOptions, listener: Listener) -> Model:
+    """Open a model with its config as stock mlx-lm reads it, since its users run it there."""
+    checkpoint = open_checkpoint(name, options, listener)
+    weights = checkpoint.origin.weight_files[0]
+    if weights.suffix == ".safetensors" and (file := weights.with_name(CONFIG)).exists():
+        config = as_stock_reads(checkpoint.config, read_json_object(file), file, listener)
+        checkpoint = replace(checkpoint, config=config)
+    return Model(name, checkpoint, build_network(checkpoint, listener), options.trust_remote_code)
+
+
 def open_with_source(
     names: Sequence[str], source: str | None, options: SourceOptions, listener: Listener
 ) -> tuple[Model, list[Model]]:
@@ -116,7 +129,7 @@ def open_with_source(
     report = None
     if source is None:
         source, options, report = recorded_source(names, options, listener)
-    models = [open_model(name, trusted, listener) for name in names]
+    models = [_open_folder(name, trusted, listener) for name in names]
     original = _open_source(source, options, models, listener)
     if report and not _is_source_of(original, report):
         raise MlxqError(

@@ -75,4 +75,4 @@ def stock_caveat(config: Values) -> str | None:
         faults.append(f"is right {side} {switch:,} tokens, as it has one set of LongRoPE factors")
     if scaled_rope(section).get("truncate") is False:
         faults.append("ignores YaRN's truncate=false, which matters more the longer the text")
-    return f"Stock mlx-lm {', and '.join(faults)}" if faults else None
+    return f"Stock mlx-lm {', and '.join(faults)}. mlxq has no such limit." if faults else None
