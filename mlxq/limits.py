@@ -2,6 +2,8 @@
 
 TEXT_FILE_BYTES = 256 * 2**20
 JSON_DEPTH = 64
+EXPANSION_RATIO = 200  # of a gzip or Parquet file of text; prose has about 3
+EXPANDED_BYTES = 32 * 2**20  # to which one may expand, however small it is
 
 HEADER_BYTES = 100_000_000  # of a safetensors file, whose own limit it is, or a GGUF file
 TENSOR_COUNT = 1_000_000

@@ -1,6 +1,5 @@
-"""The blocks of text or the records in a file or folder: plain, JSON, JSONL, gzip or Parquet."""
+"""The blocks of text or the records in a file or folder: plain, JSON, a table, or gzip."""
 
-import base64
 import gzip
 import io
 import itertools
@@ -17,12 +16,14 @@ from mlxq.files.textfiles import parse_json, refuse_lfs_pointer
 from mlxq.formatting.lists import listed
 from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
+from mlxq.text.expansion import LimitedGzip
 from mlxq.text.records import is_record
+from mlxq.text.tables import Header, cell_text, csv_rows, find_header, parquet_rows
 
 _JSON_NAME = re.compile(r".*\.(jsonl|ndjson|json)(\.gz)?", re.IGNORECASE)
+_TABLE_NAME = re.compile(r".*\.(csv|tsv|tab)(\.gz)?", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"readme.*|licen[cs]e.*|(dataset_\w+|state)\.json", re.IGNORECASE)
 _BLOCK = 2**14  # characters: plain text is thinned in blocks, as it may have no line breaks
-_PARQUET_ROWS = 64
 
 
 class Part(NamedTuple):
@@ -77,18 +78,20 @@ def _file_parts(path: Path) -> Iterator[Part]:
     try:
         with path.open("rb") as raw:
             if raw.peek(4)[:4] == b"PAR1" or path.suffix.lower() == ".parquet":
-                yield from _parquet_rows(raw, path)
+                refuse_lfs_pointer(raw.peek(256)[:256].decode("latin-1"), path)
+                for number, row in enumerate(parquet_rows(raw, path), 1):
+                    yield Part(json.dumps(row, default=cell_text), path, "row", number)
                 return
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            encoding = json.detect_encoding(stream.peek(4)[:4])
-            yield from _text_parts(io.TextIOWrapper(stream, encoding), path)
+            is_gzip = raw.peek(2)[:2] == b"\x1f\x8b"
+            stream: Any = io.BufferedReader(LimitedGzip(raw, path)) if is_gzip else raw
+            yield from _text_parts(io.TextIOWrapper(stream, "utf-8-sig"), path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MlxqError(f"{path} is a damaged or cut-short gzip file.") from error
     except OSError as error:
         raise MlxqError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeError as error:
         raise _NotText(
-            f"{path} is not UTF-8 or UTF-16 text. Save it as plain text or JSONL in UTF-8."
+            f"{path} is not UTF-8 text. Save it as plain text, JSONL or CSV in UTF-8."
         ) from error
 
 
@@ -97,6 +100,19 @@ def _text_parts(file: TextIO, path: Path) -> Iterator[Part]:
     if "\0" in head:
         raise UnicodeError
     refuse_lfs_pointer(head, path)
+    is_table = bool(_TABLE_NAME.fullmatch(path.name))
+    # A spreadsheet's "tab-delimited text" is a .txt file.
+    if is_table or (not is_json and re.match(r"[\w ]*\t[\w \t]+\n", head)):
+        head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
+        header = find_header(head[: 2 * _BLOCK])
+        if header and (is_table or (header.separator, header.row) == ("\t", 0)):
+            yield from _table_rows(head, file, header, path)
+            return
+        if is_table:
+            raise _NotText(
+                f'{path} has no header with a column "text" or "messages", or a pair such as '
+                f'"prompt" and "completion", over rows of its width. It starts {head[:60]!r}.'
+            )
     if is_json or re.match(r"\s*(\[\s*)?\{", head):
         head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
         if _starts_with_record(head) or (is_json and not head.lstrip().startswith(("[", "{\n"))):
@@ -119,34 +135,25 @@ def _starts_with_record(head: str) -> bool:
 
 
 def _lines(head: str, file: TextIO, path: Path) -> Iterator[Part]:
-    rest = iter(lambda: _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path), "")
-    for number, line in enumerate(itertools.chain(io.StringIO(head), rest), 1):
+    for number, line in enumerate(_all_lines(head, file, path), 1):
         if line := line.lstrip("\ufeff").strip():  # files joined with `cat` have a BOM each
             yield Part(line, path, "line", number)
 
 
-def _parquet_rows(raw: io.BufferedReader, path: Path) -> Iterator[Part]:
-    import pyarrow
-    from pyarrow import parquet
+def _table_rows(head: str, file: TextIO, header: Header, path: Path) -> Iterator[Part]:
+    rows = csv_rows(_all_lines(head, file, path), header, path)
+    return (Part(json.dumps(row), path, "line", number) for number, row in rows)
 
-    def as_text(value: Any) -> str:
-        """A table holds a picture as its bytes."""
-        is_bytes = isinstance(value, bytes)
-        return f"data:image/*;base64,{base64.b64encode(value).decode()}" if is_bytes else str(value)
 
-    refuse_lfs_pointer(raw.peek(256)[:256].decode("latin-1"), path)
-    try:
-        batches = parquet.ParquetFile(raw, buffer_size=2**20).iter_batches(_PARQUET_ROWS)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Part(json.dumps(row, default=as_text), path, "row", number)
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise MlxqError(f"{path} is a damaged or cut-short Parquet file, or a pipe.") from error
+def _all_lines(head: str, file: TextIO, path: Path) -> Iterator[str]:
+    rest = iter(lambda: _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path), "")
+    return itertools.chain(io.StringIO(head), rest)
 
 
 def _bounded(text: str, path: Path) -> str:
     if len(text) > limits.TEXT_FILE_BYTES:
         raise MlxqError(
-            f"{path} has a JSON value over the limit of {format_size(limits.TEXT_FILE_BYTES)}. "
+            f"{path} has a line or value over the limit of {format_size(limits.TEXT_FILE_BYTES)}. "
             "Save it as JSONL, with one record to a line."
         )
     return text

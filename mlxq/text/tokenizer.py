@@ -23,6 +23,8 @@ from mlxq.files.textfiles import plain_utf8, read_bytes
 
 Message = Mapping[str, Any]  # "role" and "content", and perhaps "tool_calls"
 
+_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCH |= dict.fromkeys(("false", "no", "off", "0"), False)
 _SETTINGS = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
 _CODE = re.compile(r"[^/\\]*\.py")
@@ -78,8 +80,9 @@ class Tokenizer:
         options: Mapping[str, Any] | None = None,  # the template's own, such as enable_thinking
     ) -> str:
         """A conversation as the model's template writes it, BOS included."""
+        options = template_settings(options or {})
         turns = list(map(_in_parts, messages)) if self._needs_parts else messages
-        return self._render(turns, tools, add_generation_prompt, options or {})
+        return self._render(turns, tools, add_generation_prompt, options)
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
@@ -154,6 +157,19 @@ class Tokenizer:
     def _template_module(self) -> str | None:
         """Return the name of the template that mlx-lm keeps as Python, if it names one."""
         return self.backend.init_kwargs.get("chat_template_type") or None
+
+
+def template_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings with each switch as a bool. To a template, the text "false" is true."""
+
+    def typed(name: str, value: Any) -> Any:
+        text = str(value).strip().lower()
+        if name.startswith("enable_") and value is not None and text not in _SWITCH:
+            raise MlxqError(f"The template setting {name} takes true or false, not {value!r:.40}.")
+        is_switch = name.startswith("enable_") or name == "thinking" or text in ("true", "false")
+        return _SWITCH.get(text, value) if is_switch else value
+
+    return {name: typed(name, value) for name, value in settings.items()}
 
 
 def _in_parts(message: Message) -> Message:

@@ -1,6 +1,8 @@
 """Text as equal windows of tokens, with no padding, for calibration and for scoring."""
 
+import math
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import CHARACTERS_PER_TOKEN, UserText
 
 Windows = NDArray[np.int32]  # (windows, length)
+_Cut = Callable[[list[int], list[int], int, int, Path], Windows]
 
 _SEPARATOR = "\n\n"
 # Characters. Up to here, windows are spaced by tokens, as other tools space WikiText-2's.
@@ -30,7 +33,7 @@ def calibration_windows(
     if file is None:
         windows = _shipped_windows(tokenizer, count, length)
     else:
-        windows = _file_windows(tokenizer, file, count, length, listener)
+        windows = _file_windows(tokenizer, file, count, length, listener, _covering)
     if windows.size < count * length:
         more = "Give more with --calibration FILE." if file is None else "More would fit better."
         listener.warn(
@@ -48,9 +51,9 @@ def scoring_windows(
     Plain text is scored the way perplexity usually is: as one stream of tokens, with no BOS.
     """
     if not isinstance(content := file.content, str):
-        windows = _file_windows(tokenizer, file, count, length, listener)
+        windows = _file_windows(tokenizer, file, count, length, listener, cut)
     elif len(content) > _TOKENIZED_WHOLE:
-        windows = _stretches(tokenizer, content, [], count, length, file.path)
+        windows = _stretches(tokenizer, content, [], count, length, file.path, cut)
     else:
         ids = encode(tokenizer, content) if content.strip() else []
         return _evenly_spaced(ids, count if len(ids) > length else 1, length, file.path), len(ids)
@@ -82,7 +85,12 @@ def _shipped_windows(tokenizer: Tokenizer, count: int, length: int) -> Windows:
 
 
 def _file_windows(
-    tokenizer: Tokenizer, file: UserText, count: int, length: int, listener: Listener
+    tokenizer: Tokenizer,
+    file: UserText,
+    count: int,
+    length: int,
+    listener: Listener,
+    if_short: _Cut,
 ) -> Windows:
     opening, content = tokenizer.opening_ids[: length - 1], file.content
     if not isinstance(content, str):
@@ -93,11 +101,17 @@ def _file_windows(
                 f"{changed:,} chats of {file.path} they are written as plain text."
             )
         content = _as_one_text(shown, tokenizer, opening)
-    return _stretches(tokenizer, content.strip(), opening, count, length, file.path)
+    return _stretches(tokenizer, content.strip(), opening, count, length, file.path, if_short)
 
 
 def _stretches(
-    tokenizer: Tokenizer, text: str, opening: list[int], count: int, length: int, name: Path
+    tokenizer: Tokenizer,
+    text: str,
+    opening: list[int],
+    count: int,
+    length: int,
+    name: Path,
+    if_short: _Cut,
 ) -> Windows:
     """One window from each of `count` equal stretches, of which only the start is tokenized."""
     body, rows = length - len(opening), []
@@ -107,7 +121,7 @@ def _stretches(
             stretch = stretch[space.start() :]  # not from the middle of a word
         rows.append(opening + _first_tokens(tokenizer, stretch, body))
         if len(rows[-1]) < length:
-            return cut(encode(tokenizer, text), opening, count, length, name)
+            return if_short(encode(tokenizer, text), opening, count, length, name)
     return np.array(rows, np.int32)
 
 
@@ -122,6 +136,18 @@ def cut(ids: list[int], opening: list[int], count: int, length: int, name: Path 
     """As many windows as `ids` fills without overlap, up to `count`; at worst, one short one."""
     body = length - len(opening)
     rows = _evenly_spaced(ids, max(1, min(count, len(ids) // body)), body, name)
+    return _opened(rows, opening)
+
+
+def _covering(ids: list[int], opening: list[int], count: int, length: int, name: Path) -> Windows:
+    """Return `cut`'s windows, or shorter ones if those would leave out some of a short text."""
+    rows = math.ceil(len(ids) / (length - len(opening)))
+    if not 1 < rows <= count:
+        return cut(ids, opening, count, length, name)
+    return _opened(_evenly_spaced(ids, rows, math.ceil(len(ids) / rows), name), opening)
+
+
+def _opened(rows: Windows, opening: list[int]) -> Windows:
     return np.hstack([np.tile(np.array(opening, np.int32), (len(rows), 1)), rows])
 
 

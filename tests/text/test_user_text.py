@@ -30,7 +30,7 @@ def seen(tmp_path, listener, tokenizer):
     return call
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(seen, encoding, newline):
     records = jsonl({"text": line} for line in PROSE.splitlines())
@@ -77,6 +77,34 @@ def test_a_short_file_is_used_once_with_a_warning(seen, listener):
     assert "only 10 of the 4,096 tokens" in listener.warnings[0]
 
 
+@pytest.mark.parametrize("size", [257, 464, 465, 1000, 1021])
+def test_a_short_file_gives_every_token(tmp_path, chat_tokenizer, listener, size):
+    text = PROSE.replace("ë", "e").replace("\n", "_").replace(" ", "_")[:size]
+    (path := tmp_path / "a.txt").write_text(text)
+    file = read_user_file(path, 4096, listener)
+    windows = calibration_windows(chat_tokenizer, file, 4096, 256, listener)
+    assert (windows.dtype, set(windows[:, 0])) == (np.int32, {256})
+    covered = 0
+    for row in windows[:, 1:].tolist():
+        start = text.index(piece := chat_tokenizer.decode(row))
+        assert covered - 1 <= start <= covered
+        covered = start + len(piece)
+    assert covered == size
+
+
+def test_a_switch_given_as_text_is_what_it_says(chat_tokenizer):
+    template = "{{ enable_thinking is false }} {{ 'on' if brief else 'off' }} {{ effort }}"
+
+    def render(value):
+        settings = {"enable_thinking": value, "brief": "False", "effort": "off"}
+        return chat_tokenizer.render_chat(TURNS, options=settings | {"chat_template": template})
+
+    assert {render(value) for value in (False, "false", "False", "no", 0)} == {"True off off"}
+    assert render("true") == "False off off"
+    with pytest.raises(MlxqError, match="true or false"):
+        render("never")
+
+
 def test_a_large_file_is_thinned_evenly(tmp_path):
     path = tmp_path / "a.txt"
     path.write_text("".join(letter * 2**19 for letter in "abcd"))
@@ -106,6 +134,8 @@ def test_plain_text_is_scored_in_evenly_spaced_windows_with_no_bos(tmp_path, cha
         ('{"messages": ["a"]}\n', "a.jsonl", '"role" and "content"'),
         ("[" * 100_000, "a.json", "nested deeper"),
         ("café".encode("cp1252"), "a.txt", "not UTF-8"),
+        ("text".encode("utf-16"), "a.txt", "not UTF-8"),
+        ("text".encode("utf-16-le"), "a.txt", "not UTF-8"),
         (b"PAR1\x15\x04\0\0\0", "a.bin", "damaged or cut-short Parquet"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "a.txt", "LFS pointer"),
     ],
