@@ -18,9 +18,12 @@ def configure(rank: int, threads: int, /) -> None: ...
 def settings() -> tuple[str, int]: ...
 def tile(matrix: Matrix, stored: Stored, /) -> None: ...
 def untile(matrix: Matrix, rows: NDArray[Any], stored: Stored, /) -> None: ...
-def multiply(matrix: Matrix, x: Floats, out: Floats, /) -> None: ...
-def multiply_experts(
-    matrix: Matrix, x: Floats, sources: NDArray[Any], experts: NDArray[Any], out: Floats, /
+def multiply(
+    matrix: Matrix,
+    x: Floats,
+    out: Floats,
+    routes: tuple[NDArray[Any], NDArray[Any]] = ...,  # each result's row of x, and its expert
+    /,
 ) -> None: ...
 def round_plainly(
     weight: NDArray[Any],
@@ -42,21 +45,19 @@ def delta_rule(
     out: Floats,
     /,
 ) -> None: ...
-def block(
-    matrices: tuple[Matrix, ...],  # query, key, value, output, gate, up, down
-    norms: tuple[Floats | None, ...],  # attention, MLP, query, key
-    head_width: int,
-    window: int,
-    eps: float,
-    scale: float,
-    traditional: bool,
+def program(
+    instructions: tuple[tuple[Any, ...], ...],  # op, out, 5 inputs, 4 sizes, number, matrix
+    head_shapes: tuple[tuple[int, int, int], ...],
+    frame_width: int,
+    result_width: int,
+    state_width: int,
     /,
 ) -> object: ...
-def run_blocks(
-    layers: tuple[tuple[object, NDArray[Any], NDArray[Any]], ...],  # block, keys, values
-    x: Floats,
-    turns: Floats,
-    offset: int,
-    cache_only: bool,
+def run_program(
+    program: object,
+    instructions: int,  # how many to run
+    sequences: tuple[tuple[Any, ...], ...],  # tokens, offset, state, each (keys, values, start)
+    frames: Floats,
+    result: Floats | None,
     /,
 ) -> None: ...

@@ -1,18 +1,20 @@
 """Makes a loaded model fast on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxq.cpu import backend, mixtures, recurrent_ops
+from mlxq.arrays import floats, view
+from mlxq.cpu import backend, recurrent_ops
 from mlxq.cpu.fast_ops import fast_ops
 from mlxq.cpu.tiled_layers import TiledEmbedding, TiledLayer, swap_layers
-from mlxq.cpu.whole_step import WholeStep, can_decode
+from mlxq.cpu.whole_step import Text, WholeStep
 from mlxq.cpu.whole_step_cache import WholeStepCache
 from mlxq.patches import StandIn, patched
 
@@ -21,8 +23,10 @@ _HEAD_NAMES = ("lm_head", "embed_out", "output_head")
 _NATIVE_STAND_INS: list[tuple[object, str, StandIn]] = [
     (gated_delta, "gated_delta_ops", recurrent_ops.delta_rule),
     (mx, "conv1d", recurrent_ops.depthwise_convolution),
-    *((block, "__call__", mixtures.mixture) for block in mixtures.BLOCK_CLASSES),
 ]
+_CHECKED_TOKENS = 5
+# Of the logits' size. Rounding leaves about 0.001, but can tip a near tie between two experts.
+_LARGEST_DIFFERENCE = 0.05
 
 
 def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
@@ -36,7 +40,25 @@ def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
     if backend.is_native():
         swap_layers(model)
     _widen_vectors(model)
-    return CpuModel(model, WholeStep(model) if whole_step and can_decode(model) else None)
+    return CpuModel(model, _checked_whole_step(model) if whole_step else None)
+
+
+def _checked_whole_step(model: nn.Module) -> WholeStep | None:
+    """Return the model's whole step, if it can be traced and gives its class's logits."""
+    if not backend.is_native():
+        return None
+    try:
+        decoder = WholeStep(model)
+        tokens = np.linspace(0, decoder.vocabulary // 2, _CHECKED_TOKENS).astype(np.int32)[None]
+        ours, theirs = (
+            floats(each(mx.array(tokens), each.make_cache()))[0]
+            for each in (CpuModel(model, decoder), CpuModel(model, None))
+        )
+    except Exception:  # a class may fail in any way at a symbol; its real faults show when it runs
+        return None
+    with np.errstate(all="ignore"):
+        differences = (ours - theirs).std(axis=1) / theirs.std(axis=1)
+    return decoder if np.median(differences) < _LARGEST_DIFFERENCE else None
 
 
 class CpuModel:
@@ -44,6 +66,7 @@ class CpuModel:
 
     def __init__(self, model: nn.Module, decoder: WholeStep | None) -> None:
         self._model, self._decoder = model, decoder
+        self.has_whole_step = decoder is not None
         self._heads = [
             module
             for name, module in model.named_modules()
@@ -55,21 +78,35 @@ class CpuModel:
         return getattr(self._model, name)
 
     def make_cache(self) -> list[Any]:
-        return [self._decoder.make_cache()] if self._decoder else make_prompt_cache(self._model)
+        return self._decoder.make_cache() if self._decoder else make_prompt_cache(self._model)
 
     def __call__(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
         """Float32 logits [batch, n, vocabulary] for tokens [batch, n]."""
-        if self._decoder and (own := _decoder_cache(tokens, cache)):
-            return self._decoder.logits(tokens, own)
+        if self._decoder and (text := _own_text(tokens, cache)):
+            return self._decoder.logits([text], tokens.shape)
         with _stand_ins():
             logits: mx.array = self._model(tokens, cache=cache).astype(mx.float32)
             mx.eval(logits)
         return logits
 
+    def step(self, tokens: Sequence[Sequence[int]], caches: Sequence[list[Any]]) -> mx.array:
+        """Run the next tokens of several texts, each on its own cache from `make_cache`.
+
+        Returns float32 [all the tokens, vocabulary]: the very logits that each text gets alone.
+        With `has_whole_step`, the weights are read once for all.
+        """
+        pairs = list(zip(tokens, caches, strict=True))
+        if len({id(cache[0]) for cache in caches}) < len(caches):
+            raise ValueError("two texts of a step have the same cache")
+        if not self._decoder:
+            return mx.concatenate([self(mx.array([list(ids)]), cache)[0] for ids, cache in pairs])
+        texts = [Text(np.array(ids, np.int64), cache) for ids, cache in pairs]
+        return self._decoder.logits(texts, [sum(map(len, tokens))])
+
     def prefill(self, tokens: mx.array, cache: list[Any], **seen: Any) -> None:
         """Add `tokens` to the cache without computing their logits."""
-        if self._decoder and (own := _decoder_cache(tokens, cache)):
-            self._decoder.prefill(tokens, own)
+        if self._decoder and (text := _own_text(tokens, cache)):
+            self._decoder.prefill(text)
             return
         try:
             self._skip_head(True)
@@ -89,12 +126,12 @@ def _stand_ins() -> Iterator[None]:
         yield
 
 
-def _decoder_cache(tokens: mx.array, cache: list[Any] | None) -> WholeStepCache | None:
+def _own_text(tokens: mx.array, cache: list[Any] | None) -> Text | None:
     if not cache or not isinstance(cache[0], WholeStepCache):
         return None
     if tokens.ndim != 2 or tokens.shape[0] != 1:
         raise ValueError(f"this cache holds one text, but the tokens have shape {tokens.shape}")
-    return cache[0]
+    return Text(view(tokens)[0], cache)
 
 
 def _widen_vectors(model: nn.Module) -> None:

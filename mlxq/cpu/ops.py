@@ -64,8 +64,8 @@ def rope(
         return None
     if freqs is not None and freqs.shape != (dims // 2,):
         return None
-    speeds = _base_speeds(base, dims) if freqs is None else np.reciprocal(floats(freqs))
-    turns = _turns(offsets[:, None, None] + np.arange(a.shape[-2]), speeds, scale)
+    positions = offsets[:, None, None] + np.arange(a.shape[-2])
+    turns = rope_turns(positions, rope_speeds(dims, base, freqs), scale)
     result, out = output(a.shape)
     x = _unit_stride(a)
     if a.ndim == 3:
@@ -74,13 +74,17 @@ def rope(
     return typed_like(result, a)
 
 
+def rope_speeds(dims: int, base: float | None, freqs: mx.array | None) -> Floats:
+    """Return each pair's radians per position, from `mx.fast.rope`'s arguments."""
+    return _base_speeds(base, dims) if freqs is None else np.reciprocal(floats(freqs))
+
+
 @lru_cache(maxsize=16)
 def _base_speeds(base: float, dims: int) -> Floats:
-    """Radians per position for each pair."""
     return np.asarray(base ** (-np.arange(0, dims, 2) / dims), np.float32)
 
 
-def _turns(positions: Any, speeds: Floats, scale: float) -> Floats:
+def rope_turns(positions: Any, speeds: Floats, scale: float) -> Floats:
     """Positions [...] and speeds [pairs] as [..., cosines then sines]."""
     angles = (positions.astype(np.float32) * np.float32(scale))[..., None] * speeds
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)

@@ -7,9 +7,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
-from numpy.typing import NDArray
 
-from mlxq.arrays import FLOAT_TYPES, Floats, floats, output, rows, view
+from mlxq.arrays import FLOAT_TYPES, floats, output, rows, view
 from mlxq.cpu import backend
 from mlxq.cpu.matmul import route
 from mlxq.cpu.tiles import Arena, Matrix, is_affine, is_fp4, look_up, stored_rows, tile
@@ -58,15 +57,6 @@ class TiledLayer(nn.Module):
         del self.__dict__["tiles"]
         return self
 
-    def times(self, inputs: Floats, *routes: NDArray[Any]) -> Floats:
-        """Run on NumPy's [rows, width]. For experts, `routes` is each output's row and expert."""
-        out = np.empty((len(routes[0] if routes else inputs), self.matrix.rows), np.float32)
-        if routes:
-            backend.kernels.multiply_experts(self.matrix, inputs, routes[0], routes[1], out)
-        else:
-            backend.kernels.multiply(self.matrix, inputs, out)
-        return out
-
     def _multiply(self, x: mx.array) -> mx.array:
         shape = (*x.shape[:-1], self.matrix.rows)
         if self.skipped or x.size == 0:
@@ -87,7 +77,7 @@ class TiledEmbedding(TiledLayer):
         indices = mx.asarray(x)
         result, out = output((*indices.shape, self.matrix.columns))
         if indices.size:
-            look_up(self.matrix, indices, out.reshape(indices.size, -1))
+            look_up(self.matrix, view(indices), out.reshape(indices.size, -1))
         return result
 
     def as_linear(self, x: mx.array) -> mx.array:
@@ -104,9 +94,7 @@ class TiledExperts(TiledLayer):
         shape, sources, experts = route(x, indices)
         result, out = output((*shape, self.matrix.rows))
         if experts.size:
-            backend.kernels.multiply_experts(
-                self.matrix, rows(x), sources, experts.astype(np.int64), out
-            )
+            backend.kernels.multiply(self.matrix, rows(x), out, (sources, experts.astype(np.int64)))
         return result
 
 

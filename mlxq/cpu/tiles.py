@@ -43,15 +43,14 @@ class Matrix(NamedTuple):
 class Arena:
     """Cuts small buffers from large ones, for which NumPy asks Linux for huge pages."""
 
-    _CHUNK = 64 * 2**20
     _LINE = 64
 
-    def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+    def __init__(self, chunk: int = 64 * 2**20) -> None:
+        self._chunk, self._free = chunk, np.empty(0, np.uint8)
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if size + self._LINE > len(self._free):
-            self._free = np.empty(max(size + self._LINE, self._CHUNK), np.uint8)
+            self._free = np.empty(max(size + self._LINE, self._chunk), np.uint8)
         start = -self._free.ctypes.data % self._LINE
         taken, self._free = self._free[start : start + size], self._free[start + size :]
         return taken
@@ -120,9 +119,9 @@ def stored_rows(matrix: Matrix, rows: NDArray[Any]) -> tuple[NDArray[Any], ...]:
     return stored
 
 
-def look_up(matrix: Matrix, indices: mx.array, out: Floats) -> None:
+def look_up(matrix: Matrix, indices: NDArray[Any], out: Floats) -> None:
     """Write the rows with these indices to out [indices.size, columns]."""
-    weight, *grid = stored_rows(matrix, view(indices).ravel())
+    weight, *grid = stored_rows(matrix, indices.ravel())
     if matrix.mode != "affine":
         packed = mx.array(weight), mx.array(grid[0])
         out[:] = view(mx.dequantize(*packed, mode=matrix.mode, dtype=mx.float32))

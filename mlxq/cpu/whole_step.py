@@ -1,139 +1,107 @@
-"""Runs a whole step of Llama, Mistral, Qwen 2 or Qwen 3 in C, outside MLX's graph."""
+"""Runs a model's whole step in C, outside MLX's graph, for one text or for several at once."""
 
-from functools import lru_cache
-from typing import Any
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models import llama, qwen2, qwen3, rope_utils
+from numpy.typing import NDArray
 
-from mlxq.arrays import Floats, floats, output
-from mlxq.cpu import backend
-from mlxq.cpu.fast_ops import fast_ops
-from mlxq.cpu.tiled_layers import TiledLayer
-from mlxq.cpu.tiles import look_up
-from mlxq.cpu.whole_step_cache import WholeStepCache
+from mlxq.arrays import Floats, output
+from mlxq.cpu.instructions import Trace
+from mlxq.cpu.program import Program
+from mlxq.cpu.symbols import require
+from mlxq.cpu.tracing import trace_step
+from mlxq.cpu.whole_step_cache import AttentionCache, Layer, RecurrentCache
+from mlxq.models.corrections.ropes import is_long_text, long_text, switch_length
 
-_FAMILIES = (llama, qwen2, qwen3)
-# Those whose rotation depends on the position alone. Dynamic NTK's depends on the text's length.
-_FIXED_ROPES = (
-    nn.RoPE,
-    rope_utils.Llama3RoPE,
-    rope_utils.YarnRoPE,
-    rope_utils.SuScaledRoPE,
-    rope_utils.ProportionalRoPE,
-)
-_TURNS_AT_ONCE = 256  # positions
 _TOKENS_AT_ONCE = 256  # more would push the activations out of the processor's cache
+_FAR_POSITION = 2**24  # past any window, and any length at which a model changes its ways
 
 
-def can_decode(model: nn.Module) -> bool:
-    """Whether the C computes just what this model, with its layers swapped, would."""
-    family = next((family for family in _FAMILIES if type(model) is family.Model), None)
-    if family is None or getattr(model.model, "pipeline_size", 1) > 1:
-        return False
-    blocks = model.model.layers
-    return (
-        len(blocks) > 0
-        and all(type(block) is family.TransformerBlock for block in blocks)
-        and all(type(block.self_attn.rope) in _FIXED_ROPES for block in blocks)
-        and all(_window(model, block) is not None for block in blocks)
-        and all(isinstance(layer, TiledLayer) for block in blocks for layer in _projections(block))
-        and all(isinstance(layer, TiledLayer) for layer in (model.model.embed_tokens, _head(model)))
-        and _head_width(blocks[0]) % 2 == 0
-    )
+class Text(NamedTuple):
+    """The next tokens of a text, and the cache that holds its earlier ones."""
+
+    tokens: NDArray[Any]
+    cache: list[Any]
 
 
 class WholeStep:
     def __init__(self, model: nn.Module) -> None:
-        blocks = model.model.layers
-        self._embedding, self._head = model.model.embed_tokens.matrix, _head(model).matrix
-        self._gain, self._eps = _gain(model.model.norm), model.model.norm.eps
-        self._rope = blocks[0].self_attn.rope
-        self._traditional = getattr(self._rope, "traditional", False)
-        self._key_heads, self._head_width = blocks[0].self_attn.n_kv_heads, _head_width(blocks[0])
-        self._blocks = [self._bind(block, _window(model, block) or 0) for block in blocks]
-        self._turns_from = lru_cache(maxsize=4)(self._measure_turns)
+        """Raises `Untraceable`, or whatever the model raises at a symbol, if there can be none."""
+        self._switch = switch_length(model) or sys.maxsize
+        with long_text(True):
+            trace = _steady_trace(model, _FAR_POSITION)
+        self._long = self._short = Program(trace)
+        if self._switch < _FAR_POSITION:  # LongRoPE has other factors for a short text
+            with long_text(False):
+                short = _steady_trace(model, self._switch - 1)
+            self._short = Program(short)
+        self._shapes, self._windows = trace.head_shapes, trace.windows()
+        self._state_width, self.vocabulary = trace.state_width, self._long.vocabulary
 
-    def make_cache(self) -> WholeStepCache:
-        return WholeStepCache(len(self._blocks), self._key_heads, self._head_width)
+    def make_cache(self) -> list[Any]:
+        """Return one cache for each size of window, and one for any recurrent state."""
+        layers = list(enumerate(zip(self._shapes, self._windows, strict=True)))
+        attention = [
+            AttentionCache({index: shape for index, (shape, w) in layers if w == window}, window)
+            for window in sorted(set(self._windows))
+        ]
+        return [*attention, *([RecurrentCache(self._state_width)] if self._state_width else [])]
 
-    def logits(self, tokens: mx.array, cache: WholeStepCache) -> mx.array:
-        """For tokens [1, n], float32 [1, n, vocabulary]."""
-        x = self._run(tokens, cache, cache_only=False)
-        backend.kernels.norm(x, self._gain, None, self._eps, False, x)
-        result, out = output((*tokens.shape, self._head.rows))
-        backend.kernels.multiply(self._head, x, out)
+    def logits(self, texts: Sequence[Text], shape: Sequence[int]) -> mx.array:
+        """Return float32 [*shape, vocabulary], with a row for each token of each text in turn."""
+        result, out = output((*shape, self.vocabulary))
+        self._run(texts, out.reshape(-1, self.vocabulary))
         return result
 
-    def prefill(self, tokens: mx.array, cache: WholeStepCache) -> None:
-        self._run(tokens, cache, cache_only=True)
+    def prefill(self, text: Text) -> None:
+        self._run([text], None)
 
-    def _run(self, tokens: mx.array, cache: WholeStepCache, cache_only: bool) -> Floats:
-        x = np.empty((tokens.size, self._embedding.columns), np.float32)
-        look_up(self._embedding, tokens, x)
-        cache.reserve(len(x))
-        layers = tuple(zip(self._blocks, cache.keys, cache.values, strict=True))
-        for start in range(0, len(x), _TOKENS_AT_ONCE):
-            part = x[start : start + _TOKENS_AT_ONCE]
-            turns = self._turns(cache.offset, len(part))
-            backend.kernels.run_blocks(layers, part, turns, cache.offset, cache_only)
-            cache.offset += len(part)
-        return x
+    def _run(self, texts: Sequence[Text], logits: Floats | None) -> None:
+        done = 0
+        for program, batch in self._batches(texts):
+            positions = [cache[0].offset + np.arange(len(tokens)) for tokens, cache in batch]
+            tokens = np.concatenate([text.tokens for text in batch])
+            frames = program.frames(tokens, np.concatenate(positions))
+            out = None if logits is None else logits[done : done + len(tokens)]
+            program.run(tuple(map(_extended, batch)), frames, out)
+            done += len(tokens)
 
-    def _turns(self, offset: int, count: int) -> Floats:
-        skipped = offset % _TURNS_AT_ONCE
-        starts = range(offset - skipped, offset + count, _TURNS_AT_ONCE)
-        tables = [self._turns_from(start) for start in starts]
-        return (np.concatenate(tables) if len(tables) > 1 else tables[0])[skipped : skipped + count]
-
-    def _measure_turns(self, start: int) -> Floats:
-        """[positions, cosines then sines]: what the model's own rope makes of the pairs (1, 0)."""
-        order = np.arange(self._head_width)
-        if self._traditional:
-            order = np.concatenate([order[::2], order[1::2]])
-        pairs = np.zeros((1, 1, _TURNS_AT_ONCE, self._head_width), np.float32)
-        pairs[..., order[: self._head_width // 2]] = 1
-        with fast_ops():
-            turned = floats(self._rope(mx.array(pairs), offset=start))
-        return np.ascontiguousarray(turned[0, 0][:, order])
-
-    def _bind(self, block: Any, window: int) -> object:
-        attention = block.self_attn
-        norms = [block.input_layernorm, block.post_attention_layernorm]
-        norms += [attention.get("q_norm"), attention.get("k_norm")]
-        return backend.kernels.block(
-            tuple(layer.matrix for layer in _projections(block)),
-            tuple(None if norm is None else _gain(norm) for norm in norms),
-            self._head_width,
-            window,
-            block.input_layernorm.eps,
-            attention.scale,
-            self._traditional,
-        )
+    def _batches(self, texts: Sequence[Text]) -> Iterator[tuple[Program, list[Text]]]:
+        """Cut the texts into batches, in order. A text that is cut has one part in each."""
+        program, batch, room = self._short, list[Text](), _TOKENS_AT_ONCE
+        for tokens, cache in texts:
+            is_long = is_long_text() or cache[0].offset + len(tokens) > self._switch
+            wanted = self._long if is_long else self._short
+            for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+                part = tokens[start : start + _TOKENS_AT_ONCE]
+                if batch and (len(part) > room or wanted is not program):
+                    yield program, batch
+                    batch, room = [], _TOKENS_AT_ONCE
+                program, room = wanted, room - len(part)
+                batch.append(Text(part, cache))
+        if batch:
+            yield program, batch
 
 
-def _projections(block: Any) -> list[Any]:
-    attention = [block.self_attn[f"{name}_proj"] for name in "qkvo"]
-    return [*attention, block.mlp.gate_proj, block.mlp.up_proj, block.mlp.down_proj]
+def _steady_trace(model: nn.Module, far: int) -> Trace:
+    """Return the trace at position `far`, provided that a text's start has the same one."""
+    trace = trace_step(model, far)
+    require(trace == trace_step(model, 0), "the step changes with the length of the text")
+    return trace
 
 
-def _head(model: nn.Module) -> Any:
-    return model.model.embed_tokens if model.args.tie_word_embeddings else model.lm_head
-
-
-def _head_width(block: Any) -> int:
-    return int(block.self_attn.q_proj.matrix.rows // block.self_attn.n_heads)
-
-
-def _window(model: nn.Module, block: Any) -> int | None:
-    """The positions that a query sees: 0 for all, and None if the config makes no sense."""
-    if not getattr(block, "use_sliding", False):
-        return 0
-    window = model.model.sliding_window
-    return window if isinstance(window, int) and 0 < window < 2**31 else None
-
-
-def _gain(norm: Any) -> Floats:
-    return np.array(floats(norm.weight))
+def _extended(text: Text) -> tuple[Any, ...]:
+    """Make room in the text's cache, and return the text as `run_program` takes it."""
+    offset, state = text.cache[0].offset, None
+    layers: dict[int, Layer] = {}
+    for cache in text.cache:
+        cache.extend(len(text.tokens))
+        if isinstance(cache, RecurrentCache):
+            state = cache.values
+        else:
+            layers |= cache.layers
+    return len(text.tokens), offset, state, tuple(layers[index] for index in range(len(layers)))

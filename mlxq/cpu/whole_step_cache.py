@@ -1,39 +1,86 @@
-"""The whole-step decoder's keys and values, in float16 tiles."""
+"""What the whole step keeps of one text, with the part of mlx-lm's cache interface that we use."""
 
-from typing import Any
+import copy
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxq.cpu.instructions import HeadShape
 from mlxq.cpu.tiles import TILE, Arena
 
 _LEAST_GROWTH = 256  # positions
+_PAST_THE_WINDOW = 1024  # positions that a short text keeps, so that it can be cut back anywhere
+
+
+class Layer(NamedTuple):
+    """One layer's float16 tiles. A tuple, because C reads it by position."""
+
+    keys: NDArray[np.float16]  # [heads, positions / TILE, key width, TILE]
+    values: NDArray[np.float16]  # [heads, value width / TILE, positions, TILE]
+    start: int  # the first position held, a multiple of TILE
 
 
 class WholeStepCache:
-    """The cache of every block, with the part of mlx-lm's cache interface that generation uses."""
-
     state = ()  # there is nothing for MLX to evaluate
+    offset = 0
 
-    def __init__(self, blocks: int, heads: int, width: int) -> None:
-        self.offset = 0
-        # [heads, positions / TILE, width, TILE] and [heads, width / TILE, positions, TILE]
-        self.keys = [np.empty((heads, 0, width, TILE), np.float16)] * blocks
-        self.values = [np.empty((heads, -(-width // TILE), 0, TILE), np.float16)] * blocks
 
-    def reserve(self, count: int) -> None:
-        """Make room for `count` more positions."""
-        capacity = self.values[-1].shape[2]  # the last to grow, should growing be interrupted
-        if self.offset + count <= capacity:
-            return
-        tiles = -(-(self.offset + count + max(_LEAST_GROWTH, capacity // 4)) // TILE)
+class AttentionCache(WholeStepCache):
+    """The keys and values of the layers that have one `window`, which is 0 for none.
+
+    A copy shares its arrays, until one of the two would write where the other has tokens.
+    """
+
+    def __init__(self, shapes: Mapping[int, HeadShape], window: int) -> None:
+        self._window, self._start, self._capacity = window, 0, 0
+        self.max_size = window + _PAST_THE_WINDOW if window else None
+        self._sharers = weakref.WeakSet([self])
+        self.layers = {
+            index: Layer(
+                np.empty((heads, 0, key_width, TILE), np.float16),
+                np.empty((heads, -(-value_width // TILE), 0, TILE), np.float16),
+                0,
+            )
+            for index, (heads, key_width, value_width) in shapes.items()
+        }
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        twin.layers = dict(self.layers)
+        self._sharers.add(twin)
+        return twin
+
+    def extend(self, count: int) -> None:
+        """Take `count` more positions, which the caller then writes."""
+        is_full = self.offset + count > self._start + self._capacity
+        if is_full or any(other.offset > self.offset for other in self._sharers):
+            self._move(count)
+        self.offset += count
+
+    def _move(self, count: int) -> None:
+        start = self._start
+        if self.max_size and self.offset >= self.max_size:
+            start = max(start, (self.offset - self._window + 1) // TILE * TILE)
+        held = self.offset - start
+        tiles = -(-(held + count + max(_LEAST_GROWTH, held // 4)) // TILE)
         arena = Arena()
-        for block in range(len(self.keys)):
-            self.keys[block] = _resized(self.keys[block], 1, tiles, arena)
-            self.values[block] = _resized(self.values[block], 2, tiles * TILE, arena)
+        self._capacity = 0  # should this be interrupted, the next step moves the rest
+        for index, (keys, values, old_start) in self.layers.items():
+            first, end = start - old_start, self.offset - old_start
+            self.layers[index] = Layer(
+                _padded(keys[:, first // TILE : -(-end // TILE)], 1, tiles, arena),
+                _padded(values[:, :, first:end], 2, tiles * TILE, arena),
+                start,
+            )
+        self._sharers.discard(self)
+        self._start, self._capacity, self._sharers = start, tiles * TILE, weakref.WeakSet([self])
 
     def is_trimmable(self) -> bool:
-        return True
+        return self._start == 0
 
     def trim(self, count: int) -> int:
         count = min(count, self.offset)
@@ -42,13 +89,29 @@ class WholeStepCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.keys, *self.values))
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers.values())
 
 
-def _resized(old: NDArray[Any], axis: int, length: int, arena: Arena) -> NDArray[Any]:
+class RecurrentCache(WholeStepCache):
+    """The state of every convolution and delta rule, in float32."""
+
+    def __init__(self, width: int) -> None:
+        self.values = np.zeros(width, np.float32)
+
+    def extend(self, count: int) -> None:
+        self.offset += count
+
+    def is_trimmable(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+
+def _padded(old: NDArray[Any], axis: int, length: int, arena: Arena) -> NDArray[Any]:
     shape = (*old.shape[:axis], length, *old.shape[axis + 1 :])
-    new = arena.take(int(np.prod(shape)) * old.itemsize).view(old.dtype).reshape(shape)
-    kept = min(length, old.shape[axis])
-    new.swapaxes(0, axis)[:kept] = old.swapaxes(0, axis)[:kept]
-    new.swapaxes(0, axis)[kept:] = 0
+    new = arena.take(math.prod(shape) * old.itemsize).view(old.dtype).reshape(shape)
+    new.swapaxes(0, axis)[: old.shape[axis]] = old.swapaxes(0, axis)
+    new.swapaxes(0, axis)[old.shape[axis] :] = 0
     return new

@@ -8,12 +8,13 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx.utils import tree_map_with_path
+from mlx_lm.models import llama as llama_classes
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlxq.cpu import _kernels, backend, fallback_kernels
 from mlxq.cpu.accelerate import accelerate
-from mlxq.cpu.whole_step_cache import WholeStepCache
 from mlxq.models.mlx_lm_bridge import build_model
+from mlxq.runtime.kv_cache import Context
 
 VOCABULARY = 101
 BASE = {
@@ -44,6 +45,15 @@ def llama(**settings):
     return {"model_type": "llama", **settings}
 
 
+def gemma4(**settings):
+    return {
+        **{"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32},
+        **{"sliding_window": 7, "sliding_window_pattern": 2, "num_kv_shared_layers": 0},
+        **{"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY},
+        **settings,
+    }
+
+
 WHOLE_STEP = {
     "llama": llama(),
     "tied": llama(tie_word_embeddings=True),
@@ -65,24 +75,54 @@ WHOLE_STEP = {
     },
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
-}
-SWAPPED = {
-    "dynamic rope": llama(rope_scaling={"type": "dynamic", "factor": 4.0}),
     "gpt2": {
         "model_type": "gpt2",
         **{"n_ctx": 64, "n_positions": 64, "n_embd": 64, "n_head": 4, "n_layer": 2},
         **{"num_key_value_heads": 4, "layer_norm_epsilon": 1e-5},
     },
-    "gemma2": {"model_type": "gemma2", "head_dim": 16},
     "gemma3": {
         "model_type": "gemma3_text",
         **{"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2},
     },
-    "phi3": {"model_type": "phi3"},
+    "gemma4 with shared keys": gemma4(
+        num_hidden_layers=4, num_kv_shared_layers=2, hidden_size_per_layer_input=32
+    ),
+    "gemma4 experts": gemma4(
+        **{"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2},
+        **{"moe_intermediate_size": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "stablelm": {"model_type": "stablelm", "use_qkv_bias": True, "layer_norm_eps": 1e-5}
+    | {"partial_rotary_factor": 0.5},
+    "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.5},
+    "granite": {
+        "model_type": "granitemoe",
+        **{"logits_scaling": 6.0, "attention_multiplier": 0.2, "embedding_multiplier": 12.0},
+        **{"residual_multiplier": 0.22, "attention_bias": False, **EXPERTS},
+    },
     "mixtral": {"model_type": "mixtral", **EXPERTS},
     "qwen3 experts": {"model_type": "qwen3_moe", "norm_topk_prob": False, **QWEN_EXPERTS},
     "qwen3.5 experts": {"model_type": "qwen3_5_moe", **QWEN_EXPERTS, **LINEAR_ATTENTION},
+    "qwen3 next": {
+        "model_type": "qwen3_next",
+        **{"partial_rotary_factor": 0.25, **QWEN_EXPERTS, **LINEAR_ATTENTION},
+    },
     "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 7, **EXPERTS},
+    "bare router": {
+        "model_type": "glm4_moe",
+        **{"n_routed_experts": 9, "num_experts_per_tok": 3, "n_shared_experts": 1, "n_group": 1},
+        **{"topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1},
+        **{"norm_topk_prob": True, "routed_scaling_factor": 2.5, "rope_scaling": None},
+        **{"head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+        "partial_rotary_factor": 0.5,
+    },
+}
+SWAPPED = {
+    "dynamic rope": llama(rope_scaling={"type": "dynamic", "factor": 4.0}),
+    "gemma2": {"model_type": "gemma2", "head_dim": 16},
+    "a mask wider than its cache": {
+        "model_type": "plamo3",
+        **{"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2},
+    },
     "mamba": {
         "model_type": "mamba",
         **{"state_size": 8, "conv_kernel": 4, "time_step_rank": 8},
@@ -145,8 +185,7 @@ def assert_agree(ours, theirs, tolerance=2e-3):
 def test_a_model_computes_what_stock_mlx_lm_does(kernels, name):
     dtype = mx.bfloat16 if backend.is_native() else mx.float32  # MLX's own layers would not widen
     stock, fast = stock_and_fast((WHOLE_STEP | SWAPPED)[name], dtype=dtype)
-    is_whole_step = isinstance(make_prompt_cache(fast)[0], WholeStepCache)
-    assert is_whole_step == (name in WHOLE_STEP and backend.is_native())
+    assert fast.has_whole_step == (name in WHOLE_STEP and backend.is_native())
     tokens, steps = text(45), [35, 1, 1, 8]
     assert_agree(*(logits_in_steps(model, tokens, steps) for model in (fast, stock)))
 
@@ -158,14 +197,14 @@ def test_other_float_types(native, dtype, formats):
     assert_agree(*(logits_in_steps(model, text(12), [11, 1]) for model in (fast, stock)))
 
 
-def test_a_long_text_outgrows_the_cache_and_the_table_of_angles():
+def test_a_long_text_outgrows_the_cache():
     stock, fast = stock_and_fast(llama(num_hidden_layers=1))
     tokens = text(600)
     assert_agree(logits_in_steps(fast, tokens, [3, 250, 7, 1, 339]), np.array(stock(tokens))[0])
 
 
 @pytest.mark.parametrize(
-    "settings", [WHOLE_STEP["mistral"], SWAPPED["gpt2"], SWAPPED["qwen3 experts"]]
+    "settings", [WHOLE_STEP["mistral"], WHOLE_STEP["gpt2"], WHOLE_STEP["qwen3.5 experts"]]
 )
 def test_logits_do_not_depend_on_the_size_of_a_step_or_on_the_threads(native, settings):
     fast, tokens = accelerate(random_model(settings)), text(45)
@@ -181,14 +220,92 @@ def test_attention_that_is_cut_up_for_the_threads_gives_the_same_logits(native):
     np.testing.assert_array_equal(in_steps, logits_in_steps(fast, tokens, [300]))
 
 
-@pytest.mark.parametrize("settings", [llama(), SWAPPED["gpt2"], SWAPPED["mixtral"]])
-def test_prefill_and_trim_leave_the_cache_as_plain_steps_do(settings):
-    fast, tokens = accelerate(random_model(settings)), text(30)
+@pytest.mark.parametrize("settings", [llama(), WHOLE_STEP["gpt2"], WHOLE_STEP["mixtral"]])
+@pytest.mark.parametrize("whole_step", [True, False])
+def test_prefill_and_trim_leave_the_cache_as_plain_steps_do(settings, whole_step):
+    fast, tokens = accelerate(random_model(settings), whole_step), text(30)
     cache = make_prompt_cache(fast)
     fast.prefill(mx.concatenate([tokens[:, :20], text(9, seed=1)], axis=1), cache=cache)
     assert {(layer.trim(9), layer.offset) for layer in cache} == {(9, 20)}
     resumed = logits_in_steps(fast, tokens[:, 20:], [10], cache)
     assert_agree(resumed, logits_in_steps(fast, tokens, [30])[20:], 1e-6)
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3.5 experts", "gemma4 experts", "gemma2"])
+def test_texts_in_one_step_get_the_very_logits_that_each_gets_alone(name):
+    fast = accelerate(random_model((WHOLE_STEP | SWAPPED)[name]))
+    texts = [text(300, seed) for seed in range(9)]
+    starts, counts = [0, 1, 5, 17, 140, 2, 3, 30, 9], [1, 1, 4, 1, 1, 270, 1, 2, 1]
+    caches, alone = [fast.make_cache() for _ in texts], []
+    for tokens, start, count, cache in zip(texts, starts, counts, caches, strict=True):
+        if start:
+            fast.prefill(tokens[:, :start], cache)
+        alone.append(logits_in_steps(fast, tokens[:, start:], [count, 1], copy.deepcopy(cache)))
+    rests = [tokens[0, start:].tolist() for tokens, start in zip(texts, starts, strict=True)]
+    first = fast.step([rest[:n] for rest, n in zip(rests, counts, strict=True)], caches)
+    second = fast.step([rest[n : n + 1] for rest, n in zip(rests, counts, strict=True)], caches)
+    np.testing.assert_array_equal(first, np.concatenate([logits[:-1] for logits in alone]))
+    np.testing.assert_array_equal(second, [logits[-1] for logits in alone])
+    with pytest.raises(ValueError, match="same cache"):
+        fast.step([[1], [2]], [caches[0], caches[0]])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5 experts", "gpt_oss"])
+def test_a_copy_of_a_cache_and_its_original_go_their_own_ways(name):
+    fast, start, endings = accelerate(random_model(WHOLE_STEP[name])), text(20), text(16, 1)
+    original = fast.make_cache()
+    fast.prefill(start, original)
+    caches, endings = (original, copy.deepcopy(original)), endings.reshape(2, 1, 8)
+    for cache, ending in zip(caches, endings, strict=True):
+        fast.prefill(ending[:, :5], cache)
+    for cache, ending in zip(caches, endings, strict=True):
+        whole = logits_in_steps(fast, mx.concatenate([start, ending], axis=1), [28])
+        np.testing.assert_array_equal(logits_in_steps(fast, ending[:, 5:], [3], cache), whole[25:])
+
+
+def test_a_sliding_window_forgets_what_it_no_longer_sees():
+    model = random_model(WHOLE_STEP["gpt_oss"] | {"sliding_window": 50})
+    swapped, fast = accelerate(copy.deepcopy(model), whole_step=False), accelerate(model)
+    tokens, steps, cache = text(2500), [1000, 250, 1, 1240, 8, 1], fast.make_cache()
+    ours = logits_in_steps(fast, tokens, steps, cache)
+    full, window = cache
+    assert window.nbytes < full.nbytes / 2
+    assert (full.is_trimmable(), window.is_trimmable()) == (True, False)
+    np.testing.assert_array_equal(ours, logits_in_steps(fast, tokens, [100] * 25))
+    assert_agree(ours[-10:], logits_in_steps(swapped, tokens, steps)[-10:])
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 experts", "gpt_oss"])
+def test_a_wrong_guess_is_taken_back(name):
+    fast, tokens = accelerate(random_model(WHOLE_STEP[name])), text(1400)[0].tolist()
+    context, plain = Context(fast), Context(fast)
+    context.move_to(tokens[:-3])
+    context.mark(4)
+    context.run([tokens[-3], 1, 2, 3])
+    context.rewind(len(tokens) - 2)
+    assert len(context.tokens) == len(tokens) - 3
+    plain.move_to(tokens[:-3])
+    np.testing.assert_array_equal(context.run(tokens[-3:]), plain.run(tokens[-3:]))
+
+
+QUIRKS = {
+    "a scale that grows late": lambda x, cache: x * (1 + cache.offset // 8192),
+    "a branch on the values": lambda x, cache: x * 2 if x.sum(-1) else x,
+    "an op with no instruction": lambda x, cache: mx.sin(x),
+    "other sums for a prompt": lambda x, cache: x * (1 if x.shape[1] == 1 else -3),
+}
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_a_model_that_a_trace_would_get_wrong_runs_on_swapped_layers(quirk):
+    class Quirky(llama_classes.TransformerBlock):
+        def __call__(self, x, mask=None, cache=None):
+            x = QUIRKS[quirk](x, cache) if x.shape[1] == 1 or "values" not in quirk else x
+            return super().__call__(x, mask, cache)
+
+    model = random_model(llama())
+    model.layers[1].__class__ = Quirky
+    assert not accelerate(model).has_whole_step
 
 
 def test_a_batch_without_a_cache_runs_on_the_swapped_layers():
@@ -201,7 +318,7 @@ def test_a_batch_without_a_cache_runs_on_the_swapped_layers():
 
 @pytest.mark.parametrize("name", ["qwen3 experts", "qwen3.5 experts"])
 def test_texts_in_a_padded_batch_get_the_logits_that_each_gets_alone(name):
-    stock, fast = stock_and_fast(SWAPPED[name])
+    stock, fast = stock_and_fast(WHOLE_STEP[name], whole_step=False)
     lengths, prompts, following = [9, 2, 6], text(27).reshape(3, 9), text(6, 1).reshape(3, 2)
     cache = [layer.merge([layer] * 3) for layer in make_prompt_cache(fast)]
     for layer in cache:
@@ -220,7 +337,7 @@ def test_four_bit_floats_run_in_the_whole_step(mode):
     model = random_model(llama(), mx.float32, [None])
     nn.quantize(model, mode=mode)
     stock, fast = copy.deepcopy(model), accelerate(model)
-    assert isinstance(make_prompt_cache(fast)[0], WholeStepCache)
+    assert fast.has_whole_step
     stock.model.embed_tokens = nn.Embedding(VOCABULARY, 64)  # MLX's own gives bfloat16
     stock.model.embed_tokens.weight = model.model.embed_tokens(mx.arange(VOCABULARY))
     assert_agree(*(logits_in_steps(each, text(12), [11, 1]) for each in (fast, stock)))
@@ -237,7 +354,7 @@ def test_without_whole_step_the_cache_can_be_quantized():
     assert_agree(run(fast), run(stock), 1e-2)
 
 
-def test_a_model_with_a_block_of_its_own_is_not_given_to_the_decoder():
+def test_a_model_with_a_block_of_its_own_is_followed():
     class Skipped(nn.Module):
         use_sliding = False
 

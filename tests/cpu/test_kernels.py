@@ -218,20 +218,13 @@ def multiply(x=(2, 32), out=(2, 32), dtype=np.float32, **changes):
 
 def multiply_experts(sources=(0, 1, 1), chosen=(1, 0, 1), out=(3, 16), **changes):
     stack = matrix()._replace(**{"experts": 2, "rows": 16} | changes)
-    _kernels.multiply_experts(stack, zeros(2, 32), np.array(sources), np.array(chosen), zeros(*out))
+    _kernels.multiply(stack, zeros(2, 32), zeros(*out), (np.array(sources), np.array(chosen)))
 
 
 def delta_rule(**changes):
     shapes = {"q": (1, 2, 3, 8), "k": (1, 2, 3, 8), "v": (1, 4, 3, 5), "g": (1, 4, 3, 8)}
     shapes |= {"beta": (1, 4, 3, 1), "before": (1, 4, 5, 8), "after": (1, 4, 5, 8)}
     _kernels.delta_rule(*(zeros(*s) for s in (shapes | {"out": (1, 4, 3, 5)} | changes).values()))
-
-
-def run_block(rows=32, gain=32, head=16, keys=512, values=512, x=(2, 32), turns=32, offset=14):
-    norms = (zeros(gain), zeros(32), None, None)
-    block = _kernels.block((*[matrix()] * 6, matrix(rows)), norms, head, 0, 1e-5, 1.0, False)
-    layer = (block, zeros(keys, dtype=np.float16), zeros(values, dtype=np.float16))
-    _kernels.run_blocks((layer,), zeros(*x), zeros(turns), offset, False)
 
 
 def attend(keys=(1, 2, 5, 8), values=(1, 2, 5, 8), mask=(1, 4, 3, 5), sinks=4, out=(1, 4, 3, 8)):
@@ -276,10 +269,6 @@ FAULTS = {
     delta_rule: {
         **{"q": (1, 2, 2, 8), "k": (1, 2, 3, 7), "v": (1, 3, 3, 5), "g": (1, 4, 3, 1)},
         **{"beta": (1, 2, 3, 1), "before": (1, 4, 8, 5), "after": (1, 4, 4, 8), "out": (4, 3, 5)},
-    },
-    run_block: {
-        **{"rows": 16, "gain": 31, "head": 0, "keys": 480, "values": 511},
-        **{"x": (2, 16), "turns": 16, "offset": 15},
     },
     attend: {
         **{"keys": (1, 3, 5, 8), "values": (1, 2, 4, 8), "mask": (1, 4, 3, 4)},

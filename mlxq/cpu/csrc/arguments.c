@@ -2,8 +2,6 @@
 
 #include "tiling.h"
 
-enum { LONGEST_SIDE = 1 << 26 };  // which keeps every product of sizes within 63 bits
-
 bool require(bool condition, const char *message) {
     if (PyErr_Occurred()) return false;
     if (!condition) PyErr_SetString(PyExc_ValueError, message);

@@ -9,7 +9,8 @@
 #include "float_ops.h"
 #include "isa.h"
 
-enum { MAX_VIEWS = 25, ANY = -1 };
+enum { MAX_VIEWS = 9, ANY = -1 };
+enum { LONGEST_SIDE = 1 << 26 };  // which keeps every product of sizes within 63 bits
 enum access { READ = 0, WRITE = 1, OPTIONAL = 2 };  // None gives NULL
 
 // Keeps the buffers alive until they are released.
@@ -44,4 +45,4 @@ void release(struct views *views);
     }
 
 // The module's functions, by the file that binds them; _kernels.pyi gives their signatures.
-extern PyMethodDef float_op_methods[], matrix_methods[], decoder_methods[];
+extern PyMethodDef float_op_methods[], matrix_methods[], program_methods[];

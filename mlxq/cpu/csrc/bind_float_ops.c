@@ -27,7 +27,7 @@ static PyObject *bind_activate(PyObject *module, PyObject *arguments) {
     PyObject *x, *times, *out;
     int kind;
     if (!PyArg_ParseTuple(arguments, "iOOO", &kind, &x, &times, &out)) return NULL;
-    require(kind >= SILU && kind <= GELU_TANH, "unknown activation");
+    require(kind >= SILU && kind < ACTIVATIONS, "unknown activation");
     struct views views = {0};
     struct activate op = {.kind = kind, .x = take_array(&views, x, "f", ANY, READ)};
     op.count = last_count(&views);

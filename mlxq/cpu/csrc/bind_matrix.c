@@ -1,5 +1,6 @@
 #include "arguments.h"
 #include "multiply.h"
+#include "pool.h"
 #include "tiling.h"
 
 static struct stored take_stored(struct views *views, const struct matrix *matrix, long rows,
@@ -66,35 +67,36 @@ static PyObject *bind_dequantize(PyObject *module, PyObject *arguments) {
     return finish(&views, true);
 }
 
-static PyObject *bind_multiply(PyObject *module, PyObject *arguments) {
-    PyObject *tuple, *x, *out;
-    if (!PyArg_ParseTuple(arguments, "OOO", &tuple, &x, &out)) return NULL;
-    struct views views = {0};
-    struct matrix matrix = take_matrix(&views, tuple, READ);
-    const float *inputs = take_array(&views, x, "f", ANY, READ);
-    const long tokens = last_count(&views) / last_width(&views);
-    require(last_width(&views) == matrix.columns, "the input is not as wide as the matrix");
-    struct product product = {&matrix, take_array(&views, out, "f", tokens * matrix.rows, WRITE),
-                              false};
-    bool had_memory = true;
-    COMPUTE(had_memory = multiply(inputs, tokens, &product, 1))
-    return finish(&views, had_memory);
+// out[i] = x[sources[i]] @ matrix[experts[i]].T + its bias; without those two, row for row.
+static bool multiply_rows(const struct matrix *matrix, const float *x, const int64_t *sources,
+                          const int64_t *experts, long count, float *out) {
+    struct route *routes = allocate(count * sizeof *routes);
+    for (long i = 0; routes && i < count; i++)
+        routes[i] = (struct route){x + (sources ? sources[i] : i) * matrix->columns,
+                                   experts ? experts[i] : 0, i, 0};
+    const struct product product = {matrix, out, matrix->rows};
+    const bool done = routes && multiply(routes, count, &product, 1);
+    free(routes);
+    return done;
 }
 
-static PyObject *bind_multiply_experts(PyObject *module, PyObject *arguments) {
-    PyObject *tuple, *x, *sources, *experts, *out;
-    if (!PyArg_ParseTuple(arguments, "OOOOO", &tuple, &x, &sources, &experts, &out)) return NULL;
+static PyObject *bind_multiply(PyObject *module, PyObject *arguments) {
+    PyObject *tuple, *x, *out, *sources = NULL, *experts = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOO|(OO)", &tuple, &x, &out, &sources, &experts)) return NULL;
     struct views views = {0};
     struct matrix matrix = take_matrix(&views, tuple, READ);
     const float *inputs = take_array(&views, x, "f", ANY, READ);
-    const long tokens = last_count(&views) / last_width(&views);
+    long count = last_count(&views) / last_width(&views);
     require(last_width(&views) == matrix.columns, "the input is not as wide as the matrix");
-    struct routes routes = {.sources = take_indices(&views, sources, ANY, tokens)};
-    routes.count = last_count(&views);
-    routes.experts = take_indices(&views, experts, routes.count, matrix.experts);
-    float *results = take_array(&views, out, "f", routes.count * matrix.rows, WRITE);
+    const int64_t *rows = NULL, *chosen = NULL;
+    if (sources) {
+        rows = take_indices(&views, sources, ANY, count);
+        count = last_count(&views);
+        chosen = take_indices(&views, experts, count, matrix.experts);
+    }
+    float *results = take_array(&views, out, "f", count * matrix.rows, WRITE);
     bool had_memory = true;
-    COMPUTE(had_memory = multiply_experts(inputs, &matrix, routes, results))
+    COMPUTE(had_memory = multiply_rows(&matrix, inputs, rows, chosen, count, results))
     return finish(&views, had_memory);
 }
 
@@ -103,6 +105,5 @@ PyMethodDef matrix_methods[] = {
     {"untile", bind_untile, METH_VARARGS, NULL},
     {"dequantize", bind_dequantize, METH_VARARGS, NULL},
     {"multiply", bind_multiply, METH_VARARGS, NULL},
-    {"multiply_experts", bind_multiply_experts, METH_VARARGS, NULL},
     {0},
 };

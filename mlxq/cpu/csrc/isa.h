@@ -21,7 +21,8 @@ enum {
 
 // The last two are the scales of mxfp4 and nvfp4, whose codes are floats too and have no biases.
 enum float_type { FLOAT32, FLOAT16, BFLOAT16, E8M0, E4M3 };
-enum activation { SILU, GELU, GELU_TANH };
+enum activation { SILU, GELU, GELU_TANH, SIGMOID, TANH, EXP, SOFTPLUS, SQRT, ACTIVATIONS };
+enum combination { ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, COMBINATIONS };
 
 // Every processor has vectors of this size.
 typedef float quad __attribute__((vector_size(16)));
@@ -107,6 +108,9 @@ struct isa {
     void (*rope)(const float *x, const float *turns, long pairs, bool traditional, float *out);
     void (*activate)(enum activation kind, const float *x, const float *times, long width,
                      float *out);
+    // An input that does not vary is one float. `out` may be either input.
+    void (*combine)(enum combination kind, const float *a, bool a_varies, const float *b,
+                    bool b_varies, long width, float *out);
     // Turns scores[first..end), whole tiles, into weights that are 0 where the query cannot see.
     // Returns what to divide them by.
     float (*softmax)(float *scores, long first, long end, const struct query *query);
@@ -115,7 +119,8 @@ struct isa {
     void (*round_group)(const struct plain_rounding *all, long index);
     void (*weight_losses)(const struct weights *weights);
 
-    void (*round_panel)(const float *x, long columns, int group, const struct panel *panel);
+    void (*round_panel)(const float *const *rows, long columns, int group,
+                        const struct panel *panel);
     // Both write TILE floats for each token.
     void (*packed_tile)(const struct matrix *matrix, const char *tile, const struct panel *panel,
                         float *out);

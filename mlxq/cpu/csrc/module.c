@@ -42,7 +42,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, float_op_methods) ||
                    PyModule_AddFunctions(module, matrix_methods) ||
-                   PyModule_AddFunctions(module, decoder_methods)))
+                   PyModule_AddFunctions(module, program_methods)))
         Py_CLEAR(module);
     return module;
 }

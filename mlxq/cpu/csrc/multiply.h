@@ -3,22 +3,21 @@
 
 #include "isa.h"
 
+// One row of input, the expert that it goes through, and where its result goes.
+struct route {
+    const float *x;  // [columns]
+    long expert;  // 0 for a plain layer
+    long token, nth;
+};
+
 struct product {
     const struct matrix *matrix;
-    float *out;  // [tokens][rows]
-    bool add;  // to what `out` holds
+    float *out;  // a route's result starts at out[token * stride + nth * rows]
+    long stride;
 };
 
-// x[tokens][columns] @ matrix.T + bias, for several matrices that share the input.
-// False means that memory ran out.
-bool multiply(const float *x, long tokens, const struct product *products, int count);
+enum { MOST_PRODUCTS = 8 };
 
-// For each row of a result, its row of the input and its expert.
-struct routes {
-    const int64_t *sources, *experts;
-    long count;
-};
-
-// out[i] = x[sources[i]] @ matrix[experts[i]].T + its bias. False means that memory ran out.
-bool multiply_experts(const float *x, const struct matrix *matrix, struct routes routes,
-                      float *out);
+// x @ matrix[expert].T + its bias for every route, and for several matrices that have the same
+// columns, group and number of experts. False means that memory ran out.
+bool multiply(const struct route *routes, long count, const struct product *products, int matrices);

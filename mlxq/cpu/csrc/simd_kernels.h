@@ -6,6 +6,6 @@
 #include "simd_packed_tile.h"
 #include "simd_float_tile.h"
 
-#define KERNELS(name)                                                                         \
-    {name, supported, sizeof(stream), norm, rope, activate, softmax, delta_step, round_group, \
-     weight_losses, round_panel, packed_tile, float_tile}
+#define KERNELS(name)                                                                     \
+    {name, supported, sizeof(stream), norm, rope, activate, combine, softmax, delta_step, \
+     round_group, weight_losses, round_panel, packed_tile, float_tile}

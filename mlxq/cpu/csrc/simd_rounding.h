@@ -30,10 +30,12 @@ INLINE void store_half_blocks(const words *rounded, int16_t *out) {
     store_block(moved, out);
 }
 
-static void round_panel(const float *x, long columns, int group, const struct panel *panel) {
+static void round_panel(const float *const *rows, long columns, int group,
+                        const struct panel *panel) {
     const int tokens = panel->tokens;
     words rounded[BLOCK / LANES];
-    for (int token = 0; token < tokens; token++, x += columns) {
+    for (int token = 0; token < tokens; token++) {
+        const float *x = rows[token];
         struct rounding *rounding = panel->groups + token;
         for (size_t start = 0; start < (size_t)columns; start += group, rounding += tokens) {
             float scale = largest_magnitude(x + start, group) / LARGEST_INPUT;

@@ -1,4 +1,4 @@
-// Norms, rope, activations, softmax and the delta rule on one row.
+// Norms, rope, activations, arithmetic, softmax and the delta rule on one row.
 
 static void norm(const float *x, const float *weight, const float *bias, float eps, bool center,
                  long width, float *out) {
@@ -51,15 +51,60 @@ INLINE floats normal_cdf(floats x) {
     return choose(x < 0.f, tail, 1 - tail);
 }
 
+INLINE floats activated(enum activation kind, floats x) {
+    switch (kind) {
+    case SILU: return x / (1 + exponential(-x));
+    case GELU: return x * normal_cdf(x);
+    case GELU_TANH: return x / (1 + exponential(-x * (1.59576912f * (1 + 0.044715f * x * x))));
+    case SIGMOID: return 1 / (1 + exponential(-x));
+    case TANH: return 1 - 2 / (1 + exponential(2 * x));
+    case EXP: return exponential(x);
+    default:  // models take these of a few values only
+        for (int i = 0; i < LANES; i++)
+            x[i] = kind == SQRT ? sqrtf(x[i]) : x[i] > 20 ? x[i] : log1pf(expf(x[i]));
+        return x;
+    }
+}
+
 static void activate(enum activation kind, const float *x, const float *times, long width,
                      float *out) {
     for (long i = 0; i < width; i += LANES) {
-        floats value = load_some(x + i, width - i), logit = value;
-        if (kind == GELU_TANH) logit *= 1.59576912f * (1 + 0.044715f * value * value);
-        value = kind == GELU ? value * normal_cdf(value) : value / (1 + exponential(-logit));
+        floats value = activated(kind, load_some(x + i, width - i));
         if (times) value *= load_some(times + i, width - i);
         store_some(out + i, width - i, value);
     }
+}
+
+INLINE floats combined(enum combination kind, floats a, floats b) {
+    switch (kind) {
+    case ADD: return a + b;
+    case SUBTRACT: return a - b;
+    case MULTIPLY: return a * b;
+    case DIVIDE: return a / b;
+    default: return choose((kind == MINIMUM ? a < b : a > b) | (a != a), a, b);  // NaN goes on
+    }
+}
+
+INLINE void combine_by(enum combination kind, const float *a, bool a_varies, const float *b,
+                       bool b_varies, long width, float *out) {
+    const floats one_a = splat(*a), one_b = splat(*b);
+    long i = 0;
+    for (; i + LANES <= width; i += LANES)
+        store(out + i,
+              combined(kind, a_varies ? load(a + i) : one_a, b_varies ? load(b + i) : one_b));
+    if (i < width)
+        store_some(out + i, width - i,
+                   combined(kind, a_varies ? load_some(a + i, width - i) : one_a,
+                            b_varies ? load_some(b + i, width - i) : one_b));
+}
+
+static void combine(enum combination kind, const float *a, bool a_varies, const float *b,
+                    bool b_varies, long width, float *out) {
+#define CASE(kind) case kind: combine_by(kind, a, a_varies, b, b_varies, width, out); break;
+    switch (kind) {
+        CASE(ADD) CASE(SUBTRACT) CASE(MULTIPLY) CASE(DIVIDE) CASE(MINIMUM) default: CASE(MAXIMUM)
+    }
+#undef CASE
 }
 
 static float softmax(float *scores, long first, long end, const struct query *query) {

@@ -31,15 +31,6 @@ long expert_bytes(const struct matrix *matrix) {
     return pieces(matrix->rows, TILE) * tile_bytes(matrix);
 }
 
-struct matrix expert_of(const struct matrix *matrix, long expert) {
-    struct matrix one = *matrix;
-    one.experts = 1;
-    one.data += expert * expert_bytes(matrix);
-    if (one.bias) one.bias += expert * one.rows;
-    if (one.factors) one.factors += expert;
-    return one;
-}
-
 INLINE void copy(char *tiled, char *stored, long bytes, bool into_tile) {
     char *to = into_tile ? tiled : stored, *from = into_tile ? stored : tiled;
     if (bytes == 1) memcpy(to, from, 1);
@@ -48,10 +39,11 @@ INLINE void copy(char *tiled, char *stored, long bytes, bool into_tile) {
 }
 
 INLINE void move_row(const struct move *move, long row, long stored_row, bool into_tile, int unit) {
-    const struct matrix matrix = expert_of(move->matrix, row / move->matrix->rows);
+    const struct matrix matrix = *move->matrix;
+    char *expert = matrix.data + row / matrix.rows * expert_bytes(&matrix);
     row %= matrix.rows;
     const long size = float_bytes(matrix.type), lane = row % TILE;
-    char *tile = matrix.data + row / TILE * tile_bytes(&matrix);
+    char *tile = expert + row / TILE * tile_bytes(&matrix);
     if (!matrix.bits) {
         char *stored = move->stored.weight + stored_row * matrix.columns * size;
         for (long column = 0; column < matrix.columns; column++)

@@ -10,7 +10,6 @@ struct stored {
 
 long tile_bytes(const struct matrix *matrix);
 long expert_bytes(const struct matrix *matrix);
-struct matrix expert_of(const struct matrix *matrix, long expert);
 
 // These two count the rows through all the experts.
 void tile_matrix(const struct matrix *matrix, struct stored from);

@@ -60,8 +60,12 @@ def float_ops():
     x = normal(1, 1, 70) * 3 + 1
     yield "norm", [0], [x], mx.fast.rms_norm(x, None, 1e-5)
     yield "norm", [1], [x], mx.fast.layer_norm(x, None, None, 1e-5)
-    for kind, function in enumerate((nn.silu, nn.gelu, nn.gelu_approx)):
+    activations = nn.silu, nn.gelu, nn.gelu_approx, mx.sigmoid, mx.tanh, mx.exp, nn.softplus
+    for kind, function in enumerate(activations):
         yield "activate", [kind], [x], function(x)
+    combinations = mx.add, mx.subtract, mx.multiply, mx.divide, mx.minimum, mx.maximum
+    for (kind, function), y in itertools.product(enumerate(combinations), (normal(70), normal(1))):
+        yield "combine", [kind, int(y.size > 1)], [x, y], function(x, y)
     angles = 9 * 100 ** (-mx.arange(35) / 35)
     for traditional in (False, True):
         turned = mx.fast.rope(x, 70, traditional=traditional, base=100, scale=1, offset=9)

@@ -27,7 +27,9 @@ static void product(long tokens, struct matrix matrix, float *out) {
     if (matrix.bits && !is_fp4(matrix.type)) stored.biases = input(count / matrix.group * size);
     matrix.data = allocate(pieces(matrix.rows, TILE) * tile_bytes(&matrix));
     tile_matrix(&matrix, stored);
-    multiply(x, tokens, &(struct product){&matrix, out, false}, 1);
+    struct route *routes = allocate(tokens * sizeof *routes);
+    for (long t = 0; t < tokens; t++) routes[t] = (struct route){x + t * matrix.columns, 0, t, 0};
+    multiply(routes, tokens, &(struct product){&matrix, out, matrix.rows}, 1);
 }
 
 static void attention(long heads, long tokens, long width, float *out) {
@@ -67,6 +69,9 @@ int main(int argc, char **argv) {
         isa->norm(input_floats(count), NULL, NULL, 1e-5f, n[0], count, out);
     } else if (!strcmp(argv[1], "activate")) {
         isa->activate(n[0], input_floats(count), NULL, count, out);
+    } else if (!strcmp(argv[1], "combine")) {
+        float *a = input_floats(count);
+        isa->combine(n[0], a, true, input_floats(n[1] ? count : 1), n[1], count, out);
     } else {
         float *x = input_floats(count);
         isa->rope(x, input_floats(count), count / 2, n[0], out);
