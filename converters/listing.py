@@ -41,7 +41,7 @@ def listing_of(source: Source) -> Path | None:
     if is_safetensors(source.path) or is_torch(source.path):
         return None
     start = byte_ranges.read_start(source.path, 2**16)
-    text = start.decode(json.detect_encoding(start), errors="ignore")
+    text = start.decode(errors="ignore")
     return source.path if _MARK.search(text) else None
 
 

@@ -1,36 +1,21 @@
 """The edge of the library: a caller's arguments are checked against their annotations."""
 
-import atexit
 import functools
 import inspect
 import math
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
-from types import UnionType
-from typing import (
-    Any,
-    ParamSpec,
-    SupportsFloat,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from collections.abc import Callable, Sequence, Set
+from dataclasses import is_dataclass
+from typing import Any, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
 
 from mlxq.errors import MlxqError, system_faults
-from mlxq.listener import Listener
+from mlxq.files.paths import user_path
+from mlxq.patches import wait_at_exit
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# After a thread is joined, MLX still frees its state, and aborts if Python has ended by then.
-_TEARDOWN_SECONDS = 0.25
 
 
 def public(function: Callable[P, R]) -> Callable[P, R]:
@@ -51,7 +36,7 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
             if name not in hints:
                 raise MlxqError(f"{where}: got an unexpected keyword argument {name!r}.")
             try:
-                given[name] = _as_hinted(value, hints[name])
+                given[name] = _validated(value, hints[name])
             except (TypeError, ValueError):
                 kind = inspect.formatannotation(hints[name]).replace("collections.abc.", "")
                 raise MlxqError(f"{where}: {name} must be {kind}, not {value!r:.60}.") from None
@@ -63,47 +48,33 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     return checked
 
 
-def user_path(name: str | os.PathLike[str]) -> Path:
-    """Return the path with a leading ~ expanded."""
-    try:
-        return Path(name).expanduser()
-    except RuntimeError:
-        raise MlxqError(f"{name} starts with the name of no user's home.") from None
+def _validated(value: Any, hint: Any) -> Any:
+    """Return `value` in the type that `hint` names, or raise ValueError."""
+    if os.PathLike[str] in get_args(hint) and isinstance(value, str | os.PathLike):
+        if b"\0" in (name := os.fsencode(value)):
+            raise ValueError
+        user_path(os.fsdecode(name))  # which refuses the home of no user
+        return os.fsdecode(name)
+    if any(map(is_dataclass, (hint, *get_args(hint)))):  # pydantic would build one from a dict
+        if not isinstance(value, hint):
+            raise ValueError
+        return value
+    if hasattr(value, "tolist"):  # NumPy's and MLX's numbers and arrays
+        value = value.tolist()
+    if hint is int and value == math.inf:
+        return sys.maxsize
+    if hint is bool and value is None:
+        return False
+    if get_origin(hint) is Sequence and isinstance(value, str | os.PathLike | Set):
+        value = [*value] if isinstance(value, Set) else [value]
+    result = _adapter(hint).validate_python(value)
+    if isinstance(value, str) and not isinstance(result, str):  # pydantic would read "4" as 4
+        raise ValueError
+    return result
 
 
 @functools.cache
-def wait_at_exit() -> None:
-    """Call this once MLX is used outside the main thread."""
-    atexit.register(time.sleep, _TEARDOWN_SECONDS)
+def _adapter(hint: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter  # slow to import, so only once it is needed
 
-
-def _as_hinted(value: Any, hint: Any) -> Any:
-    """Return `value` in Python's own types: NumPy's numbers do too, and 4e9 for a whole number."""
-    kind, inner = get_origin(hint) or hint, get_args(hint)
-    is_number = isinstance(value, SupportsFloat)
-    if kind in (Union, UnionType):
-        if os.PathLike[str] in inner and isinstance(value, str | os.PathLike):
-            if b"\0" not in (name := os.fsencode(value)):
-                return os.fsdecode(name)
-            inner = ()
-        for one in inner:
-            with suppress(TypeError, ValueError):
-                return _as_hinted(value, one)
-    elif kind is Mapping and (isinstance(value, Mapping) or value in ([], ())):
-        return {_as_hinted(k, inner[0]): _as_hinted(v, inner[1]) for k, v in dict(value).items()}
-    elif kind is Sequence and isinstance(value, Collection):
-        return value if isinstance(value, str) else [_as_hinted(item, inner[0]) for item in value]
-    elif kind is int and is_number and float(value) == math.inf:
-        return sys.maxsize
-    elif kind in (int, float) and is_number and (kind is float or float(value) % 1 == 0):
-        return kind(value)
-    elif kind is bool and (is_number or value is None):
-        return bool(value)
-    elif kind is Any or isinstance(value, kind) or (kind is Listener and _listens(value)):
-        return value
-    raise TypeError
-
-
-def _listens(value: object) -> bool:
-    methods = (getattr(value, name, None) for name in ("warn", "note", "progress"))
-    return not isinstance(value, type) and all(map(callable, methods))
+    return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))

@@ -1,6 +1,9 @@
 """Changes to other libraries that last for a `with` block, and that threads can make at once."""
 
+import atexit
+import functools
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -86,3 +89,10 @@ def without_warnings() -> Iterator[None]:
     """Hide what Pillow and the processors say through Python's `warnings`."""
     with warnings.catch_warnings(action="ignore"):
         yield
+
+
+@functools.cache
+def wait_at_exit() -> None:
+    """Delay Python's exit. Call this once MLX is used outside the main thread."""
+    # After a thread is joined, MLX still frees its state, and aborts if Python has ended by then.
+    atexit.register(time.sleep, 0.25)

@@ -82,7 +82,7 @@ def model_name(argument: str | None, alias: str | None) -> str:
 
 
 def template_inputs(config: str | None, tools_file: str | None = None) -> "TemplateInputs":
-    from mlxq.arguments import user_path
+    from mlxq.files.paths import user_path
     from mlxq.files.textfiles import parse_json, read_json
     from mlxq.runtime.messages import TemplateInputs, read_tools
 

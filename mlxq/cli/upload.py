@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mlxq.arguments import user_path
 from mlxq.cli.console import ConsoleListener, printable
+from mlxq.files.paths import user_path
 from mlxq.formatting.sizes import format_size
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Text and JSON as people save them: with a BOM, CRLF or UTF-16."""
+"""Text and JSON as people save them: UTF-8, with or without a BOM and CRLF."""
 
 import json
 from collections.abc import Mapping
@@ -31,12 +31,12 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def decode_text(data: bytes, name: Path | str) -> str:
-    """UTF-8, -16 or -32 as text with plain newlines. `name` is for the message."""
+    """Return UTF-8 as text with plain newlines. `name` is for the message."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise MlxqError(
-            f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
+            f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
         ) from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlxq.arguments import user_path
 from mlxq.errors import MlxqError
+from mlxq.files.paths import user_path
 from mlxq.listener import Listener
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mlxq.arguments import user_path
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG, REPORT_FILE, WEIGHTS
+from mlxq.files.paths import user_path
 from mlxq.hub.download import locate
 from mlxq.listener import Listener
 from mlxq.quantize.formats import FLOAT_FORMATS

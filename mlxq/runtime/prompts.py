@@ -8,7 +8,7 @@ from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
 from mlxq.runtime.messages import TemplateInputs, read_messages
 from mlxq.runtime.model import LoadedModel
-from mlxq.text.tokenizer import Message, Tokenizer
+from mlxq.text.tokenizer import Message, Tokenizer, template_settings
 from mlxq.vision.opening import open_picture
 from mlxq.vision.processor import PictureChat, Processed
 
@@ -71,7 +71,10 @@ def chat_prompt(
         raise MlxqError("--image needs the chat template, and --raw skips it.")
     for message in messages:
         _check_text(message["content"])
-    variables = {**inputs.options, **({"tools": list(inputs.tools)} if inputs.tools else {})}
+    variables = {
+        **template_settings(inputs.options),
+        **({"tools": list(inputs.tools)} if inputs.tools else {}),
+    }
     ids, opening = model.vision().read(PictureChat(messages, pictures, variables=variables))
     return _answer_prompt(model.tokenizer, messages, ids, opening)
 

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from mlxq import limits
-from mlxq.arguments import wait_at_exit
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.models.server_bridge import Markup, Worker
+from mlxq.patches import wait_at_exit
 from mlxq.runtime.messages import TemplateInputs
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions

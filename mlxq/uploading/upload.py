@@ -8,9 +8,9 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
 
-from mlxq.arguments import user_path
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD
+from mlxq.files.paths import user_path
 from mlxq.formatting.lists import listed
 from mlxq.hub import card_stamp, client
 from mlxq.hub.checksums import is_same_file

@@ -105,14 +105,13 @@ def test_files_may_be_links_as_in_the_hub_cache(saved, tmp_path, weights):
     np.testing.assert_equal(weights(snapshot), llama()[1])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_json_files_read_the_same_in_any_encoding(encoding, saved, listener):
+def test_json_files_read_the_same_with_a_bom(saved, listener):
     source = saved(shards=2)
     tiny.write_json(source / "generation_config.json", {"eos_token_id": [1, 2]})
     plain = open_checkpoint(str(source), SourceOptions(), listener)
     for file in source.glob("*.json"):
         text = file.read_text(encoding="utf-8").replace("\n", "\r\n")
-        file.write_bytes(text.encode(encoding))
+        file.write_bytes(text.encode("utf-8-sig"))
     odd = open_checkpoint(str(source), SourceOptions(), listener)
     assert (odd.config, odd.files) == (plain.config, plain.files)
     assert odd.tensors.keys() == plain.tensors.keys()

@@ -88,7 +88,7 @@ def test_the_table_sets_models_side_by_side_in_80_columns(cli, source, ours, the
     assert 0 == kl[0] < kl[1] < kl[2]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_text_as_windows_saves_it_scores_the_same(cli, source, ours, text, encoding):
     clean = scores(cli, ours, "--source", source, "--text", text)
     text.write_text(TEXT, encoding=encoding, newline="\r\n")

@@ -19,7 +19,7 @@ PASTES = {
     "table": lambda lines: "".join(f"| {line} | |\n" for line in lines).encode(),
     "title and footer": lambda lines: "\n".join(["m / index", "[raw]", *lines, "© {x}"]).encode(),
     "line numbers": lambda lines: "".join(f"{n}\t{x}\r\n" for n, x in enumerate(lines)).encode(),
-    "code fence": lambda lines: "\n".join(["```json", *lines, "```"]).encode("utf-16"),
+    "code fence": lambda lines: "\n".join(["```json", *lines, "```"]).encode("utf-8-sig"),
     "one line": lambda lines: f"index.json {' '.join(lines)}".encode("utf-8-sig"),
 }
 

@@ -144,9 +144,9 @@ def test_a_damaged_report_is_named(cli, edited, change, cause):
     assert cause in result.err
 
 
-def test_a_report_with_new_fields_or_saved_as_utf16_opens(cli, ours, edited):
+def test_a_report_with_new_fields_or_a_bom_opens(cli, ours, edited):
     file = edited(lambda report: report.update(added_later=1)) / REPORT_FILE
-    file.write_text(file.read_text(), encoding="utf-16", newline="\r\n")
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert as_json(cli, file.parent) == as_json(cli, ours)
 
 

@@ -47,7 +47,7 @@ def test_json_and_mlx_lms_flags(cli, alphabet):
 
 
 @pytest.mark.parametrize("flags", [(), ("--prompt", "-")])
-@pytest.mark.parametrize("data", [b"xa", b"xa\n", "xa\r\n".encode("utf-16")])
+@pytest.mark.parametrize("data", [b"xa", b"xa\n", "xa\r\n".encode("utf-8-sig")])
 def test_a_prompt_from_stdin(cli, alphabet, stdin, flags, data):
     stdin(data)
     assert cli("generate", alphabet, "-m", 2, *flags).out == "bc\n"

@@ -123,7 +123,7 @@ def test_a_token_past_the_embedding_is_refused(cli, tmp_path):
 def test_odd_paths_saved_text_and_a_copied_index_all_load(tmp_path):
     save(folder := tmp_path / "modèle [4-bit] *", quantized())
     write_json(folder / INDEX, {"weight_map": {UP: SHARD}})
-    for name, encoding in (("config.json", "utf-16"), ("tokenizer.json", "utf-8-sig")):
+    for name, encoding in (("config.json", "utf-8-sig"), ("tokenizer.json", "utf-8-sig")):
         (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
     assert generate(load(folder), "a", max_tokens=3) == "bcd"
 

@@ -35,7 +35,7 @@ def caller(tmp_path_factory):
 
 @pytest.fixture
 def tools_file(tmp_path):
-    (path := tmp_path / "tools.json").write_text(json.dumps(TOOLS), "utf-16")
+    (path := tmp_path / "tools.json").write_text(json.dumps(TOOLS), "utf-8-sig")
     return path
 
 

@@ -101,7 +101,7 @@ def test_a_raw_prompt_has_one_bos(chat_folder, text):
 
 def test_stop_tokens_come_from_every_file_that_lists_some(tmp_path):
     write_tokenizer(tmp_path)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}', "utf-16")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}', "utf-8-sig")
     config = {"eos_token_id": 3, "text_config": {"eos_token_id": [4]}}
     assert load_folder_tokenizer(tmp_path, config).stop_ids == {EOS, 1, 2, 3, 4}
     with pytest.raises(MlxqError, match=r"config\.json: eos_token_id"):

@@ -147,7 +147,7 @@ def test_no_local_path_is_in_what_convert_writes(cli, source, tmp_path):
         assert str(tmp_path.parent).encode() not in path.read_bytes()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_saving_a_card_is_no_edit_but_changing_a_word_is(tmp_path, encoding, newline):
     path, card = tmp_path / "README.md", model_card(REPORT, ORIGIN, CONFIG)

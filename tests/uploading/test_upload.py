@@ -285,7 +285,7 @@ def test_a_file_that_the_repo_ignores_is_not_lost_in_silence(cli, hub, model):
     assert_refused(cli("upload", model, "me/tiny"), WEIGHTS, ".gitignore")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_an_edited_card_is_sent_as_plain_utf8(cli, hub, model, encoding):
     card = (model / "README.md").read_text() + "\nTuned for Zoë.\n"
     (model / "README.md").write_text(card.replace("---\n", "--- \n"), encoding, newline="\r\n")

@@ -93,7 +93,7 @@ def test_llama_2_chat_finds_the_tokenizer_above_its_folder(tmp_path, convert):
     assert ids == tokenizer.encode("[INST] the cat [/INST]")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_params_as_people_save_them(source, convert, encoding):
     weights = tiny.write_meta(source, norm_eps=1e-2)
     text = json.dumps({"model": json.loads((source / "params.json").read_text())}, indent=1)

@@ -79,7 +79,7 @@ def test_tokenizer_bin_in_and_out(tmp_path):
     assert tokenizer_bin(files, len(reference)) == tiny.tokenizer_bin()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_tiktoken(tmp_path, encoding):
     text = tiny.tiktoken_model().decode()
     text = text if encoding == "utf-8" else text.replace("\n", "\r\n") + "\r\n"
