@@ -77,8 +77,10 @@ def random_state_kept() -> Iterator[None]:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Compute with true float32 products and a bounded cache, and report the device's faults."""
+    # Metal's fused gradient of attention knows no sinks, which gpt-oss has.
+    settings = mx.config.scoped_update(MLX_ENABLE_TF32=0, MLX_SDPA_VJP_FALLBACK=1)
     try:
-        with system_faults(), _bounded_cache, mx.config.scoped_update(MLX_ENABLE_TF32=0):
+        with system_faults(), _bounded_cache, settings:
             yield
     finally:
         mx.clear_cache()

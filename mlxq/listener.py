@@ -3,7 +3,7 @@
 import warnings
 
 # The tasks of scoring, which are also steps of a conversion.
-WEIGHING, BLAMING = "Weighing each layer", "Finding each layer's share"
+WEIGHING = "Weighing each layer"
 RUNNING_SOURCE, RUNNING_MODEL = "Running the source", "Running the model"
 COMPARING, LOOKING = "Comparing predictions", "Looking at pictures"
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from mlxq.conversion.request import ConversionRequest
 
 REFUSED = {
-    "--quant-predicate": "Use a budget, such as --bpw 3.5, which measures where the bits should "
-    "go; or set layers yourself with --layer GLOB=BITS.",
+    "--quant-predicate": "mlxq measures where the bits should go. Give any size, such as "
+    "--bpw 3.5; or set layers yourself with --layer GLOB=BITS.",
 }
 
 
@@ -41,18 +41,23 @@ def command(
             "[default: 4, or a quantized source's]",
         ),
     ] = None,
+    uniform: Annotated[
+        bool,
+        Option("--uniform", help="Give every layer those bits, in place of mixed precision."),
+    ] = False,
     group_size: Annotated[
-        int | None, Option("--group-size", "--q-group-size", help="32, 64 or 128. [default: 64]")
+        int | None,
+        Option("--group-size", "--q-group-size", help="32, 64 or 128; implies --uniform."),
     ] = None,
     mode: Annotated[
         str | None,
-        Option("--mode", "--q-mode", help="affine, mxfp4, nvfp4 or mxfp8. [default: affine]"),
+        Option("--mode", "--q-mode", help="affine, mxfp4, nvfp4 or mxfp8; implies --uniform."),
     ] = None,
     method: Annotated[
         str | None,
         Option(
-            help="ldlq; gptq, slower and better; best, slowest; imatrix; or rtn, mlx-lm's plain "
-            "rounding. [default: ldlq; for mxfp4, gptq]"
+            help="rtn, mlx-lm's plain rounding; ldlq, the default; or best, far slower. "
+            "imatrix and gptq also work."
         ),
     ] = None,
     bpw: Annotated[
@@ -130,6 +135,7 @@ def command(
         bits=widths[0] if widths else None,
         group_size=group_size,
         mode=mode,
+        uniform=uniform,
         method=method_for(method and method.lower(), mode),
         bpw=bpw,
         max_size=None if max_size is None else parse_size(max_size),
@@ -183,7 +189,7 @@ def _run(
     for each in repos if ranks is None or ranks.rank == 0 else ():
         check_destination(each, options, request.command(keeps_formats=False), listener)
     if dry_run:
-        jobs = prepare(request, progress, writes=False)
+        jobs = prepare(request, progress, writes=False, dry_run=True)
         listener.clear()
         for job in jobs:
             print_plan(job)

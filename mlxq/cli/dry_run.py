@@ -17,19 +17,23 @@ from mlxq.quantize.formats import AFFINE
 def print_plan(job: Job) -> None:
     plan, recipe = job.plan, job.request.recipe
     method = recipe.method.name if recipe.quantize else "not quantized"
-    if job.windows is not None:
-        method += f" on {job.windows.size:,} tokens"
+    if job.text:
+        method += f" on {job.text.fitted.size:,} tokens"
     if job.vision and job.vision.chats:
         method += f" and {len(job.vision.chats)} chats about pictures"
-    size = f"{format_size(plan.size)} ({plan.size:,} bytes)"
+    most = job.most_bytes
+    size = f"{'at most ' if job.budget else ''}{format_size(most)} ({most:,} bytes)"
+    bits = 8 * (most - plan.vision_bytes) / plan.parameters
     facts = [
         ("Source", f"{job.checkpoint.family}, {plan.parameters:,} parameters"),
         ("Method", f"{method}, {plan.storage}"),
-        ("Size", f"{size}, {plan.bits_per_weight:.2f} bits per weight"),
+        ("Size", f"{size}, {bits:.2f} bits per weight"),
         ("Memory", f"about {format_size(job.memory)}"),
     ]
-    if recipe.method.feedback and job.windows is not None:
-        minutes = seconds_for(job) / 60
+    if job.text:
+        minutes = (
+            seconds_for(job.streamed, recipe.method, job.text.fitted.size, bool(job.budget)) / 60
+        )
         time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(1, minutes):.0f} min"
         facts.append(("Time", f"very roughly {time} on this machine"))
     if plan.vision_model:
@@ -39,11 +43,17 @@ def print_plan(job: Job) -> None:
     if job.draft_head:
         facts.append(("Drafter", f"{draft_output(job.output)}, {format_size(job.draft_head.size)}"))
     print_facts(f"Would write {job.output}", facts)
+    if job.budget:
+        print(f"The bits of {len(job.budget.sizes):,} layers are chosen later, by their cost.")
     kinds: dict[str, Counter[tuple[int, int, str]]] = {}
     for name, weight_format in plan.formats.items():
+        if job.budget and name in job.budget.sizes:
+            continue
         counts = kinds.setdefault(in_any_block(name), Counter())
         counts[astuple(weight_format) if weight_format else (0, 0, AFFINE)] += 1
-    print("Layers, as bits/group")
+    if not kinds:
+        return
+    print("Other layers, as bits/group" if job.budget else "Layers, as bits/group")
     for line in aligned([[kind, _shares(counts)] for kind, counts in kinds.items()], labels=2):
         print(printable(f"  {line}"))
 

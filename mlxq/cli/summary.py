@@ -8,11 +8,14 @@ from pathlib import Path
 from mlxq.cli.console import printable
 from mlxq.formatting.sizes import format_size
 from mlxq.formatting.tables import aligned
+from mlxq.quantize.methods import RTN
 from mlxq.report.advice import advice_for
 from mlxq.report.command import Command
 from mlxq.report.markdown import model_cells
 from mlxq.report.record import UNWEIGHTED, Quality, Report, Score, counted
 from mlxq.report.verdict import against_plain, grade, worst_layers
+
+_NOTABLY_LARGER = 0.02
 
 
 def print_summary(report: Report, folder: Path | str, command: Command) -> None:
@@ -49,6 +52,10 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
     ]
     if report.vision_parameters:
         facts.insert(1, towers_fact(report.vision_parameters, report.vision_bytes))
+    if report.read_text:
+        facts.append(("Speed", report.read_text))
+    if report.method == RTN.name and report.bits and (more := _above_its_bits(report)):
+        facts.append(("", f"{more:.0%} larger than {report.bits} bits: some layers keep more"))
     if report.carried:
         facts.append(
             ("Carried", f"the source's codes in {report.carried}. Its own loss is not scored")
@@ -62,7 +69,7 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
         )
     if quality := report.quality:
         facts.append(("Quality", quality_text(quality)))
-        facts += _more_of_quality(quality)
+        facts += _more_of_quality(quality, report.other_plain_bytes)
     elif report.bits is not None:
         facts.append(("Quality", "not measured; `mlxq eval` scores it against its source"))
     if report.picture_quality:
@@ -70,10 +77,19 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
     return facts
 
 
-def _more_of_quality(quality: Quality) -> list[tuple[str, str]]:
+def _above_its_bits(report: Report) -> float:
+    """Return by how much layers of more bits enlarge a model, as by its class's rule, if much."""
+    layers = [layer for layer in report.layers if layer.bits]
+    more = sum(each.parameters * ((each.bits or 0) - (report.bits or 0)) / 8 for each in layers)
+    share = more / max(1, report.bytes_after - more)
+    return share if share > _NOTABLY_LARGER else 0
+
+
+def _more_of_quality(quality: Quality, plain_bytes: int | None) -> list[tuple[str, str]]:
     facts = [("", f"on {quality.tokens:,} tokens of {quality.file}")] if quality.file else []
     if compared := against_plain(quality):
-        plain = f"plain rounding at this size has KL {quality.plain_kl:.4f}"
+        size = format_size(plain_bytes) if plain_bytes else "this size"
+        plain = f"plain rounding at {size} has KL {quality.plain_kl:.4f}"
         facts.append(("", f"{plain}; this loses {compared}"))
     kinds = [f"{kind} {score.kl:.3g}" for kind, score in quality.kinds.items()]
     return facts + listed_facts(

@@ -6,44 +6,30 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
 from mlxq.conversion.draft_head import draft_output, write_draft_head
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.progress import RunProgress
+from mlxq.conversion.reporting import reports_of
 from mlxq.conversion.request import ConversionRequest, published
-from mlxq.conversion.weights import write_weights
-from mlxq.converters.source import open_checkpoint
+from mlxq.conversion.sweeps import sweep
 from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
-from mlxq.evaluation.quality import SCORED_TOKENS, assessed
-from mlxq.evaluation.vision import chats_to_score, evaluate_pictures
 from mlxq.files.mlx_folder import CARD, is_weight_file, sampled_digest
 from mlxq.files.staging import check_free_space, staged_folder
 from mlxq.files.textfiles import write_files
-from mlxq.listener import Listener, Quiet
-from mlxq.models.context_limit import context_limit
-from mlxq.network.build import build_network
-from mlxq.network.cache_size import cache_bytes
-from mlxq.network.vision import build_vision_model
+from mlxq.listener import Listener
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import model_card, renewed_card
 from mlxq.report.command import Command
 from mlxq.report.record import (
-    CARRIED,
-    CacheSize,
-    Calibration,
-    LayerRecord,
     Report,
-    SourceRecord,
     write_report,
 )
 from mlxq.report.verdict import damage_warning
-from mlxq.tensors.checkpoint import SourceOptions
-
-_TYPICAL_CONTEXT = 8192  # tokens, for the card's figure of memory
 
 
 @dataclass(frozen=True)
@@ -68,22 +54,16 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
         _assist(jobs, ranks, listener)
         return [Converted(job.output, None, job.command) for job in jobs]
 
-    calibrates = request.recipe.calibrates
     with ExitStack() as stack:
         folders = [stack.enter_context(_staged(job, listener)) for job in jobs]
-        check_free_space(folders[0], sum(job.plan.size for job in jobs), *folders[1:])
+        check_free_space(folders[0], sum(job.most_bytes for job in jobs), *folders[1:])
         for job, folder in zip(jobs, folders, strict=True):
             _write_side_files(job, folder)
         # Without calibration, the other ranks have nothing to share in.
-        layers = write_weights(jobs, folders, ranks if calibrates else None, listener)
-        reports = list(map(_describe, jobs, layers))
-        if calibrates:
-            try:
-                reports = _measured(reports, jobs[0], folders, listener)
-            except Exception as error:  # even a bug in scoring must not hold back the model
-                jobs[0].checkpoint.verify()
-                cause = error if isinstance(error, MlxqError) else f"mlxq failed with {error!r}."
-                listener.warn(f"The model is written, but not scored. {cause}")
+        swept = sweep(jobs, folders, ranks if request.recipe.calibrates else None, listener)
+        for plan, folder in zip(swept.plans, folders, strict=True):
+            plan.write_config(folder)
+        reports = reports_of(jobs, swept, folders, listener)
         jobs[0].checkpoint.verify()
         family = {job.output.name: report for job, report in zip(jobs, reports, strict=True)}
         for job, folder, report in zip(jobs, folders, reports, strict=True):
@@ -120,7 +100,7 @@ def _draft_head_beside(job: Job, sources: list[Path], listener: Listener) -> Ite
         return
     output = draft_output(job.output)
     with staged_folder(output, force=job.request.force, sources=sources) as folder:
-        write_draft_head(job.draft_head, job.checkpoint, folder, job.windows is not None)
+        write_draft_head(job.draft_head, job.checkpoint, folder, job.text is not None)
         yield
     listener.note(
         f"Wrote the multi-token prediction head to {output}, for mlx-vlm's --draft-model."
@@ -129,7 +109,7 @@ def _draft_head_beside(job: Job, sources: list[Path], listener: Listener) -> Ite
 
 def _assist(jobs: Sequence[Job], ranks: Ranks, listener: RunProgress) -> None:
     """Solve this rank's share of each layer, then wait until the first has published."""
-    if (job := jobs[0]).windows is not None:
+    if (job := jobs[0]).text is not None:
         # The same name each time, so that a rerun clears what a killed one left.
         key = hashlib.sha256(f"{os.getuid()} {job.output.absolute()} {ranks.rank}".encode())
         work = Path(tempfile.gettempdir(), f"mlxq-{key.hexdigest()[:16]}")
@@ -139,8 +119,8 @@ def _assist(jobs: Sequence[Job], ranks: Ranks, listener: RunProgress) -> None:
             folders = [work / str(place) / "new" for place in range(len(jobs))]
             for folder in folders:
                 folder.mkdir(parents=True)
-            check_free_space(work, sum(each.plan.size for each in jobs))
-            write_weights(jobs, folders, ranks, listener)
+            check_free_space(work, sum(each.most_bytes for each in jobs))
+            sweep(jobs, folders, ranks, listener)
         finally:
             shutil.rmtree(work, ignore_errors=True)
     _meet(ranks)
@@ -166,64 +146,11 @@ def _journal_key(job: Job, sources: list[Path]) -> str:
 
 
 def _write_side_files(job: Job, folder: Path) -> None:
-    """Write the config and the source's small files, before the work that takes long."""
+    """Write the source's small files, before the work that takes long."""
     for path in folder.iterdir():  # a run that stopped may have had others
         if not is_weight_file(path.name):
             (shutil.rmtree if path.is_dir() else os.remove)(path)
     write_files(folder, job.checkpoint.files)
-    job.plan.write_config(folder)
-
-
-def _describe(job: Job, layers: tuple[LayerRecord, ...]) -> Report:
-    plan, recipe, origin = job.plan, job.request.recipe, job.checkpoint.origin
-    calibration = None
-    is_carried = all(layer.method in (None, CARRIED) for layer in layers)
-    if job.windows is not None and not is_carried:
-        file = recipe.calibration.name if recipe.calibration else None
-        pictures = len(job.vision.chats) if job.vision else 0
-        calibration = Calibration(file=file, tokens=job.windows.size, pictures=pictures)
-    usual, limit = plan.usual, context_limit(plan.network.model, plan.network.config)
-    return Report(
-        source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
-        command=published(job.command, origin),
-        method=(CARRIED if is_carried else recipe.method.name) if usual else None,
-        bits=usual.bits if usual else None,
-        group_size=usual.group_size if usual else None,
-        dtype=plan.storage,
-        calibration=calibration,
-        parameters=plan.parameters,
-        bytes_before=sum(file.stat().st_size for file in origin.weight_files),
-        bytes_after=plan.size,
-        vision_parameters=plan.vision_model.parameters if plan.vision_model else 0,
-        vision_bytes=plan.vision_bytes,
-        head=job.streamed.head,
-        context_length=limit.length if limit else None,
-        cache=_cache_size(job, min(limit.length, _TYPICAL_CONTEXT) if limit else _TYPICAL_CONTEXT),
-        layers=layers,
-    )
-
-
-def _cache_size(job: Job, tokens: int) -> CacheSize | None:
-    with suppress(Exception):  # a card can do without it, and the model must not be lost for it
-        return CacheSize(tokens=tokens, bytes=cache_bytes(job.streamed, tokens, job.plan.dtype))
-    return None
-
-
-def _measured(
-    reports: Sequence[Report], job: Job, folders: Sequence[Path], listener: Listener
-) -> list[Report]:
-    """Return the reports with their quality, taken from the files so that a writing fault shows."""
-    trusted = job.request.options.trust_remote_code
-    options = SourceOptions(trust_remote_code=trusted, allow_zeros=True)
-    quiet = Quiet(listener)
-    written = [build_network(open_checkpoint(str(f), options, quiet), quiet) for f in folders]
-    measured = assessed(reports, written, job.streamed, job.tokenizer, None, listener)
-    if not ((vision := job.vision) and vision.streamed and vision.processor):
-        return measured
-    chats = chats_to_score(vision.processor, SCORED_TOKENS)
-    vision_models = [build_vision_model(network, quiet) for network in written]
-    scores = evaluate_pictures(vision.streamed, vision_models, chats, listener)
-    return [replace(r, picture_quality=score) for r, score in zip(measured, scores, strict=True)]
 
 
 def _write_card(report: Report, family: Mapping[str, Report], job: Job, folder: Path) -> None:

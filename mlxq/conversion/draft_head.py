@@ -10,10 +10,11 @@ from pathlib import Path
 
 from mlx.utils import tree_flatten
 
-from mlxq.conversion.layer_quantizer import Solver
+from mlxq.conversion.layer_quantizer import LayerQuantizer
 from mlxq.conversion.layer_writer import LayerWriter
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.solvers import Solver
 from mlxq.converters.architectures.sanitize import sanitized
 from mlxq.errors import MODEL_FAULTS, DamagedModel, MlxqError, cause_of
 from mlxq.files.mlx_folder import CARD, CONFIG, holds_model, is_licence_file, is_tokenizer_file
@@ -107,6 +108,7 @@ def write_draft_head(plan: Plan, source: Checkpoint, folder: Path, searches: boo
     write_files(folder, kept | {CARD: draft_head_card(source.origin).encode()})
     plan.write_config(folder)
     with LayerWriter(folder, plan, lambda name: None) as writer:
-        solver = Solver(quantizable_layers(plan.network.model), plan, writer)
-        solver.solve_unreached(plan.formats, searches)
+        layers, solver = quantizable_layers(plan.network.model), Solver(plan.storage)
+        quantizer = LayerQuantizer(layers, plan, writer, solver if searches else None)
+        quantizer.quantize_unseen(plan.formats)
         writer.finish()

@@ -26,6 +26,19 @@ _HEADROOM_TO_CARRY = 2  # bfloat16 would round the float16 scales that come with
 _LOGIT_ROWS = 64
 
 
+def wanted_storage(streamed: StreamedNetwork, asked: str | None) -> Storage:
+    """Return the type to store, unless the model's values turn out too large for it."""
+    wanted = asked or ("bfloat16" if _own_type(streamed) == "bfloat16" else "float16")
+    return next(storage for storage in STORAGES if storage == wanted)
+
+
+def _own_type(streamed: StreamedNetwork) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in streamed.network.weights.values():
+        sizes[dtype_name(tensor.dtype)] += tensor.size
+    return max(sizes, key=sizes.__getitem__)
+
+
 def choose_storage(
     streamed: StreamedNetwork,
     vision_model: StreamedVisionModel | None,
@@ -36,15 +49,11 @@ def choose_storage(
     listener: Listener,
 ) -> Storage:
     """Return a 16-bit source's own type; for another, float16 unless that may overflow."""
-    sizes: Counter[str] = Counter()
-    for tensor in streamed.network.weights.values():
-        sizes[dtype_name(tensor.dtype)] += tensor.size
-    own = max(sizes, key=sizes.__getitem__)
-    wanted = asked or (own if own in ("float16", "bfloat16") else "float16")
+    own, wanted = _own_type(streamed), wanted_storage(streamed, asked)
     if wanted == own == "float16":
         _check_wider_tensors(weights)
     if wanted != "float16" or own == "float16":
-        return next(storage for storage in STORAGES if storage == wanted)
+        return wanted
     peaks = [_largest_weight(tensor) for tensor in _floats_in(weights).values()]
     peaks.append(_largest_activation(streamed, sample(), None, listener))
     if vision_model:

@@ -1,67 +1,109 @@
-"""How long a method with feedback will take: its arithmetic, at this machine's measured speed."""
+"""How long a conversion will take: its counted work, at rates that are measured on this machine."""
 
 import math
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
 
-from mlxq.conversion.fisher import backward_batches
-from mlxq.conversion.job import Job
 from mlxq.conversion.recipe import DEFAULT
+from mlxq.conversion.texts import FIRST_TOKENS, probed_tokens
 from mlxq.device import full_precision, product
-from mlxq.network.layers import Call
+from mlxq.evaluation.quality import SCORED_TOKENS
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.gptq import DAMPINGS, SWEEPS
+from mlxq.quantize.hessian import Hessian
+from mlxq.quantize.ldlq import RANK, HessianInputs, LowRankHessian
+from mlxq.quantize.methods import IMATRIX, Method
 from mlxq.quantize.search import search
 from mlxq.quantize.yaqa import BAND
+from mlxq.sensitivity.costs import SAMPLE_EXPERTS, SAMPLE_ROWS
 
-_PASSES = 2.7  # of the text: through the source, and through the quantized layers in stages
-_OVERHEAD = 1.3  # for all that is no large product
-_SEARCHES = 16  # the column loops take as long as this many searches
+_SIDE = 1024  # of the matrix on which the rates are measured
+_TRIED_FORMATS = 8
 
 
 @full_precision()
-def seconds_for(job: Job) -> float:
-    """Return a rough time for the job's language model, fitted to runs on a CPU."""
-    square = np.random.default_rng(0).standard_normal((1536, 1536), np.float32)
-    per_operation = _timed(lambda: product(square, square.T.copy())) / (2 * len(square) ** 3)
-    per_weight = _timed(lambda: search(square, None, DEFAULT, "float16")) / square.size
-    loops = _SEARCHES * job.plan.parameters * per_weight
-    return _OVERHEAD * _operations(job) * per_operation + loops
+def seconds_for(streamed: StreamedNetwork, method: Method, tokens: int, mixed: bool) -> float:
+    """Return a rough time for a language model, less that of a download."""
+    work = _work(streamed, method, tokens, mixed)
+    return sum(amount * _rates()[kind] for kind, amount in work.items())
+
+
+def _work(
+    streamed: StreamedNetwork, method: Method, tokens: int, mixed: bool
+) -> Mapping[str, float]:
+    """Count the operations of products, and the weights that each other kind of work takes."""
+    work, wiring = dict.fromkeys(_rates(), 0.0), streamed.wiring
+    first, probed = min(tokens, FIRST_TOKENS), probed_tokens(method, tokens, mixed)
+    low_rank = "search" if method is IMATRIX else "ldlq"
+    for name, layer in streamed.layers.items():
+        *matrices, rows, columns = layer.shape
+        stack, used = math.prod(matrices), wiring.uses.get(name, 0)
+        size = stack * rows * columns
+        work["round"] += size
+        if not (method.tokens and used):
+            work["search"] += size if method.tokens else 0
+            continue
+        work["round"] += 2 * size  # plain rounding, and the written model, are scored
+        work["read"] += 5 * size
+        # The held-out text takes three passes. The backward sweep runs each block again.
+        passes = 4 * SCORED_TOKENS + 2 * probed
+        if name != streamed.head:
+            passes = 3 * SCORED_TOKENS + 3 * probed + (tokens if not method.sequential else first)
+        tried = SAMPLE_ROWS * (SAMPLE_EXPERTS // 2 if matrices else 1)
+        work[low_rank] += tried * (_TRIED_FORMATS if mixed else 1) * columns
+        is_first = name not in wiring.shares_inputs
+        if is_first and method is not IMATRIX:
+            seen = (first if method.sequential else tokens) * used
+            work["hessian"] += (seen + stack * _SIDE) * columns * min(1, seen / stack / 4 / RANK)
+        if method.sequential:
+            passes += 0 if name == streamed.head else tokens * (2 if not is_first else 3)
+            work["feedback"] += size + stack * len(DAMPINGS) * 64 * columns / 2
+            work["product"] += 8 * size * columns  # the refit, the feedback and the sweeps
+            if is_first:  # the moments, and a factor for each damping
+                target = rows if name in wiring.streams else columns
+                work["product"] += tokens * used * columns * (columns + 2 * target)
+                work["product"] += stack * (len(DAMPINGS) + 1) * columns**3 / 3
+            if method.across_rows and not matrices:
+                work["product"] += 2 * probed * rows * min(rows, BAND)
+        else:
+            work[low_rank] += size
+        work["product"] += 2 * passes * used * rows * columns
+    return work
+
+
+@cache
+def _rates() -> dict[str, float]:
+    """Return the seconds that a unit of each kind of work takes."""
+    square = np.random.default_rng(0).standard_normal((_SIDE, _SIDE), np.float32)
+    stored, ones = mx.array(square).astype(mx.bfloat16), np.ones(_SIDE, np.float32)
+    inputs = HessianInputs(lambda: [square], _SIDE, ones, square[:1])
+    low_rank, full = LowRankHessian.of(inputs), Hessian.of(square.T @ square, _SIDE * ones)
+    assert low_rank and full
+    other = square.copy()
+    kinds: dict[str, tuple[Callable[[], object], int]] = {
+        "product": (lambda: product(square, other), 2 * _SIDE**3),
+        "read": (lambda: mx.eval(stored.astype(mx.float32)), square.size),
+        "round": (lambda: mx.eval(DEFAULT.decode(*DEFAULT.encode(stored))), square.size),
+        "search": (lambda: search(square, ones, DEFAULT, "float16"), square.size),
+        "hessian": (lambda: LowRankHessian.of(inputs), 2 * square.size),
+        "ldlq": (lambda: low_rank.quantize(square, DEFAULT, "float16"), square.size),
+        "feedback": (
+            lambda: quantize_with_feedback(square, full, DEFAULT, "float16", SWEEPS),
+            square.size,
+        ),
+    }
+    return {kind: _timed(work) / amount for kind, (work, amount) in kinds.items()}
 
 
 def _timed(work: Callable[[], object]) -> float:
     times = []
-    for _ in range(2):  # the first wakes the device
+    for _ in range(3):  # the first wakes the device
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def _operations(job: Job) -> float:
-    assert job.windows is not None
-    streamed, wiring, tokens = job.streamed, job.streamed.wiring, job.windows.size
-    uses = Counter[str]()  # rows for each token, in all experts or heads
-
-    def count(call: Call) -> mx.array:
-        if call.role != "embedding":
-            uses[call.layer.name] += math.prod(call.inputs.shape[:-1])
-        return call.zeros()
-
-    streamed.forward(np.zeros((1, 1), np.int32), count)
-    backward = 0
-    if job.request.recipe.method.gradients:
-        backward = sum(batch.size for batch in backward_batches(streamed, job.windows))
-    total = 0.0
-    for name in [*uses, *filter(None, [streamed.head])]:
-        *matrices, rows, columns = streamed.layers[name].shape
-        used, stack = uses[name] or 1, math.prod(matrices)
-        passes = 2 * backward if name == streamed.head else _PASSES * tokens + 3 * backward
-        total += 2 * passes * used * rows * columns + 2 * backward * rows * min(rows, BAND)
-        total += 8 * stack * rows * columns**2  # the refit, the feedback and the sweeps
-        if name not in wiring.shares_inputs:  # the moments, and a factor for each damping
-            target = rows if name in wiring.streams else columns
-            total += tokens * used * columns * (columns + 2 * target) + 2 * stack * columns**3
-    return total

@@ -2,17 +2,18 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
-from mlxq.conversion.budget.fitting import fit_budget
+from mlxq.conversion.budget import Budget, budget_for
 from mlxq.conversion.constant_logits import refuse_constant_logits
 from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
-from mlxq.conversion.dtype import choose_storage
-from mlxq.conversion.memory import peak_bytes, peak_bytes_so_far, warn_if_short_of_memory
+from mlxq.conversion.dtype import choose_storage, wanted_storage
+from mlxq.conversion.memory import peak_bytes, warn_if_short_of_memory
 from mlxq.conversion.passthrough import kept_packings, other_format
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.request import ConversionRequest
+from mlxq.conversion.texts import WINDOW_TOKENS, CalibrationText, calibration_text, evenly_spaced
 from mlxq.conversion.vision import VisionSetup, prepare_vision
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
@@ -23,7 +24,8 @@ from mlxq.formatting.lists import listed
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
-from mlxq.network.layers import quantizable_layers
+from mlxq.network.layers import Layer, quantizable_layers
+from mlxq.network.plain_rounding import nearest_stock_format, stock_formats
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import Storage
 from mlxq.report.card import edited_card, renewed_card
@@ -32,13 +34,10 @@ from mlxq.tensors.checkpoint import Checkpoint
 from mlxq.text.portable import portable_files
 from mlxq.text.tokenizer import Tokenizer, load_tokenizer
 from mlxq.text.user_file import read_user_file
-from mlxq.text.validation import with_unseen_validation
 from mlxq.text.windows import Windows, calibration_windows
 from mlxq.version import __version__
 
-_WINDOW_TOKENS = 256
 _RANGE_TOKENS = 512  # enough to see how large a model's values get
-_PROBE_TOKENS = 2048  # on which a budget weighs the layers
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ class Job:
     checkpoint: Checkpoint
     streamed: StreamedNetwork
     tokenizer: Tokenizer
-    windows: Windows | None  # the calibration text, if the method takes any
-    plan: Plan
+    text: CalibrationText | None  # if the method takes any
+    plan: Plan  # uniform, until the sweeps have spent any budget
+    budget: Budget | None
     memory: int  # the bytes that it is expected to need
     vision: VisionSetup | None  # if the folder is to hold towers
     draft_head: Plan | None
@@ -56,17 +56,58 @@ class Job:
     command: Command
 
     @property
+    def most_bytes(self) -> int:
+        """The size of the weight files, which mixed precision may fall a little short of."""
+        return self.budget.most_bytes(self.plan) if self.budget else self.plan.size
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        """The towers' layers that can be quantized, and the language model's."""
+        return (self.vision.layers if self.vision else {}) | self.streamed.layers
+
+    @property
+    def layers_to_solve(self) -> set[str]:
+        planned = {name for name, each in self.plan.formats.items() if each}
+        return planned.union(self.budget.sizes if self.budget else ()) - self.plan.carried.keys()
+
+    @property
+    def towers(self) -> StreamedNetwork | None:
+        """Their network, if calibration pictures are to go through it."""
+        vision = self.vision
+        return vision.streamed.towers if vision and vision.streamed and vision.chats else None
+
+    @cached_property
+    def plain(self) -> Plan:
+        """What `mlx_lm.convert -q` would write at these bits, or for a budget at the nearest."""
+        plan, usual = self.plan, self.plan.nominal or self.request.recipe.format
+        if self.request.recipe.has_budget:
+            usual = nearest_stock_format(
+                8 * (self.most_bytes - plan.vision_bytes) / plan.parameters
+            )
+        carried = {name: plan.formats[name] for name in plan.carried}
+        formats = dict.fromkeys(self.streamed.layers) | stock_formats(self.streamed, usual)
+        return plan.with_formats(formats | carried)
+
+    @property
     def fingerprint(self) -> str:
         """The same for two runs, on any machines, that are asked for the same thing."""
         shapes = {name: tensor.shape for name, tensor in self.plan.weights.items()}
-        facts = (__version__, self.request.recipe.method, self.plan.config(), shapes)
-        text = b"" if self.windows is None else self.windows.tobytes()
+        facts = (
+            __version__,
+            self.request.recipe.method,
+            self.plan.config(),
+            self.most_bytes,
+            shapes,
+        )
+        text = self.text.fitted.tobytes() + self.text.probed.tobytes() if self.text else b""
         pictures = [chat.digest for chat in self.vision.chats] if self.vision else []
         return hashlib.sha256(b"".join([repr(facts).encode(), text, *pictures])).hexdigest()
 
 
 @full_precision()
-def prepare(request: ConversionRequest, listener: Listener, writes: bool = True) -> list[Job]:
+def prepare(
+    request: ConversionRequest, listener: Listener, writes: bool = True, dry_run: bool = False
+) -> list[Job]:
     """Return a job for each folder. They share all but their plans."""
     recipe, members = request.recipe, request.members()
     # A plan needs only the headers, so it may be made of files that hold no more.
@@ -94,28 +135,28 @@ def prepare(request: ConversionRequest, listener: Listener, writes: bool = True)
     if writes:
         refuse_constant_logits(streamed, options.allow_zeros, listener)
     _warn_of_chat_faults(tokenizer, streamed, listener)
-    length = network.window_length(_WINDOW_TOKENS)
-    windows = None
+    text = None
     tokens = recipe.calibration_tokens or recipe.method.tokens_for(streamed.wiring.filling)
     file = read_user_file(recipe.calibration, tokens, listener) if recipe.calibration else None
     if recipe.calibrates:
-        windows = calibration_windows(tokenizer, file, tokens, length, listener)
-        if recipe.method.feedback and file is not None:
-            windows = with_unseen_validation(windows, tokenizer, file.path, listener)
+        text = calibration_text(streamed, tokenizer, file, recipe, tokens, listener)
     files = portable_files(checkpoint.files, checkpoint.config, tokenizer, trusted, listener)
     vision = prepare_vision(request, network, files, file, listener)
     files = {name: data for name, data in files.items() if vision or not is_processor_file(name)}
     checkpoint = replace(checkpoint, files=files)
-    memory = peak_bytes(streamed, recipe, windows, files, vision)
+    memory = peak_bytes(streamed, recipe, text, files, vision)
     warn_if_short_of_memory(memory, streamed, recipe, listener)
 
     def sample() -> Windows:
-        if windows is None:
-            return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
-        return _some(windows, _RANGE_TOKENS)
+        if text:
+            return evenly_spaced(text.fitted, _RANGE_TOKENS)
+        length = network.window_length(WINDOW_TOKENS)
+        return calibration_windows(tokenizer, None, _RANGE_TOKENS, length, Quiet(listener))
 
     @cache
     def storage(carries: bool) -> Storage:
+        if dry_run:  # the check could only turn one 16-bit type into the other
+            return wanted_storage(streamed, recipe.dtype)
         vision_model, weights = vision.streamed if vision else None, plan.weights
         return choose_storage(
             streamed, vision_model, weights, recipe.dtype, carries, sample, listener
@@ -128,16 +169,13 @@ def prepare(request: ConversionRequest, listener: Listener, writes: bool = True)
         )
         _warn_of_second_loss(request, checkpoint, plan, listener)
         plan = replace(plan, storage=storage(bool(plan.carried)))
-        if recipe.has_budget and windows is not None:
-            small_files = {**checkpoint.files, CARD: renewed_card("", output)}
-            probed = _some(windows, _PROBE_TOKENS)
-            plan = fit_budget(plan, recipe, small_files, streamed, probed, vision, listener)
-            memory = max(memory, peak_bytes_so_far())
+        small_files = {**checkpoint.files, CARD: renewed_card("", output)}
+        budget = budget_for(plan, each.recipe, small_files, vision)
         draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
         if writes:
             check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
         jobs.append(Job(
-            each, checkpoint, streamed, tokenizer, windows, plan, memory, vision, draft_head,
+            each, checkpoint, streamed, tokenizer, text, plan, budget, memory, vision, draft_head,
             output, each.command(keeps_formats=bool(kept)),
         ))  # fmt: skip
     return jobs
@@ -179,8 +217,3 @@ def _warn_of_chat_faults(
             f"The eos_token of {tokenizer.name}, {tokenizer.backend.eos_token!r}, is not among the "
             "model's tokens, so it will never end an answer."
         )
-
-
-def _some(windows: Windows, tokens: int) -> Windows:
-    """Return evenly spaced windows, just enough for `tokens` tokens if there are so many."""
-    return windows[:: max(1, windows.size // tokens)][: -(-tokens // windows.shape[1])]

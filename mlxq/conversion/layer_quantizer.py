@@ -3,67 +3,58 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
-import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import Floats, floats, view
-from mlxq.conversion.calibration.statistics import Statistics
-from mlxq.conversion.fisher import Fisher
+from mlxq.conversion.calibration.saved import LayerStatistics
+from mlxq.conversion.calibration.statistics import MatrixStatistics, Statistics
 from mlxq.conversion.layer_writer import LayerWriter, OpenLayer, QuantizedRows
 from mlxq.conversion.plan import Plan
+from mlxq.conversion.solvers import Matrix, Prepared, Solver
 from mlxq.device import product
 from mlxq.errors import MlxqError
 from mlxq.network.layers import Layer
-from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
-from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
-from mlxq.quantize.hessian import panels
-from mlxq.quantize.ldlq import LowRankHessian
-from mlxq.quantize.methods import BEST, GPTQ, IMATRIX, LDLQ, RTN
+from mlxq.quantize.methods import RTN
 from mlxq.quantize.packing import Quantized, Words
-from mlxq.quantize.search import search
-from mlxq.quantize.storage import Storage
-from mlxq.quantize.yaqa import BAND, quantize_across_rows
 from mlxq.ranks import Ranks
-from mlxq.report.record import CARRIED, POOLED, UNWEIGHTED
+from mlxq.report.record import CARRIED
 from mlxq.tensors.checkpoint import LazyTensor
-from mlxq.tensors.chunks import float_chunks, held_if_small, spans, take_rows
+from mlxq.tensors.chunks import float_chunks, held_if_small, spans
 
-# Rows are solved in shares that depend on the layer alone, so any number of ranks gives the same.
-_SHARE_WEIGHTS = 2**23
-_FEWEST_SHARES = 2
-_ERROR_ROWS = 256  # of each piece, on which the output error is measured
-
-Feedback = Fit | LowRankHessian | None  # for gptq, ldlq or a search alone
+_ERROR_ROWS = 256  # of each chunk, on which the output error is measured
 
 
 @dataclass(frozen=True)
-class Solver:
+class LayerQuantizer:
     layers: Mapping[str, Layer]
     plan: Plan
     writer: LayerWriter
+    solver: Solver | None  # None rounds plainly
     ranks: Ranks | None = None
-    fisher: Fisher | None = None
 
-    @property
-    def storage(self) -> Storage:
-        return self.plan.storage
+    def is_due(self, name: str) -> bool:
+        return self.writer.is_due(name)
 
-    def solve_unreached(self, names: Iterable[str], searches: bool) -> None:
+    def weight_so_far(self, name: str) -> LazyTensor:
+        """Return a layer's weight as it is stored, or the source's if it is not written yet."""
+        is_written = name in self.writer.written
+        return self.writer.stored(name) if is_written else self.plan.weights[f"{name}.weight"]
+
+    def quantize_unseen(self, names: Iterable[str]) -> None:
         """Quantize those of `names` that are still due, with no statistics."""
-        due = filter(self.writer.is_due, names)
-        if not searches:
-            self.round_plainly(due)
+        due = filter(self.is_due, names)
+        if self.solver is None:
+            self._round_plainly(due)
             return
         for name in due:
-            self.solve([name], None)
+            self.take([name], None)
 
-    def round_plainly(self, names: Iterable[str]) -> None:
+    def _round_plainly(self, names: Iterable[str]) -> None:
         """Each layer is closed only once the next is under way, so that the two overlap."""
         previous: OpenLayer | None = None
-        dtype = getattr(mx, self.storage)
+        dtype = self.plan.dtype
         for name in names:
             tensor = held_if_small(self.plan.weights[f"{name}.weight"])
             layer = self.writer.open(name, tensor)
@@ -97,111 +88,61 @@ class Solver:
         layer.methods[CARRIED] += 1
         layer.close()
 
-    def solve(self, names: Sequence[str], statistics: Statistics | None) -> None:
-        """Quantize layers that share their inputs: with error feedback, or by a search alone."""
+    def take(self, names: Sequence[str], statistics: Statistics | LayerStatistics | None) -> None:
+        """Quantize layers that share their inputs."""
         tensors = [held_if_small(self.plan.weights[f"{name}.weight"]) for name in names]
         layers = list(map(self.writer.open, names, tensors))
-        if statistics is None or statistics.matrices == 1:
-            self._solve_matrices(layers, tensors, statistics, 0, closes=True)
+        if statistics is None or len(statistics) == 1:
+            self._solve(layers, tensors, statistics[0] if statistics else None, closes=True)
             return
         for index, matrices in enumerate(zip(*map(_each_matrix, tensors), strict=True)):
-            self._solve_matrices(layers, matrices, statistics, index, closes=False)
+            self._solve(layers, matrices, statistics[index], closes=False)
         for layer in layers:
             layer.close()
 
-    def _solve_matrices(
+    def _solve(
         self,
         layers: Sequence[OpenLayer],
-        matrices: Sequence[LazyTensor],
-        statistics: Statistics | None,
-        index: int,
+        weights: Sequence[LazyTensor],
+        seen: MatrixStatistics | None,
         closes: bool,
     ) -> None:
-        for places, fit in self._fits(layers, matrices, statistics, index):
-            for place in places:
-                self._solve_matrix(layers[place], matrices[place], statistics, index, fit)
-                if closes:
-                    layers[place].close()
-            del fit  # it is as large as the next
+        assert self.solver is not None
+        pairs = zip(layers, weights, strict=True)
+        matrices = [Matrix(self.layers[each.name], w, each.weight_format) for each, w in pairs]
+        for place, prepared in self.solver.prepare(matrices, seen):
+            self._write(layers[place], weights[place], prepared, seen.examples if seen else None)
+            if closes:
+                layers[place].close()
+            del prepared
 
-    def _fits(
-        self,
-        layers: Sequence[OpenLayer],
-        matrices: Sequence[LazyTensor],
-        statistics: Statistics | None,
-        index: int,
-    ) -> Iterator[tuple[list[int], Feedback]]:
-        every = list(range(len(layers)))
-        if statistics is None or not statistics.was_reached(index):
-            return iter([(every, None)])
-        looked_up = self.layers[layers[0].name].kind == "embedding"
-        if not statistics.has_moments:
-            return iter([(every, statistics.low_rank_hessian(index, looked_up))])
-        candidates = []
-        for layer, matrix in zip(layers, matrices, strict=True):
-            height = matrix.size // matrix.shape[-1]
-            sample = take_rows(matrix, np.arange(height)[sample_rows(height)])
-            candidates.append(Candidate(height, sample, layer.weight_format))
-        return fit_matrices(candidates, statistics.fit_inputs(index, looked_up), self.storage)
-
-    def _solve_matrix(
-        self,
-        layer: OpenLayer,
-        matrix: LazyTensor,
-        statistics: Statistics | None,
-        index: int,
-        fit: Feedback,
+    def _write(
+        self, layer: OpenLayer, matrix: LazyTensor, prepared: Prepared, examples: Floats | None
     ) -> None:
         weight_format, start = layer.weight_format, 0
-        importance = statistics.importance(index) if statistics else None
-        examples = statistics.examples(index) if statistics else None
 
-        fisher = self.fisher if self._goes_across_rows(layer.name, fit) else None
-
-        def target_of(weight: Floats, rows: slice) -> Floats:
-            return fit.target(weight, rows) if isinstance(fit, Fit) else weight
-
-        def quantize(weight: Floats, first: int, rows: slice) -> Quantized:
-            if fit is None:
-                return search(weight[rows], importance, weight_format, self.storage)
-            own = slice(first + rows.start, first + rows.stop)
-            target = target_of(weight[rows], own)
-            solve = partial(fit.quantize, weight_format=weight_format, storage=self.storage)
-            if fisher is None:
-                return solve(target)
-            return quantize_across_rows(target, fisher.among(layer.name, own), solve)
+        def quantize(weight: Floats, first: int, share: slice) -> Quantized:
+            rows = slice(first + share.start, first + share.stop)
+            return prepared.quantize(prepared.target(weight[share], rows), rows)
 
         for chunk in float_chunks(matrix):
             weight = chunk.reshape(-1, chunk.shape[-1])
-            shares = _bands(start, len(weight)) if fisher else _shares(*weight.shape)
+            rows = slice(start, start + len(weight))
+            shares = prepared.shares(rows, weight.shape[1])
             table = self._shared_out(partial(quantize, weight, start), shares, weight_format)
             parts = weight_format.parts_of(table, self.plan.dtype)
             layer.add(QuantizedRows(weight, parts))
             if examples is not None and len(examples):
                 # What gptq adds to a weight to correct earlier layers is no error of this one.
                 step = max(1, len(weight) // _ERROR_ROWS)
-                rows = slice(start, start + len(weight), step)
-                target = target_of(weight[::step], rows)
+                target = prepared.target(weight[::step], slice(start, rows.stop, step))
                 dense = weight_format.dense([part[::step] for part in parts])
                 outputs = (product(examples, each.T) for each in (dense - target, target))
                 layer.output_squares += [
                     step * np.square(y, dtype=np.float64).sum() for y in outputs
                 ]
-            start += len(weight)
-        layer.methods[self._method(layer.name, statistics, index, fit)] += 1
-
-    def _goes_across_rows(self, name: str, fit: Feedback) -> bool:
-        return fit is not None and self.fisher is not None and name in self.fisher
-
-    def _method(self, name: str, statistics: Statistics | None, index: int, fit: Feedback) -> str:
-        if self._goes_across_rows(name, fit):
-            return BEST.name
-        if fit:
-            return (GPTQ if isinstance(fit, Fit) else LDLQ).name
-        if statistics:
-            return IMATRIX.name if statistics.was_reached(index) else POOLED
-        # Every row of a table is read alike, so there the unweighted search is no fallback.
-        return IMATRIX.name if self.layers[name].kind == "embedding" else UNWEIGHTED
+            start = rows.stop
+        layer.methods[prepared.method] += 1
 
     def _shared_out(
         self,
@@ -223,17 +164,6 @@ class Solver:
             for share, data in zip(turn, self.ranks.all_gather(mine), strict=False):
                 parts.append(np.frombuffer(data, np.uint32).reshape(share.stop - share.start, -1))
         return np.concatenate(parts)
-
-
-def _shares(rows: int, columns: int) -> list[slice]:
-    count = max(_FEWEST_SHARES, rows * columns // _SHARE_WEIGHTS)
-    return panels(rows, -(-rows // (count * native.ROWS)) * native.ROWS)
-
-
-def _bands(first: int, rows: int) -> list[slice]:
-    """Return shares of the rows of a piece that starts at `first`, each within one band."""
-    edges = sorted({0, *range(-first % BAND, rows, BAND), rows})
-    return [slice(*ends) for ends in pairwise(edges)]
 
 
 def _each_matrix(stack: LazyTensor) -> Iterator[LazyTensor]:

@@ -1,33 +1,32 @@
 """How much memory a conversion takes. It follows the model's widths, not its size or the text."""
 
-import resource
-import sys
+from collections import Counter
 from collections.abc import Mapping
 
-import mlx.core as mx
-
 from mlxq import device
-from mlxq.conversion.fisher import backward_batches
 from mlxq.conversion.recipe import Recipe
+from mlxq.conversion.texts import CalibrationText
 from mlxq.conversion.vision import VisionSetup
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
+from mlxq.models.layer_names import block_number
+from mlxq.network.held_block import HELD_BYTES
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import LDLQ, RTN
+from mlxq.sensitivity.probe import backward_batches
 from mlxq.tensors.chunks import largest_chunk
-from mlxq.text.windows import Windows
 
 _PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
 _MLX_VLM_BYTES = 400 * 10**6  # with the libraries that it imports, and a second tokenizer
-_GRAPH_ARRAYS = 60  # that the backward pass through one block holds
+_GRAPH_ARRAYS = 40  # that the backward pass through one block holds
 _TOKENIZER_GROWTH = 15  # bytes of memory for each byte of its files
 
 
 def peak_bytes(
     streamed: StreamedNetwork,
     recipe: Recipe,
-    windows: Windows | None,
+    text: CalibrationText | None,
     files: Mapping[str, bytes],
     vision: VisionSetup | None,
 ) -> int:
@@ -35,28 +34,38 @@ def peak_bytes(
     wiring = streamed.wiring
     chunk = 4 * max(map(largest_chunk, streamed.network.weights.values()))
     work = 6 * chunk
-    if windows is not None:
-        activations = 4 * streamed.batches(windows)[0].size * wiring.widest
+    if text is not None:
+        activations = 4 * streamed.batches(text.fitted)[0].size * wiring.widest
         logits = 4 * min(device.array_values(), SCORED_TOKENS * wiring.vocabulary)
         work = max(
             5 * activations + 6 * chunk, (3 if wiring.plain_head else 5) * logits + 6 * chunk
         )
-        if recipe.method.feedback:
+        if recipe.method.sequential:
             work = max(work, 6 * activations + 8 * chunk + _moments_bytes(streamed))
-        if recipe.method.gradients:
-            tokens = backward_batches(streamed, windows)[0].size
-            work = max(work, _GRAPH_ARRAYS * 4 * tokens * wiring.widest + 6 * chunk)
+        tokens = backward_batches(streamed, text.probed)[0].size
+        work = max(work, _GRAPH_ARRAYS * 4 * tokens * wiring.widest + 6 * chunk)
+        work += _held_bytes(streamed)
     fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
     if vision:
         fixed += _MLX_VLM_BYTES + sum(chat.nbytes for chat in vision.chats)
     if vision and vision.streamed:
         towers = vision.streamed.towers
         fixed += 2 * towers.resident_bytes  # the source's, and in scoring the model's
-        moments = _moments_bytes(towers) if recipe.method.feedback else 0
+        moments = _moments_bytes(towers) if recipe.method.sequential else 0
         work = max(
             work, 8 * 4 * towers.sample.tokens.size * towers.wiring.widest + 6 * chunk + moments
         )
     return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
+
+
+def _held_bytes(streamed: StreamedNetwork) -> int:
+    """Return the size of the largest block that stays in memory for its turn."""
+    sizes = Counter[int | None]()
+    for name in streamed.layers:
+        sizes[block_number(name)] += streamed.weight(name).nbytes
+    return max(
+        (n for block, n in sizes.items() if block is not None and n <= HELD_BYTES), default=0
+    )
 
 
 def _moments_bytes(streamed: StreamedNetwork) -> int:
@@ -69,19 +78,12 @@ def _moments_bytes(streamed: StreamedNetwork) -> int:
     return max(sizes)
 
 
-def peak_bytes_so_far() -> int:
-    """Return what this process has needed. A budget's backward pass is too varied to estimate."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return max(resident, _PROGRAM_BYTES + mx.get_peak_memory())  # Metal's may not be resident
-
-
 def warn_if_short_of_memory(
     needed: int, streamed: StreamedNetwork, recipe: Recipe, listener: Listener
 ) -> None:
     """Warn beforehand, as the system may end a process that runs out with no word."""
     if needed > (available := device.working_set()):
-        less = (LDLQ if recipe.method.feedback else RTN).name
+        less = (LDLQ if recipe.method.sequential else RTN).name
         listener.warn(
             f"This needs about {format_size(needed)} of memory, and MLX can use "
             f"{format_size(available)} here. --method {less} needs less."

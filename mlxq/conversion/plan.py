@@ -1,7 +1,6 @@
 """Each layer's format, and from that every tensor that will be written."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,18 +20,16 @@ from mlxq.files.shards import TensorSpec, shard_bytes
 from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
 from mlxq.models.context_limit import POSITION_TABLE
-from mlxq.models.layer_names import in_any_block, matches
+from mlxq.models.layer_names import in_any_block, is_router, matches
 from mlxq.models.mlx_vlm_bridge import HEAD, LANGUAGE
 from mlxq.network.build import Network
 from mlxq.network.layers import Layer
+from mlxq.network.plain_rounding import class_rules
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import VisionModel
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.storage import Storage
 from mlxq.tensors.checkpoint import LazyTensor, Packing
-
-# A budget weighs layers by gradients, which cannot see a token go to another expert.
-_ROUTER = re.compile(r".*\.(gate|router)(\.(layer|proj|wg))?")
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,16 @@ class Plan:
     storage: Storage = "float16"
     vision_model: VisionModel | None = None
     carried: Mapping[str, LazyTensor] = field(default_factory=dict)  # tables of the source's codes
+    nominal: WeightFormat | None = None  # what mixed precision is no larger than, for --bits
+
+    def with_formats(self, formats: Mapping[str, WeightFormat | None]) -> "Plan":
+        return replace(self, formats={**self.formats, **formats})
+
+    def layer_bytes(self, name: str) -> int:
+        weight, weight_format = self.weights[f"{name}.weight"], self.formats[name]
+        if weight_format is None:
+            return weight.size * self.dtype.size
+        return weight_format.stored_bytes(weight.shape, self.dtype)
 
     @cached_property
     def weights(self) -> dict[str, LazyTensor]:
@@ -93,7 +100,9 @@ class Plan:
 
     @property
     def usual(self) -> WeightFormat | None:
-        """The format of most weights."""
+        """The format that was asked for, or else that of most weights."""
+        if self.nominal:
+            return self.nominal
         weights: Counter[WeightFormat] = Counter()
         for name, weight_format in self.formats.items():
             if weight_format:
@@ -151,10 +160,10 @@ def plan_layers(
     vision_model, towers = (vision.vision_model, vision.layers) if vision else (None, {})
     if not recipe.quantize:
         return Plan(network, dict.fromkeys(layers), frozenset(), vision_model=vision_model)
-    kept, set_apart = kept or {}, _class_rules(network, layers, recipe)
+    kept, set_apart = kept or {}, _fixed_formats(network, layers, recipe)
     set_apart |= {name: each.format for name, each in kept.items() if set_apart.get(name, True)}
     if kept:  # the source's quantizer left them float for a reason, and they are tiny
-        set_apart = dict.fromkeys(filter(_ROUTER.fullmatch, layers)) | set_apart
+        set_apart = dict.fromkeys(filter(is_router, layers)) | set_apart
     for name, rule in _user_rules(layers, towers, recipe, head).items():
         if not (rule and name in kept and rule.bits == kept[name].format.bits):
             set_apart[name] = rule
@@ -173,7 +182,7 @@ def plan_layers(
                 unfit.append(name)
                 continue
             formats[name] = fitting
-            if fitting != wanted and not recipe.has_budget:
+            if fitting != wanted and not (recipe.has_budget or recipe.mixes):
                 narrowed.append(name)
     if not any(formats.values()):
         widths = ", ".join(map(str, sorted({layers[name].shape[-1] for name in unfit})))
@@ -189,33 +198,30 @@ def plan_layers(
     if unfit:
         listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
     carried = {n: p.table for n, p in kept.items() if p.table and p.format == formats[n]}
+    nominal = others if recipe.mixes and not kept else None  # a quantized source keeps its bits
     return Plan(
         network,
         formats,
         frozenset({*set_apart, *unfit}),
         vision_model=vision_model,
         carried=carried,
+        nominal=nominal,
     )
 
 
-def _class_rules(
+def _fixed_formats(
     network: Network, layers: Mapping[str, Layer], recipe: Recipe
 ) -> dict[str, WeightFormat | None]:
-    predicate = getattr(network.model, "quant_predicate", None) or (lambda name, module: True)
-    weighs_routers = recipe.has_budget and any(layer.kind == "experts" for layer in layers.values())
-    rules: dict[str, WeightFormat | None] = {}
-    for name, layer in layers.items():
-        answer = predicate(name, layer.module)
-        # A table of positions is small, and every error in it reaches each layer after it.
-        is_positions = layer.kind == "embedding" and POSITION_TABLE.search(name)
-        if isinstance(answer, dict):
-            usual = recipe.affine(answer.get("bits", recipe.format.bits))
-            rules[name] = replace(usual, group_size=answer.get("group_size", usual.group_size))
-        elif not answer:
-            rules[name] = None
-        elif is_positions or (weighs_routers and _ROUTER.fullmatch(name)):
-            rules[name] = recipe.affine(8)
-    return rules
+    """Return the formats of routers and tables of positions; for `rtn`, all that the class sets."""
+    rules = class_rules(network.model, layers, recipe.format)
+    if recipe.calibrates:
+        # A gradient cannot see a token go to another expert, so routers are not weighed.
+        is_mixture = any(layer.kind == "experts" for layer in layers.values())
+        routers = filter(is_router, layers if is_mixture else ())
+        rules = {name: rules.get(name, recipe.affine(8)) for name in routers}
+    # A table of positions is small, and every error in it reaches each layer after it.
+    tables = (name for name, layer in layers.items() if layer.kind == "embedding")
+    return dict.fromkeys(filter(POSITION_TABLE.search, tables), recipe.affine(8)) | rules
 
 
 def _user_rules(

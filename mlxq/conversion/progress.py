@@ -4,25 +4,22 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from mlxq.conversion.recipe import Recipe
-from mlxq.listener import BLAMING, COMPARING, RUNNING_MODEL, RUNNING_SOURCE, WEIGHING, Listener
+from mlxq.listener import COMPARING, RUNNING_MODEL, WEIGHING, Listener
 
-READING, TRYING, QUANTIZING = "Reading the source", "Trying each precision", "Quantizing"
-FOLLOWING = "Following the gradients"
-_GRADIENTS_SHARE = 0.25  # of the time of a method that takes them
+READING, CALIBRATING, QUANTIZING = "Reading the source", "Calibrating", "Quantizing"
 
 
 def _steps(recipe: Recipe, writes: bool) -> dict[str, dict[str, float]]:
-    """Return the tasks of each step, with their rough times beside quantizing by `imatrix`."""
-    steps = {READING: {READING: 0.02}}
-    if recipe.has_budget:
-        steps["Sharing out the bits"] = {WEIGHING: 1.2, TRYING: 0.2}
-    if writes:
-        name = QUANTIZING if recipe.quantize else "Writing"
-        time = recipe.method.time
-        gradients = _GRADIENTS_SHARE * time if recipe.method.gradients else 0
-        steps[name] = {FOLLOWING: gradients, QUANTIZING: time - gradients}
+    """Return the tasks of each step, with their rough times beside a conversion by `imatrix`."""
+    steps = {READING: {READING: 0.01}}
     if writes and recipe.calibrates:
-        steps["Scoring"] = {RUNNING_SOURCE: 0.15, RUNNING_MODEL: 0.3, COMPARING: 0.15, BLAMING: 0.5}
+        more = 8 if recipe.method.across_rows else 1  # text for the backward sweep
+        steps[CALIBRATING] = {CALIBRATING: 0.3 + 0.1 * more}
+        steps[WEIGHING] = {WEIGHING: 0.2 * more}
+        steps[QUANTIZING] = {QUANTIZING: recipe.method.time - 0.45 - 0.3 * more}
+        steps["Scoring"] = {RUNNING_MODEL: 0.08, COMPARING: 0.07}
+    elif writes:
+        steps[QUANTIZING if recipe.quantize else "Writing"] = {QUANTIZING: 1}
     return steps
 
 

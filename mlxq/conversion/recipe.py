@@ -22,6 +22,7 @@ class Recipe:
     bits: int | None = None
     group_size: int | None = None
     mode: str | None = None
+    uniform: bool = False
     method: Method = LDLQ
     bpw: float | None = None
     max_size: int | None = None
@@ -52,8 +53,10 @@ class Recipe:
             raise MlxqError("Give --bpw or --max-size, not both.")
         if not self.quantize and (self.has_budget or self.layers):
             raise MlxqError("--no-quantize cannot go with --bpw, --max-size or --layer.")
+        if self.uniform and (self.has_budget or not self.quantize):
+            raise MlxqError("--uniform cannot go with --bpw, --max-size or --no-quantize.")
         if self.has_budget and not self.method.tokens:
-            raise MlxqError("A budget needs calibration. Use --method ldlq or gptq.")
+            raise MlxqError("A budget needs calibration. Leave out --method rtn.")
         asked = (self.calibration, self.calibration_tokens, self.calibration_pictures)
         if not self.calibrates and any(asked):
             without = "--method rtn" if self.quantize else "--no-quantize"
@@ -94,6 +97,12 @@ class Recipe:
     @property
     def has_budget(self) -> bool:
         return self.bpw is not None or self.max_size is not None
+
+    @property
+    def mixes(self) -> bool:
+        """Whether --bits names a size, within which each layer's bits and group are chosen."""
+        is_set = self.uniform or self.group_size or self.mode
+        return self.calibrates and not (is_set or self.has_budget)
 
     @property
     def calibrates(self) -> bool:

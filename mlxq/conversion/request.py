@@ -66,6 +66,7 @@ class ConversionRequest:
             ("--bits", recipe.quantize and not recipe.has_budget and bits),
             ("--group-size", recipe.group_size),
             ("--mode", recipe.mode),
+            ("--uniform", recipe.uniform),
             ("--method", recipe.quantize and recipe.method.name),
             ("--bpw", recipe.bpw),
             ("--max-size", recipe.max_size),

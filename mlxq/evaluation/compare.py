@@ -17,8 +17,9 @@ from mlxq.evaluation.folders import (
     why_unrelated,
 )
 from mlxq.evaluation.kl import Divergence, TokenScores
-from mlxq.evaluation.scoring import plainly_rounded, score_text
+from mlxq.evaluation.scoring import score_text
 from mlxq.listener import Listener
+from mlxq.network.plain_rounding import plainly_rounded
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.report.record import Quality, Score
 from mlxq.tensors.checkpoint import SourceOptions

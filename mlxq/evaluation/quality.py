@@ -7,21 +7,32 @@ import mlx.core as mx
 
 from mlxq.device import full_precision
 from mlxq.errors import MlxqError
-from mlxq.evaluation.layer_losses import layer_losses, probe_shape, shares_of
-from mlxq.evaluation.scoring import plainly_rounded, score_models, score_text
+from mlxq.evaluation.scoring import score_models, score_text
 from mlxq.listener import Listener
 from mlxq.network.build import Network
+from mlxq.network.plain_rounding import nearest_stock_format, plainly_rounded, stock_formats
 from mlxq.network.streaming import StreamedNetwork, Subject
-from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.formats import FLOAT_FORMATS, WeightFormat
 from mlxq.quantize.methods import METHODS
 from mlxq.report.record import CARRIED, Report
-from mlxq.text.scoring import scoring_text
+from mlxq.sensitivity.blame import layer_losses, shares_of
+from mlxq.text.scoring import ScoringText, scoring_text
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import UserText
 from mlxq.text.windows import Windows
 
 SCORED_TOKENS, _WINDOW_TOKENS = 1024, 256
+_BLAMED_TOKENS, _BLAMED_WINDOW = 512, 64
 _WORTH_A_TRIAL, _MOST_TRIALS = 0.08, 2  # a smaller share of the KL is lost in a trial's noise
+
+
+def text_to_score(
+    source: StreamedNetwork, tokenizer: Tokenizer, file: UserText | None, listener: Listener
+) -> ScoringText:
+    """Return the text of a report's KL: some of `file`, or the shipped text that no fit sees."""
+    length = source.network.window_length(_WINDOW_TOKENS)
+    count = -(-SCORED_TOKENS // length)
+    return scoring_text(tokenizer, file, count, length, listener if file else None)
 
 
 @full_precision()
@@ -34,22 +45,21 @@ def assessed(
     listener: Listener,
 ) -> list[Report]:
     """Return the report of each model with its quality. The source's passes serve them all."""
-    length = source.network.window_length(_WINDOW_TOKENS)
-    count = -(-SCORED_TOKENS // length)
-    text = scoring_text(tokenizer, file, count, length, listener if file else None)
+    text = text_to_score(source, tokenizer, file, listener)
     subjects = [Subject(StreamedNetwork(model), splits_head=True) for model in models]
     baselines = [_baseline(source, report) for report in reports]
     scores = score_text(source, subjects, baselines, text, listener)
     methods = [METHODS.get(report.method or "") for report in reports]
+    short = source.network.window_length(_BLAMED_WINDOW)
     try:
-        windows = scoring_text(tokenizer, file, *probe_shape(source)).windows
+        windows = scoring_text(tokenizer, file, _BLAMED_TOKENS // short, short).windows
         losses = layer_losses(source, subjects, methods, windows, listener)
         shares = [
             shares_of(quality.kl, found, source.head, own.head_fraction)
             for (quality, own), found in zip(scores, losses, strict=True)
         ]
         for model, method, share in zip(subjects, methods, shares, strict=True):
-            if not (method and method.feedback):  # or the trial would undo corrections too
+            if not (method and method.sequential):  # or the trial would undo corrections too
                 _confirm_culprit(share, source, model, text.windows, listener)
     except MlxqError as error:
         listener.warn(f"The layers' shares of the KL are left out. {error}")
@@ -92,9 +102,14 @@ def _confirm_culprit(
 
 
 def _baseline(source: StreamedNetwork, report: Report) -> Subject | None:
-    formats = {
-        layer.name: WeightFormat(layer.bits, layer.group_size, layer.mode)
-        for layer in report.layers
-        if layer.bits and layer.group_size and layer.method != CARRIED
-    }
+    """Return what mlx-lm would make at the report's bits. Carried layers stay the source's."""
+    layers = [layer for layer in report.layers if layer.bits and layer.name in source.layers]
+    if not (layers and report.bits and report.group_size):
+        return None
+    mode = max(layers, key=lambda layer: layer.parameters).mode
+    usual = FLOAT_FORMATS.get(mode) or WeightFormat(report.bits, report.group_size)
+    if not (report.width or report.carried):
+        usual = nearest_stock_format(report.bits_per_weight)
+    carried = {layer.name for layer in layers if layer.method == CARRIED}
+    formats = {n: each for n, each in stock_formats(source, usual).items() if n not in carried}
     return plainly_rounded(source, formats, getattr(mx, report.dtype))

@@ -1,41 +1,37 @@
 """Models scored against their source, with none of them held in memory."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxq.arrays import floats
+from mlxq.arrays import Floats, floats
 from mlxq.device import full_precision
 from mlxq.evaluation.kl import Predictions, TokenScores, score_tokens
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.listener import COMPARING, RUNNING_MODEL, RUNNING_SOURCE, Listener
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork, Subject
-from mlxq.quantize.formats import WeightFormat
 from mlxq.report.record import Quality
-from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.text.scoring import ScoringText
 from mlxq.text.windows import Windows
 
 
-def plainly_rounded(
-    source: StreamedNetwork, formats: Mapping[str, WeightFormat], dtype: mx.Dtype
-) -> Subject | None:
-    """Return the source as mlx-lm would quantize these layers, if there are any."""
-    names = formats.keys() & source.layers.keys()
-    weights = {name: rounded(source.weight(name), formats[name], dtype) for name in names}
-    return Subject(source, weights) if weights else None
+@dataclass(frozen=True)
+class Finished:
+    """A model that has run up to its head."""
 
+    model: Subject
+    states: Callable[[slice], Floats]  # the head's inputs, for some of the tokens
 
-def rounded(tensor: LazyTensor, format_: WeightFormat, dtype: mx.Dtype) -> LazyTensor:
-    def change(rows: mx.array) -> mx.array:
-        return format_.decode(*format_.encode(rows.astype(dtype)))
-
-    return tensor.rowwise(change, dtype=mx.float32)
+    def logits(self, rows: slice, head: Subject | None = None) -> mx.array:
+        """Return its logits, with its own head or with another model's."""
+        head = head or self.model
+        weight = head.weight(name) if (name := head.streamed.head) else None
+        return self.model.streamed.logits(mx.array(self.states(rows)), weight)
 
 
 def score_text(
@@ -47,18 +43,21 @@ def score_text(
 ) -> list[tuple[Quality, TokenScores]]:
     """Return each model's quality, with the KL of its baseline where it has one."""
     scores = score_models(source, [*models, *filter(None, baselines)], [text.windows], listener)
-    others, results = iter(scores[len(models) :]), []
-    for own, baseline in zip(scores, baselines, strict=False):
-        plain = next(others).part() if baseline else None
-        quality = Quality(
-            **asdict(own.part(windows=len(text.windows))),
-            file=text.name,
-            plain_kl=plain.kl if plain else None,
-            plain_top1=plain.top1 if plain else None,
-            kinds={kind: own.part(tokens) for kind, tokens in text.kinds.items()},
-        )
-        results.append((quality, own))
-    return results
+    others = iter(scores[len(models) :])
+    return [
+        (quality_of(own, next(others) if baseline else None, text), own)
+        for own, baseline in zip(scores, baselines, strict=False)
+    ]
+
+
+def quality_of(own: TokenScores, plain: TokenScores | None, text: ScoringText) -> Quality:
+    return Quality(
+        **asdict(own.part(windows=len(text.windows))),
+        file=text.name,
+        plain_kl=plain.part().kl if plain else None,
+        plain_top1=plain.part().top1 if plain else None,
+        kinds={kind: own.part(tokens) for kind, tokens in text.kinds.items()},
+    )
 
 
 @full_precision()
@@ -78,31 +77,34 @@ def score_models(
     targets = np.concatenate([np.roll(some, -1, axis=1)[mark] for some, mark in pairs])
     with Scratch() as scratch:
 
-        def logits(model: Subject, states: list[Stored], head: Subject, rows: slice) -> mx.array:
-            hidden = mx.array(np.stack(list(map(scratch.get, states[rows]))))
-            name = head.streamed.head
-            return model.streamed.logits(hidden, head.weight(name) if name else None)
+        def finished(model: Subject, progress: Callable[[int, int], None]) -> Finished:
+            states = _run(model, pairs, scratch, progress)
+            return Finished(model, lambda rows: np.stack(list(map(scratch.get, states[rows]))))
 
-        original, predictions = Subject(source), []
-        states = _run(original, pairs, scratch, partial(listener.progress, RUNNING_SOURCE))
-        expected = partial(logits, original, states, original)
-        for place, model in enumerate(models):
+        def advance(place: int, done: int, total: int) -> None:
+            listener.progress(RUNNING_MODEL, place * total + done, len(models) * total)
 
-            def advance(done: int, total: int, place: int = place) -> None:
-                listener.progress(RUNNING_MODEL, place * total + done, len(models) * total)
+        original = finished(Subject(source), partial(listener.progress, RUNNING_SOURCE))
+        runs = [finished(model, partial(advance, place)) for place, model in enumerate(models)]
+        return score_finished(original, runs, targets, listener)
 
-            run = partial(logits, model, _run(model, pairs, scratch, advance))
-            splits = model.splits_head and source.head is not None
-            predictions.append(
-                Predictions(partial(run, model), partial(run, original) if splits else None)
-            )
-        return score_tokens(
-            targets,
-            expected,
-            predictions,
-            source.wiring.vocabulary,
-            lambda done: listener.progress(COMPARING, done, len(targets)),
-        )
+
+def score_finished(
+    source: Finished, models: Sequence[Finished], targets: NDArray[np.int32], listener: Listener
+) -> list[TokenScores]:
+    """Score each model's predictions of `targets` against the source's."""
+    streamed, predictions = source.model.streamed, []
+    for each in models:
+        splits = each.model.splits_head and streamed.head is not None
+        with_source_head = partial(each.logits, head=source.model) if splits else None
+        predictions.append(Predictions(each.logits, with_source_head))
+    return score_tokens(
+        targets,
+        source.logits,
+        predictions,
+        streamed.wiring.vocabulary,
+        lambda done: listener.progress(COMPARING, done, len(targets)),
+    )
 
 
 def _run(

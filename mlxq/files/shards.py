@@ -101,6 +101,10 @@ class ShardWriter:
             with (folder / shard.file).open("r+b") as file:
                 file.write(shard.header)
                 file.truncate(shard.size)
+        own = {shard.file for shard in self._shard_of.values()}
+        for path in folder.glob("model*.safetensors"):
+            if path.name not in own:  # of an earlier writer with other specs
+                path.unlink()
 
     def place(self, name: str) -> tuple[Path, int]:
         """Return the tensor's file, and the byte at which it starts."""

@@ -19,6 +19,7 @@ from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
 
 _JOURNAL = "journal"  # beside an unfinished folder: a line for each layer that is finished
+_MEASURED = "measured"  # there too: what calibration has found so far
 
 
 def check_output(
@@ -69,6 +70,11 @@ def journal_of(folder: Path) -> Path:
     return folder.parent / _JOURNAL
 
 
+def measurements_of(folder: Path) -> Path:
+    """Return where that run keeps what it has measured of the source."""
+    return folder.parent / _MEASURED
+
+
 @contextmanager
 def staged_folder(
     output: Path,
@@ -81,8 +87,8 @@ def staged_folder(
 ) -> Iterator[Path]:
     """Yield a folder to fill, which becomes `output` when the block ends without an error.
 
-    Work that is named by a `job` outlives a failure, once its journal has a line. The next run of
-    that job gets the folder as it was left, and no other run touches it.
+    Work that is named by a `job` outlives a failure, once it has finished anything. The next run
+    of that job gets the folder as it was left, and no other run touches it.
     """
     sources, listener = tuple(sources), listener or Listener()
     target = output.resolve()
@@ -140,19 +146,19 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise MlxqError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def _finished_layers(work: Path) -> int:
+def _finished(work: Path) -> str | None:
+    """Return what a later run need not do again, in words."""
+    if not (work / "new").is_dir():
+        return None
     journal = work / _JOURNAL
-    return journal.read_bytes().count(b"\n") if journal.is_file() and (work / "new").is_dir() else 0
-
-
-def _finished(work: Path) -> str:
-    count = _finished_layers(work)
-    return f"{count} finished layer{'s' * (count > 1)}"
+    if count := journal.is_file() and journal.read_bytes().count(b"\n"):
+        return f"{count} finished layer{'s' * (count > 1)}"
+    return "its calibration" if any((work / _MEASURED).glob("*")) else None
 
 
 def _clear_but_for_finished_work(stage: Path) -> set[Path]:
     """Remove what runs have left in `stage`, and return the jobs that can resume."""
-    kept = {work for work in stage.glob("job-*") if _finished_layers(work)}
+    kept = {work for work in stage.glob("job-*") if _finished(work)}
     for left in set(stage.iterdir()) - kept:
         shutil.rmtree(left, ignore_errors=True)
     return kept

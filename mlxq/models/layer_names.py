@@ -5,6 +5,9 @@ from fnmatch import fnmatchcase
 
 HEAD = "head"  # to --layer, whichever layer gives the logits
 BLOCK_NUMBER = re.compile(r"(?:(?<=\.)|(?<=^layer))[0-9]{1,6}(?=\.)")
+_ROUTER = re.compile(
+    r".*\.((gate|router)(\.(layer|proj|wg|gate|gate_proj|classifier))?|shared_expert_gate)"
+)
 
 
 def block_number(name: str) -> int | None:
@@ -27,3 +30,8 @@ def matches(name: str, glob: str, head: str | None = None) -> bool:
 def is_bound(name: str) -> bool:
     """Return whether this is one of Gemma 4's clipping bounds, which may be infinite."""
     return name.endswith(("put_min", "put_max"))
+
+
+def is_router(name: str) -> bool:
+    """Return whether a mixture's layer chooses or weighs experts."""
+    return bool(_ROUTER.fullmatch(name))

@@ -1,8 +1,10 @@
 """A backward pass through any model, with one block's activations and one weight in memory."""
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,11 +17,14 @@ from mlxq.files.scratch import Scratch, Stored
 from mlxq.models.mlx_lm_bridge import experts_in_token_order
 from mlxq.network.blocks import PartCall, blocks_of, intercepted
 from mlxq.network.derivatives import Visit, differentiable_ops, with_derivative
-from mlxq.network.layers import Call, Tap, tapped
+from mlxq.network.layers import Call, Weights, tapped
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows
 
 Arrays = list[mx.array]
+
+# As MLX says that an op has no derivative, and Metal that a kernel is not yet implemented.
+_NO_DERIVATIVE = re.compile(r"^ValueError: \[|\bNYI\b")
 
 
 class NoGradients(MlxqError):
@@ -32,43 +37,60 @@ class _Reached(Exception):
 
 
 class BackwardPass:
-    """Call `forward`, then `backward`. Each block is run again when its gradients are due."""
+    """One batch. Run it forward while `recording`, then `carry` its gradient back in steps."""
 
-    def __init__(self, streamed: StreamedNetwork, windows: Windows, scratch: Scratch) -> None:
-        self._streamed, self._windows, self._scratch = streamed, windows, scratch
+    def __init__(
+        self, streamed: StreamedNetwork, windows: Windows, weights: Weights, scratch: Scratch
+    ) -> None:
+        self._streamed, self._weights, self._scratch = streamed, weights, scratch
         self._model, self._tokens = streamed.network.model, mx.array(windows)
         self._blocks = blocks_of(self._model)
-        # Each block's call, without its first argument: the residual stream, which waits on disk.
-        self._steps: list[tuple[PartCall, Stored]] = []
+        # Each call of a block, by its name and count. Its arrays wait on disk.
+        self._calls: dict[tuple[str, int], PartCall] = {}
         self._last_result: Any = None
 
-    def forward(self, tap: Tap) -> mx.array:
-        """Run as `StreamedNetwork.forward` does."""
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Keep what the blocks are given in one run, which may be paused and taken up again."""
+        counts = Counter[str]()
 
         def record(call: PartCall) -> Any:
-            stream, *others = call.arguments
-            keywords = {key: _snapshot(value) for key, value in call.keywords.items()}
-            kept = replace(call, arguments=tuple(map(_snapshot, others)), keywords=keywords)
-            self._steps.append((kept, self._scratch.put(view(stream))))
+            counts[call.name] += 1
+            if (key := (call.name, counts[call.name])) not in self._calls:
+                self._calls[key] = _with_arguments(call, self._put_away)
             self._last_result = call.run()[0]
             return self._last_result
 
         with intercepted(self._blocks, record):
-            return self._streamed.forward(self._windows, tap)
+            yield
 
-    def backward(self, gradient: mx.array, visit: Visit) -> None:
-        """Carry back `gradient`, which is at what `forward` returned."""
-        anchor = [mx.zeros(1)]
-        if not self._steps:
-            self._vjp(lambda _: [self._model(self._tokens)], anchor, [gradient], visit)
-            return
-        last = [_stream_in(self._last_result)]
-        (gradient,), beside = self._vjp(self._after_blocks, last, [gradient], visit), Arrays()
-        for call, stream in reversed(self._steps):
-            inputs = [mx.array(self._scratch.get(stream)), *self._beside_stream(call)]
-            gradient, *others = self._vjp(partial(self._rerun, call), inputs, [gradient], visit)
-            beside = others + beside
-        self._vjp(self._before_blocks, anchor, [gradient, *beside], visit)
+    @property
+    def steps(self) -> int:
+        """What follows the blocks, each of those, and what comes before them."""
+        return len(self._calls) + 2 if self._calls else 1
+
+    def carry(self, step: int, gradients: Arrays, visit: Visit) -> Arrays:
+        """Return the gradients that the next step takes. The first takes the head's input's."""
+        anchor, calls = [mx.zeros(1)], list(self._calls.values())
+        if not calls:
+            return self._vjp(lambda _: [self._model(self._tokens)], anchor, gradients, visit)
+        if step == 0:
+            return self._vjp(self._after_blocks, [_stream_in(self._last_result)], gradients, visit)
+        if step > len(calls):
+            return self._vjp(self._before_blocks, anchor, gradients, visit)
+        call = _with_arguments(calls[-step], self._fetch)
+        stream, call = call.arguments[0], replace(call, arguments=call.arguments[1:])
+        inputs = [stream, *self._beside_stream(call)]
+        return self._vjp(partial(self._rerun, call), inputs, gradients[:1], visit) + gradients[1:]
+
+    def _put_away(self, argument: Any) -> Any:
+        if hasattr(argument, "update_and_fetch"):  # a cache, before the block adds to it
+            return copy.deepcopy(argument)
+        is_states = isinstance(argument, mx.array) and argument.dtype == mx.float32
+        return self._scratch.put(view(argument)) if is_states else argument
+
+    def _fetch(self, argument: Any) -> Any:
+        return mx.array(self._scratch.get(argument)) if isinstance(argument, Stored) else argument
 
     def _is_per_token(self, value: Any) -> bool:
         is_states = isinstance(value, mx.array) and value.dtype == mx.float32
@@ -118,7 +140,7 @@ class BackwardPass:
                 return with_derivative(call, inputs[0], visit)
 
             try:
-                with tapped(streamed.layers, self._tokens, streamed.weight, tap):
+                with tapped(streamed.layers, self._tokens, self._weights, tap):
                     return part(list(inputs))
             except _Reached as reached:
                 return [reached.value]
@@ -128,8 +150,8 @@ class BackwardPass:
             with differentiable_ops(), experts_in_token_order():
                 _, found = mx.vjp(traced, inputs, gradients)
                 mx.eval(found)
-        except ValueError as error:
-            if not str(error).startswith("["):  # as MLX's messages do: [Primitive::vjp] ...
+        except (ValueError, RuntimeError) as error:
+            if not _NO_DERIVATIVE.search(f"{type(error).__name__}: {error}"):
                 raise
             raise NoGradients(f"MLX cannot take this model's gradients: {error}") from error
         finally:
@@ -143,7 +165,6 @@ def _stream_in(result: Any) -> mx.array:
     return stream
 
 
-def _snapshot(argument: Any) -> Any:
-    """A cache as it was before the block added to it."""
-    is_cache = hasattr(argument, "update_and_fetch")
-    return copy.deepcopy(argument) if is_cache else argument
+def _with_arguments(call: PartCall, change: Callable[[Any], Any]) -> PartCall:
+    keywords = {key: change(value) for key, value in call.keywords.items()}
+    return replace(call, arguments=tuple(map(change, call.arguments)), keywords=keywords)

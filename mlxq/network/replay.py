@@ -8,8 +8,8 @@ blocks hand each other, and only one batch is in memory.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from mlx.utils import tree_map
 from mlxq.arrays import view
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.network.blocks import Outcome, PartCall, Parts, Slot, intercepted, with_arrays
-from mlxq.network.layers import Tap, Weights
+from mlxq.network.layers import Call, Tap, Weights
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows
 
@@ -69,9 +69,10 @@ class Replay:
         batches: Sequence[Windows],
         weights: Weights,
         inputs: Callable[[int], Mapping[str, Any]] = lambda batch: {},  # beside its tokens
+        watching: Callable[[int], AbstractContextManager[None]] = lambda batch: nullcontext(),
     ) -> None:
         self._streamed, self._parts, self._inputs = streamed, parts, inputs
-        self._batches, self._weights = batches, weights
+        self._batches, self._weights, self._watching = batches, weights, watching
         self._outcomes: list[dict[str, Outcome]] = [{} for _ in batches]  # with placeholders
         self._shelves: defaultdict[Slot, _Shelf] = defaultdict(_Shelf)
         self._expiring: defaultdict[str | None, list[Slot]] = defaultdict(list)
@@ -85,6 +86,22 @@ class Replay:
         for shelf in self._shelves.values():
             shelf.close()
 
+    def advance(self, name: str) -> None:
+        """Take every batch up to the layer `name`."""
+        places = self._streamed.places
+
+        def tap(call: Call) -> mx.array:
+            if places.get(call.layer.name, -1) >= places[name] and call.role != "embedding":
+                raise Pause
+            return call.apply()
+
+        for batch in range(len(self._batches)):
+            self.run(batch, tap, ExitStack())
+
+    def finish(self) -> Iterator[Any]:
+        """Take each batch to the end, and yield the result: for text, the head's input."""
+        return (self.run(batch, Call.apply, ExitStack()) for batch in range(len(self._batches)))
+
     def run(self, batch: int, tap: Tap, hooks: ExitStack) -> mx.array | None:
         """Go on until `tap` raises Pause, or else return the head's input.
 
@@ -93,7 +110,8 @@ class Replay:
         """
 
         def around(run: Callable[[], mx.array]) -> mx.array:
-            with hooks, intercepted(self._parts.modules, lambda call: self._answer(batch, call)):
+            answered = intercepted(self._parts.modules, lambda call: self._answer(batch, call))
+            with hooks, self._watching(batch), answered:
                 return run()
 
         try:

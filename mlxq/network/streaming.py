@@ -1,10 +1,11 @@
 """A model's own forward pass in float32, with a piece of one weight in memory at a time."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -64,10 +65,29 @@ class StreamedNetwork:
         self._following = dict(pairwise(self.wiring.order))
         self.head = self.wiring.head
         self.order = list(dict.fromkeys((*self.wiring.order, *self.layers)))  # uncalled ones last
+        # When each layer is due. A tied embedding is due as the head.
+        called = filter(None, (*self.wiring.order, self.head))
+        self.places = {name: place for place, name in enumerate(called)}
         self._streams: dict[str, mx.array] = {}
 
     def weight(self, name: str) -> LazyTensor:
         return self.network.weights[f"{name}.weight"]
+
+    def is_table(self, name: str) -> bool:
+        """Return whether a layer is only looked up."""
+        return self.layers[name].kind == "embedding" and name != self.head
+
+    @property
+    def is_mixture(self) -> bool:
+        return any(layer.kind == "experts" for layer in self.layers.values())
+
+    @cached_property
+    def read_shares(self) -> dict[str, float]:
+        """How much of each layer one token reads. Of a table that is next to nothing."""
+        return {
+            name: min(1, rows / math.prod(self.layers[name].shape[:-2]))
+            for name, rows in self.wiring.uses.items()
+        }
 
     def batches(self, windows: Windows, tokens: int | None = None) -> list[Windows]:
         """Split `windows` so that a batch has at most `tokens`, and no array of it is too large."""

@@ -1,6 +1,7 @@
 """How a model's layers are connected, found by running it on a few tokens with made-up outputs."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ class Wiring:
     vocabulary: int  # the width of the logits
     widest: int  # the most values that one token has at a layer, in all its experts; head aside
     filling: int  # the tokens that give every matrix, and so each expert, one for each column
+    uses: Mapping[str, float]  # the rows that each layer multiplies for a token, in all its experts
     fuses_attention: bool  # so that no array has a value for each head and pair of tokens
 
 
@@ -85,6 +87,7 @@ class _Traced:
     shares_inputs: bool
     size: int
     filling: int
+    rows: int
 
 
 def trace(
@@ -116,7 +119,7 @@ def trace(
         if call.experts is not None:
             filling = filling * matrices[0] * tokens.size // max(1, call.experts.size)
         facts = call.layer.name, call.role, call.by_window, call.transposed
-        calls.append(_Traced(*facts, shares, size, filling))
+        calls.append(_Traced(*facts, shares, size, filling, math.prod(call.inputs.shape[:-1])))
         return last_output
 
     def watch(norm: str, x: mx.array) -> None:
@@ -133,6 +136,9 @@ def trace(
     is_head = bool(calls) and calls[-1].role == "linear" and last_output.shape == logits.shape
     products = [call for call in calls if call.role != "embedding"]
     counts = Counter(call.name for call in products)
+    uses = defaultdict[str, float](float)
+    for call in products:
+        uses[call.name] += call.rows / tokens.size
     inner = calls[:-1] if is_head else calls
     return Wiring(
         order=tuple(dict.fromkeys(call.name for call in calls)),
@@ -146,6 +152,7 @@ def trace(
         vocabulary=logits.shape[-1],
         widest=max((call.size for call in inner), default=0) // tokens.size,
         filling=max((call.filling for call in products), default=0),
+        uses=dict(uses),
         fuses_attention=bool(masks) and all(getattr(mask, "ndim", 0) < 4 for mask in masks),
     )
 

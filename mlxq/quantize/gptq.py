@@ -20,7 +20,7 @@ from mlxq.quantize.storage import Storage
 DAMPINGS = (0.01, 0.05, 0.25, 1.5)
 _FLOOR = 0.01  # of the median diagonal entry, for channels that the text never woke
 _LOOKUP_WEIGHT = 0.4  # of the same: a tied head is also read row by row, where all channels count
-_SWEEPS = 2
+SWEEPS = 2
 _FEWEST_TOKENS = 32  # on fewer, the best damping is chance
 
 
@@ -62,7 +62,7 @@ class Fit:
         return weight + self.hessian.solve(self.moments.slope(weight, rows)).T
 
     def quantize(self, target: Floats, weight_format: WeightFormat, storage: Storage) -> Quantized:
-        return quantize_with_feedback(target, self.hessian, weight_format, storage, _SWEEPS)
+        return quantize_with_feedback(target, self.hessian, weight_format, storage, SWEEPS)
 
 
 def sample_rows(height: int) -> slice:

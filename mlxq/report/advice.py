@@ -7,21 +7,19 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from mlxq.formatting.sizes import format_size
-from mlxq.models.layer_names import HEAD, in_any_block, matches
-from mlxq.quantize.allocation import Choice, allocate
+from mlxq.models.layer_names import HEAD, in_any_block, is_router, matches
+from mlxq.quantize.allocation import Choice, allocate, typical_loss
 from mlxq.quantize.formats import AFFINE, WeightFormat
-from mlxq.quantize.methods import METHODS, RTN
+from mlxq.quantize.methods import BEST, METHODS, RTN
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.report.command import Command, Flag
 from mlxq.report.record import CARRIED, LayerRecord, Report
 from mlxq.report.verdict import GRADES, grade
 
-_LOSS_PER_BIT = 4.2  # one bit fewer multiplies a layer's KL by about this
-_LOSS_BY_GROUP = {16: 0.65, 32: 0.8, 64: 1.0, 128: 1.17}
 _LEAST_GAIN = 0.15  # of the KL: less is not worth converting again
 _LIKE_PLAIN = 0.85  # of plain rounding's KL
 _MORE_BITS = 0.5  # per weight, for a larger budget
-_WIDTH_FLAGS = ("--bits", "--group-size", "--bpw", "--max-size")
+_WIDTH_FLAGS = ("--bits", "--group-size", "--uniform", "--bpw", "--max-size")
 
 Formats = Mapping[str, WeightFormat]
 
@@ -54,6 +52,8 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
         plain = command.changed(["--method"], ("-o", f"{name}-calibrated"))
         return [Advice(str(plain), report.bytes_after, None)]
     estimate, found = _Estimate(report), []
+    if not (report.mixed or report.carried or command.has("--mode", *_WIDTH_FLAGS[1:])):
+        command = command.changed((), ("--uniform", None))  # as the folder is
     offers = (
         _for_a_layer(estimate, command),
         _for_a_budget(estimate, command),
@@ -64,11 +64,10 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
         changed = command.changed(offer.without, *offer.flags, ("-o", f"{name}-{bits:.1f}bpw"))
         found.append((estimate.gain_per_byte(offer), Advice(str(changed), offer.bytes, offer.kl)))
     advice = [each for gain, each in sorted(found, key=lambda pair: -pair[0]) if gain]
-    slower = (other for other in METHODS.values() if other.time >= 2 * method.time)
-    if (better := min(slower, key=lambda other: other.time, default=None)) and estimate.layers:
-        flags = ("--method", better.name), ("-o", f"{name}-{better.name}")
+    if method is not BEST and estimate.layers:
+        flags = ("--method", BEST.name), ("-o", f"{name}-{BEST.name}")
         changed = command.changed(["--method"], *flags)
-        advice.append(Advice(str(changed), report.bytes_after, None, better.time / method.time))
+        advice.append(Advice(str(changed), report.bytes_after, None, BEST.time / method.time))
     return advice
 
 
@@ -89,14 +88,15 @@ class _Estimate:
         self.layers = {
             layer.name: layer
             for layer in report.layers[len(self.towers) :]
-            if layer.bits in BITS and layer.group_size in _LOSS_BY_GROUP and layer.method != CARRIED
+            if layer.bits in BITS
+            and layer.group_size in (16, *GROUP_SIZES)
+            and layer.method != CARRIED
         }
         self._float_bytes = 4 if report.dtype == "float32" else 2
 
     def choice(self, layer: LayerRecord, format_: WeightFormat) -> Choice:
         assert layer.bits and layer.group_size
-        ratio = _LOSS_BY_GROUP[format_.group_size] / _LOSS_BY_GROUP[layer.group_size]
-        ratio *= _LOSS_PER_BIT ** (layer.bits - format_.bits)
+        ratio = typical_loss(format_) / typical_loss(WeightFormat(layer.bits, layer.group_size))
         size = layer.parameters * (format_.bits / 8 + 2 * self._float_bytes / format_.group_size)
         return Choice(format_, round(size), (layer.kl or 0) * ratio)
 
@@ -126,18 +126,20 @@ class _Estimate:
         report = self.report
         if report.carried or any(layer.mode != AFFINE for layer in self.layers.values()):
             return None
+        is_mixed = report.mixed or command.has("--bpw", "--max-size")
         globs = [rule.partition("=")[0] for rule in command.values("--layer")]
         return [
             name
             for name, layer in self.layers.items()
             if not any(matches(name, glob, report.head) for glob in globs)
-            and (command.has("--bpw", "--max-size") or layer.bits == report.bits)
+            and (is_mixed or layer.bits == report.bits)
+            and not (layer.bits == 8 and is_router(name))
         ]
 
 
 def _for_a_layer(estimate: _Estimate, command: Command) -> _Offer | None:
-    """Return the best --layer rule for one layer, or for one kind. A budget has made those."""
-    if command.has("--bpw", "--max-size"):
+    """Return the best --layer rule for a layer or a kind. Mixed precision has made those."""
+    if estimate.report.mixed or command.has("--bpw", "--max-size"):
         return None
     named = defaultdict(list)
     for name in estimate.layers:
@@ -159,6 +161,12 @@ def _for_all(estimate: _Estimate, command: Command) -> _Offer | None:
     if not (free and bits) or command.has("--bpw", "--max-size"):
         return None
     offer = estimate.offer(estimate.at(free, bits), ["--bits"], ("--bits", str(bits)))
+    if estimate.report.mixed:  # each layer keeps its lead over the others
+        layers = [estimate.layers[name] for name in free]
+        more = sum(layer.parameters for layer in layers) * (bits - now) // 8
+        left = typical_loss(WeightFormat(bits, 64)) / typical_loss(WeightFormat(now, 64))
+        saved = (1 - left) * sum(layer.kl or 0 for layer in layers)
+        offer = replace(offer, bytes=estimate.report.bytes_after + more, kl=estimate.kl - saved)
     connectors = sum(layer.parameters for layer in estimate.towers if layer.bits == now)
     return replace(offer, bytes=offer.bytes + connectors * (bits - now) // 8)
 

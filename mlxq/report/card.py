@@ -153,16 +153,21 @@ def _lead(report: Report) -> str:
     quality = report.quality
     if quality is None or quality.plain_top1 is None or not (compared := against_plain(quality)):
         return ""
+    other = report.other_plain_bytes and format_size(report.other_plain_bytes)
     rows = [
         ["**This model**", f"**{quality.kl:.4f}**", f"**{quality.top1:.1%}**"],
-        ["Plain rounding", f"{quality.plain_kl:.4f}", f"{quality.plain_top1:.1%}"],
+        [
+            f"Plain rounding{f', at {other}' if other else ''}",
+            f"{quality.plain_kl:.4f}",
+            f"{quality.plain_top1:.1%}",
+        ],
     ]
     titles = [f"At {format_size(report.bytes_after)}", "KL from the source", "Same next token"]
     word = "as" if compared.endswith("much") else "than"
     return (
-        f"**It loses {compared} {word} plain rounding at the same size.**\n\n"
+        f"**It loses {compared} {word} plain rounding at {other or 'the same size'}.**\n\n"
         f"{table(titles, rows)}\n\n"
-        "Plain rounding is what `mlx_lm.convert -q` does, here with the same bits in each layer. "
+        "Plain rounding is what `mlx_lm.convert -q` does. "
         "Both are measured on the same text, and a lower KL is closer to the source."
     )
 
@@ -202,6 +207,8 @@ def _table(report: Report) -> str:
             f"{count} at {bits} bits" if bits else f"{count} left float"
             for bits, count in widths.most_common()
         )
+    if report.read_text:
+        rows["Speed"] = report.read_text.capitalize()
     if report.carried:
         rows["From the source"] = f"Its own quantized codes, in {as_text(report.carried)}"
     if calibration := report.calibration:

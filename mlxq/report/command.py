@@ -16,7 +16,14 @@ FILE_FLAGS = ("--calibration", "--adapter", "--base", "--tokenizer", "--config")
 SOURCE = "SOURCE"  # stands for a source on the user's disk, in what is published
 LOCAL_PATH = re.compile(r"(~\w*|\.\.?)?/[\w.]|[A-Za-z]:[\\/]|file://")
 _WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".gguf")
-_SWITCHES = ("--no-quantize", "--text-only", "--no-adapter", "--allow-zeros", "--trust-remote-code")
+_SWITCHES = (
+    "--uniform",
+    "--no-quantize",
+    "--text-only",
+    "--no-adapter",
+    "--allow-zeros",
+    "--trust-remote-code",
+)
 _VALUED = (
     *FILE_FLAGS, "--revision", "--bits", "--group-size", "--mode", "--method", "--bpw",
     "--max-size", "--layer", "--dtype", "--calibration-tokens", "--calibration-pictures", "--set",

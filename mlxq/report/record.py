@@ -26,6 +26,7 @@ UNWEIGHTED = "unweighted"  # the method of a layer that the calibration text nev
 CARRIED = "carried"  # of a layer that has the codes of its already quantized source
 POOLED = "pooled"  # of an expert that no token reached: imatrix, by its whole layer's statistics
 _NEARLY_ALL = 0.97  # routers and tables of positions keep 8 bits
+_SAME_SIZE = 0.01
 
 # The bounds are checked on reading. They also keep out NaN and the infinities.
 Number = Annotated[float, msgspec.Meta(ge=-1e100, le=1e100)]
@@ -64,8 +65,9 @@ class Quality(Score):
     """The score on text that no fit saw."""
 
     file: str | None = None  # the name of the user's file, or None for the shipped text
-    plain_kl: Magnitude | None = None  # had each layer been rounded plainly, to the same bits
+    plain_kl: Magnitude | None = None  # of the folder that `mlx_lm.convert -q` would write
     plain_top1: Fraction | None = None
+    plain_bytes: Count | None = None  # of that folder's weights; without it, the same as ours
     kinds: dict[str, Score] = field(default_factory=dict)  # of the shipped text
 
 
@@ -127,8 +129,11 @@ class Report:
     source: SourceRecord
     command: str | None = None  # the command line that made the folder
     method: str | None  # None when not quantized, or quantized by another tool
-    bits: Positive | None  # what most layers got; None when not quantized
+    bits: Positive | None  # what was asked for, or what most layers got; None when not quantized
     group_size: Positive | None
+    mixed: bool = False  # whether `bits` names a size, within which each layer has its own
+    # Of a mixture: the bytes that a token reads, beside a uniform model's of the same size.
+    read_ratio: Magnitude | None = None
     dtype: str  # of the scales and the float tensors, such as "bfloat16"
     calibration: Calibration | None = None
     parameters: Positive  # of the language model
@@ -152,8 +157,23 @@ class Report:
         return 8 * (self.bytes_after - self.vision_bytes) / self.parameters
 
     @property
+    def other_plain_bytes(self) -> int | None:
+        """The size of plain rounding's folder, where that is not this one's."""
+        size = self.quality.plain_bytes if self.quality else None
+        return size if size and abs(size / self.bytes_after - 1) > _SAME_SIZE else None
+
+    @property
+    def read_text(self) -> str | None:
+        """What mixed precision does to a mixture's decoding, which waits for those bytes."""
+        if self.read_ratio is None:
+            return None
+        return f"a token reads {self.read_ratio:.2f} times the bytes that uniform bits would"
+
+    @property
     def width(self) -> str | None:
         """'4-bit' or 'mxfp4', if nearly all of the language model's weights are so; else None."""
+        if self.mixed:
+            return f"{self.bits}-bit"
         sizes: Counter[str] = Counter()
         for layer in self.layers:
             label = f"{layer.bits}-bit" if layer.mode == AFFINE else layer.mode

@@ -2,9 +2,7 @@ import io
 import re
 import sys
 import tempfile
-from functools import partial
 
-import numpy as np
 import pytest
 from converted import layers, snapshot, weight_bytes
 from stock_mlx_lm import stock_error
@@ -12,17 +10,11 @@ from tiny_checkpoints import llama
 from tiny_runners import random_folder
 
 import mlxq
-from mlxq.conversion.budget.gains import FeedbackGain
 from mlxq.converters.source import open_checkpoint
-from mlxq.files.scratch import Scratch
 from mlxq.listener import Quiet
 from mlxq.network.build import build_network
 from mlxq.network.gradients import NoGradients
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.quantize.feedback import quantize_with_feedback
-from mlxq.quantize.formats import WeightFormat
-from mlxq.quantize.hessian import Hessian
-from mlxq.quantize.search import search
 from mlxq.tensors.checkpoint import SourceOptions
 
 PARAMETERS = sum(weight.size for weight in llama()[1].values())
@@ -39,7 +31,7 @@ def test_the_files_fill_the_budget_and_never_pass_it(source, out, bpw, listener)
 
 
 def test_a_budget_beats_uniform_bits_of_the_same_size(source, tmp_path):
-    uniform = mlxq.convert(source, tmp_path / "uniform")
+    uniform = mlxq.convert(source, tmp_path / "uniform", uniform=True)
     mixed = mlxq.convert(source, tmp_path / "mixed", bpw=bits_per_weight(uniform))
     assert stock_error(mixed, source) < 0.9 * stock_error(uniform, source)
 
@@ -65,19 +57,22 @@ def test_a_model_without_gradients_still_fits(source, out, listener, monkeypatch
     def refuse(*_):
         raise NoGradients("No derivative.")
 
-    monkeypatch.setattr("mlxq.conversion.budget.fitting.measure_sensitivities", refuse)
+    monkeypatch.setattr("mlxq.sensitivity.probe.Probe.backward", refuse)
     mlxq.convert(source, out, bpw=5, listener=listener)
     assert 4.9 < bits_per_weight(out) <= 5
-    assert "weight error alone" in listener.warnings[0]
+    assert "by the layers' sizes alone" in listener.warnings[0]
 
 
-@pytest.mark.parametrize("flags", [(), ("--bpw", "3.9")])
+@pytest.mark.parametrize("flags", [("--uniform",), (), ("--bpw", "3.9")])
 def test_a_dry_run_writes_nothing_and_knows_the_size(cli, source, out, flags):
     before = snapshot(source.parent)
     planned = cli("convert", source, "-o", out, "--dry-run", *flags).out
     assert snapshot(source.parent) == before
     assert cli("convert", source, "-o", out, *flags).status == 0
-    assert f"({sum(map(len, weight_bytes(out))):,} bytes)" in planned
+    said = int(re.search(r"\(([\d,]+) bytes\)", planned)[1].replace(",", ""))
+    is_mixed = "--uniform" not in flags
+    assert (0.99 if is_mixed else 1) * said <= sum(map(len, weight_bytes(out))) <= said
+    assert ("chosen later" in planned) == is_mixed
     assert "Memory" in planned
 
 
@@ -91,7 +86,7 @@ def test_max_size_counts_a_card_that_is_kept(source, out, listener):
     mlxq.convert(source, out, method="rtn")
     (out / "README.md").write_text("My notes.\n" * 6000)
     mlxq.convert(source, out, max_size="300kB", force=True, listener=listener)
-    assert (out / "README.md").stat().st_size == 60_000
+    assert (out / "README.md").stat().st_size > 60_000
     assert sum(file.stat().st_size for file in out.iterdir()) <= 300_000
 
 
@@ -100,7 +95,7 @@ def test_a_shortage_of_memory_is_told_before_the_backward_pass(source, out, list
         raise KeyboardInterrupt
 
     monkeypatch.setattr("mlxq.conversion.memory._PROGRAM_BYTES", 10**15)
-    monkeypatch.setattr("mlxq.conversion.budget.fitting.measure_sensitivities", killed)
+    monkeypatch.setattr("mlxq.sensitivity.probe.Probe.backward", killed)
     with pytest.raises(KeyboardInterrupt):
         mlxq.convert(source, out, bpw=4, listener=listener)
     assert "of memory" in listener.warnings[0]
@@ -122,23 +117,3 @@ def test_a_full_temporary_folder_is_named(cli, source, out, monkeypatch):
     refused = cli("convert", source, "-o", out, "--bpw", "4")
     assert refused.status == 1
     assert tempfile.gettempdir() in refused.err and "TMPDIR" in refused.err
-
-
-def test_the_foreseen_gain_of_feedback_is_the_real_one():
-    random, weight_format = np.random.default_rng(0), WeightFormat(4, 64)
-    normal = partial(random.standard_normal, dtype=np.float32)
-    inputs, weight = (
-        normal((2048, 8)) @ normal((8, 128)) / 2 + normal((2048, 128)),
-        normal((64, 128)),
-    )
-    with Scratch() as scratch:
-        (gain := FeedbackGain(128, scratch)).add(inputs)
-        left = gain.left
-    gram = inputs.T @ inputs
-    fed = quantize_with_feedback(
-        weight, Hessian.of(gram, np.ones(128)), weight_format, "float16", 0
-    )
-    plain = search(weight, gram.diagonal(), weight_format, "float16")
-    ours, theirs = (np.square(inputs @ (q.dense() - weight).T).sum() for q in (fed, plain))
-    assert left == pytest.approx(ours / theirs, rel=0.25)
-    assert left < 0.6

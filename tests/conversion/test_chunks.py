@@ -108,7 +108,17 @@ def test_a_table_past_two_to_the_31_bytes(cli, tmp_path, out):
         file.write(start[0].tobytes())
     update_json(source / "config.json", vocab_size_per_layer_input=rows)
     mx.reset_peak_memory()
-    result = cli("convert", source, "-o", out, "--dtype", "bfloat16", "--calibration-tokens", 256)
+    result = cli(
+        "convert",
+        source,
+        "-o",
+        out,
+        "--uniform",
+        "--dtype",
+        "bfloat16",
+        "--calibration-tokens",
+        256,
+    )
     assert result.status == 0, result.err
     assert "not scored" not in result.err
     assert mx.get_peak_memory() < 2**29
@@ -156,7 +166,12 @@ def test_latent_attention_spends_its_precision_where_the_queries_are_strong(tmp_
     mx.eval(weights)
     mx.save_safetensors(str(source / "model.safetensors"), weights)
     mlxq.convert(
-        source, out, calibration_tokens=256, dtype="float32", listener=mlxq.listener.Quiet()
+        source,
+        out,
+        uniform=True,
+        calibration_tokens=256,
+        dtype="float32",
+        listener=mlxq.listener.Quiet(),
     )
     packed = [tensors(out)[f"{attention}.embed_q.{p}"] for p in ("weight", "scales", "biases")]
     error = mx.dequantize(*packed, group_size=32) - weights[f"{attention}.embed_q.weight"]

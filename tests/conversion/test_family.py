@@ -8,7 +8,8 @@ from interrupting import Interrupter, interrupt
 from loopback_ranks import run_ranks
 
 import mlxq
-from mlxq.conversion import calibration
+from mlxq.conversion.calibration.forward import ForwardSweep
+from mlxq.sensitivity.probe import Probe
 
 TEXT = {"calibration_tokens": 512}
 
@@ -28,10 +29,11 @@ def test_each_folder_is_what_its_own_conversion_writes(source, out, tmp_path, me
 
 
 def test_the_text_is_read_once_and_each_card_has_the_table(cli, source, out, monkeypatch):
-    passes, run = [], calibration._Pass.run
-    monkeypatch.setattr(calibration._Pass, "run", lambda self: passes.append(1) or run(self))
+    passes, run, backward = [], ForwardSweep.run, Probe.backward
+    monkeypatch.setattr(ForwardSweep, "run", lambda self: passes.append("on") or run(self))
+    monkeypatch.setattr(Probe, "backward", lambda *a: passes.append("back") or backward(*a))
     result = cli("convert", source, "-o", out, "--bits", "4, 8", "--calibration-tokens", 512)
-    assert (result.status, len(passes)) == (0, 1)
+    assert (result.status, passes) == (0, ["on", "back"])
     kls = [f"{report(out / f'source-{bits}bit')['quality']['kl']:.4f}" for bits in (4, 8)]
     for own, other in ((4, 8), (8, 4)):
         card = (out / f"source-{own}bit/README.md").read_text()

@@ -22,42 +22,55 @@ def use(patch, gpu):
         if name.startswith("mlxq.") and "on_cpu" in vars(module):
             patch.setattr(module, "on_cpu", lambda: not gpu)
     if gpu:
-        patch.setattr(device, "WORTH_A_GPU", 2**16)
-        patch.setattr(device, "LONGEST_PRODUCT", 2**22)
         patch.setattr(matmul, "matmul", None)  # NumPy's products
 
 
+WIDE = {"intermediate_size": 512}  # so that the solver's products are worth a GPU, as a user's are
+
+
 @pytest.mark.parametrize(
-    ("kind", "flags"),
+    ("kind", "sizes", "flags"),
     [
-        ("llama", ("--method", "gptq")),
-        ("gemma4_text", ()),
-        ("deepseek_v3", ("--method", "gptq")),
-        ("qwen3_5_moe", ("--bpw", 6)),
+        ("llama", WIDE | {"num_hidden_layers": 1}, ("--method", "gptq", "--uniform")),
+        ("gemma4_text", {}, ("--uniform",)),
+        ("deepseek_v3", {}, ("--method", "gptq", "--uniform")),
+        ("qwen3_5_moe", {}, ("--bpw", 6)),
     ],
 )
-def test_it_converts_and_scores_as_numpy_does(kind, flags, cli, tmp_path, monkeypatch):
-    source, kls = hybrid_folder(tmp_path / "source", kind), {}
+def test_it_converts_and_scores_as_numpy_does(kind, sizes, flags, cli, tmp_path, monkeypatch):
+    source, kls = hybrid_folder(tmp_path / "source", kind, **sizes), {}
     for gpu in (False, True):
         with monkeypatch.context() as patch:
             use(patch, gpu)
             out = tmp_path / str(gpu)
             result = cli("convert", source, "-o", out, "--calibration-tokens", 512, *flags)
             assert result.status == 0, result.err
-            assert "weight error alone" not in result.err
-            scored = cli(
-                "eval", tmp_path / "False", out, "--source", source, "--windows", 2, "--json"
-            )
-            kls[gpu] = json.loads(scored.out)["results"]
+            assert "left out" not in result.err
+            scored = cli("eval", tmp_path / "False", "--source", source, "--windows", 2, "--json")
+            (kls[gpu],) = json.loads(scored.out)["results"]
     for field in ("kl", "kl_median", "perplexity", "top1"):
-        assert kls[True][0][field] == pytest.approx(kls[False][0][field], rel=0.01)
-    assert kls[True][1]["kl"] == pytest.approx(kls[False][0]["kl"], rel=0.25)
+        assert kls[True][field] == pytest.approx(kls[False][field], rel=0.01)
+    # A last bit can turn a code, and feedback then turns others. The errors' sizes stay.
     ours, theirs = (layers(tmp_path / str(gpu)).values() for gpu in (True, False))
-    same = [
-        (a["bits"], a["method"]) == (b["bits"], b["method"])
-        for a, b in zip(ours, theirs, strict=True)
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a["output_error"]]
+    alike = [
+        (a, b) for a, b in pairs if all(a[k] == b[k] for k in ("bits", "group_size", "method"))
     ]
-    assert np.mean(same) > 0.85
+    assert len(alike) > 0.85 * len(pairs)
+    for field in ("output_error", "weight_error"):
+        assert np.median([abs(a[field] / b[field] - 1) for a, b in alike]) < 0.02
+
+
+@pytest.mark.parametrize("flags", [(), ("--bpw", 5)])
+def test_a_kernel_that_metal_lacks_costs_only_the_gradients(cli, source, out, monkeypatch, flags):
+    def refuse(*_):
+        assert mx.config.get("MLX_SDPA_VJP_FALLBACK", 0) == 1
+        raise RuntimeError("NYI: attention sinks")
+
+    monkeypatch.setattr(mx, "vjp", refuse)
+    result = cli("convert", source, "-o", out, "--calibration-tokens", 256, *flags)
+    assert (result.status, "Quality  nearly lossless" in result.out) == (0, True)
+    assert "shares of the KL are left out" in result.err and "NYI" in result.err
 
 
 def test_no_product_is_long_or_rounded_to_tf32(source, out, monkeypatch):
@@ -68,6 +81,7 @@ def test_no_product_is_long_or_rounded_to_tf32(source, out, monkeypatch):
         return multiply(a, b)
 
     use(monkeypatch, gpu=True)
+    monkeypatch.setattr(device, "LONGEST_PRODUCT", 2**22)
     monkeypatch.setattr(mx.array, "__matmul__", watched)
     with mx.config.scoped_update(MLX_ENABLE_TF32=1):
         mlxq.convert(source, out, method="gptq", calibration_tokens=512)
@@ -80,6 +94,8 @@ def test_no_product_is_long_or_rounded_to_tf32(source, out, monkeypatch):
 @pytest.mark.parametrize("shape", [(300, 200, 5), (5, 200, 3000), (1, 40000, 1)])
 def test_products_of_views(shape, monkeypatch):
     use(monkeypatch, gpu=True)
+    monkeypatch.setattr(device, "WORTH_A_GPU", 0)
+    monkeypatch.setattr(device, "LONGEST_PRODUCT", 2**22)
     m, k, n = shape
     a, b = (
         np.random.default_rng(0).normal(size=s).astype(np.float32) for s in [(k, m + 3), (k, 2 * n)]

@@ -83,7 +83,7 @@ def test_the_same_input_gives_the_same_files(source, tmp_path, method):
 
 
 def test_the_report_tells_the_truth_about_each_layer(source, out):
-    mlxq.convert(source, out, bits=3)
+    mlxq.convert(source, out, bits=3, uniform=True)
     written, before, records = tensors(out), tensors(source), layers(out)
     assert len(records) == 16
     for name, record in records.items():
@@ -101,7 +101,7 @@ def test_the_report_tells_the_truth_about_each_layer(source, out):
 
 def test_layer_rules_and_position_tables(cli, tmp_path, out):
     save(tmp_path / "gpt2", gpt2())
-    rules = ["--layer", "*.c_proj=6", "--layer", "h.1.mlp.c_proj=Float"]
+    rules = ["--uniform", "--layer", "*.c_proj=6", "--layer", "h.1.mlp.c_proj=Float"]
     assert cli("convert", tmp_path / "gpt2", "-o", out, *rules).status == 0
     bits = {name.removeprefix("model."): layer["bits"] for name, layer in layers(out).items()}
     assert [bits[n] for n in ("wte", "wpe", "h.0.mlp.c_proj", "h.1.mlp.c_proj")] == [4, 8, 6, None]
@@ -208,16 +208,15 @@ def test_best_is_gptq_for_a_model_without_gradients(source, tmp_path, listener, 
     def refuse(*_):
         raise NoGradients("No derivative.")
 
-    monkeypatch.setattr("mlxq.conversion.fisher.probe", refuse)
+    monkeypatch.setattr("mlxq.sensitivity.probe.Probe.backward", refuse)
     options = {"calibration_tokens": 512, "listener": listener}
     gptq, best = (mlxq.convert(source, tmp_path / m, method=m, **options) for m in ("gptq", "best"))
     assert weight_bytes(best) == weight_bytes(gptq)
-    assert "can do no more than gptq here. No derivative." in listener.warnings[0]
+    assert "can do no more than gptq here. No derivative." in listener.warnings[1]
 
 
 def test_a_dry_run_gives_the_time_of_a_slow_method(cli, source):
     assert "min on this machine" in cli("convert", source, "--method", "best", "--dry-run").out
-    assert "on this machine" not in cli("convert", source, "--dry-run").out
 
 
 @pytest.mark.parametrize(("experts", "filling"), [(2, 128), (16, 1024)])

@@ -18,8 +18,7 @@ class Follower(mlxq.Listener):
 @pytest.mark.parametrize(
     ("options", "later"),
     [
-        ({}, ["Quantizing", "Scoring"]),
-        ({"bpw": 5}, ["Sharing out the bits", "Quantizing", "Scoring"]),
+        ({}, ["Calibrating", "Weighing each layer", "Quantizing", "Scoring"]),
         ({"method": "rtn"}, ["Quantizing"]),
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from solver_inputs import HARD_INPUTS, normal
 
-from mlxq.conversion.calibration.statistics import Activations, Statistics
+from mlxq.conversion.calibration.statistics import Activations, MomentStatistics, Observed
 from mlxq.files.scratch import Scratch
 from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.feedback import quantize_with_feedback
@@ -30,13 +30,13 @@ def solve(clean, actual=None, target=None, weight_format=FOUR_BITS):
     actual = clean if actual is None else actual
     stream = None if target is None else np.zeros_like(target)
     with Scratch() as scratch:
-        statistics = Statistics(1, COLUMNS, 1, scratch)
+        statistics = MomentStatistics(Observed(1, COLUMNS, False, 1, 1), scratch)
         statistics.add(
             Activations(clean, None, stream, target), Activations(actual, None, stream), 7 / 8
         )
         candidate = Candidate(len(WEIGHT), WEIGHT[sample_rows(len(WEIGHT))], weight_format)
-        ((_, fit),) = fit_matrices([candidate], statistics.fit_inputs(0, False), "float16")
-    plain = search(WEIGHT, statistics.importance(0), weight_format, "float16").dense()
+        ((_, fit),) = fit_matrices([candidate], (seen := statistics[0]).fit_inputs, "float16")
+    plain = search(WEIGHT, seen.importance, weight_format, "float16").dense()
     if fit is None:
         return plain, plain
     return fit.quantize(fit.target(WEIGHT, slice(None)), weight_format, "float16").dense(), plain

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from solver_inputs import HARD_INPUTS, normal
 
-from mlxq.conversion.calibration.statistics import Activations, Statistics
+from mlxq.conversion.calibration.statistics import Activations, LowRankStatistics, Observed
 from mlxq.files.scratch import Scratch
 from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.formats import FLOAT_FORMATS, WeightFormat
@@ -27,11 +27,11 @@ def tokens(count, seed):
 def solve(x, weight_format=FOUR_BITS, windows=0, batches=1):
     """The weight by ldlq, or by imatrix where that falls back; and the weight by imatrix."""
     with Scratch() as scratch:
-        statistics = Statistics(1, COLUMNS, batches, scratch, low_rank=True)
+        statistics = LowRankStatistics(Observed(1, COLUMNS, False, batches, 1), scratch)
         for batch in np.split(x, batches):
             statistics.add(Activations(batch, windows=windows))
-        hessian = statistics.low_rank_hessian(0, False)
-    plain = search(WEIGHT, statistics.importance(0), weight_format, "float16").dense()
+        hessian = (seen := statistics[0]).hessian
+    plain = search(WEIGHT, seen.importance, weight_format, "float16").dense()
     return hessian.quantize(WEIGHT, weight_format, "float16").dense() if hessian else plain, plain
 
 

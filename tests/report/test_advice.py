@@ -35,15 +35,14 @@ def sharp(tmp_path, monkeypatch):
     return "sharp"
 
 
-# A budget tries each precision by imatrix. It misses what feedback gains, which the advice sees.
 @pytest.mark.parametrize(
-    "flags", [("--bits", 3), ("--bpw", 3.6, "--method", "imatrix"), ("--max-size", "112kB")]
+    "flags", [("--bits", 3, "--uniform"), ("--bits", 3), ("--bpw", 3.6), ("--max-size", "112kB")]
 )
 def test_each_advice_gives_the_size_and_the_kl_that_it_states(cli, sharp, flags):
     assert cli("convert", sharp, "-o", "first", *flags, *TEXT).status == 0
     first = report(cli, "first")
     priced = [advice for advice in first["advice"] if advice["kl"]]
-    assert len(priced) == (3 if "--bits" in flags else 1)
+    assert len(priced) == 1 + ("--bits" in flags) + ("--uniform" in flags)
     gains = [
         (first["quality"]["kl"] - a["kl"]) / (a["bytes"] - first["bytes_after"]) for a in priced
     ]
@@ -58,7 +57,7 @@ def test_each_advice_gives_the_size_and_the_kl_that_it_states(cli, sharp, flags)
 
 @pytest.mark.parametrize("method", ["ldlq", "gptq"])
 def test_more_bits_for_the_layer_blamed_first_save_its_share(cli, sharp, method):
-    flags = ("--bits", 3, "--method", method, *TEXT)
+    flags = ("--bits", 3, "--uniform", "--method", method, *TEXT)
     summary = cli("convert", sharp, "-o", "first", *flags).out
     blamed = max(layers_of := report(cli, "first")["layers"], key=lambda layer: layer["kl"])
     assert f"Worst    {blamed['name']}  (" in summary
@@ -147,11 +146,11 @@ def test_another_tool_s_folder_is_advised_the_same_size_and_gets_less_kl(cli, sh
     assert ours["quality"]["kl"] < theirs["quality"]["kl"]
 
 
-def test_a_culprit_among_the_blocks_is_measured_and_not_only_estimated(cli, sharp):
-    flags = ("--bits", 3, "--layer", "head=8", "--layer", "embed_tokens=8", *TEXT)
+def test_report_measures_a_culprit_among_the_blocks(cli, sharp):
+    flags = ("--bits", 3, "--uniform", "--layer", "head=8", "--layer", "embed_tokens=8", *TEXT)
     flags += ("--layer", "layers.0.mlp.up_proj=2")
     cli("convert", sharp, "-o", "first", *flags)
-    first = report(cli, "first")
+    first = json.loads(cli("report", "first", "--source", sharp, "--json").out)
     blamed = max(first["layers"], key=lambda layer: layer["kl"])
     cli("convert", sharp, "-o", "eased", *flags, "--layer", f"{blamed['name']}=float")
     saved = first["quality"]["kl"] - report(cli, "eased")["quality"]["kl"]

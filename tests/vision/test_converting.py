@@ -275,7 +275,7 @@ def test_a_run_with_pictures_resumes_to_the_same_files(
     last, convert, cli, source_of, tmp_path, monkeypatch
 ):
     flags = ("--method", "gptq", "--calibration-tokens", 512, "--layer", "vision_model.*=4")
-    whole, solve = convert("idefics3", *flags, name="whole")[0], layer_quantizer.Solver.solve
+    whole, solve = convert("idefics3", *flags, name="whole")[0], layer_quantizer.LayerQuantizer.take
 
     def failing(self, names, statistics):
         if names[0].endswith(last):
@@ -283,7 +283,7 @@ def test_a_run_with_pictures_resumes_to_the_same_files(
         solve(self, names, statistics)
 
     with monkeypatch.context() as patch:
-        patch.setattr(layer_quantizer.Solver, "solve", failing)
+        patch.setattr(layer_quantizer.LayerQuantizer, "take", failing)
         assert cli("convert", source_of("idefics3"), "-o", tmp_path / "out", *flags).status == 1
     folder, result = convert("idefics3", *flags)
     assert "Resuming" in result.err and weight_bytes(folder) == weight_bytes(whole)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -20,18 +19,7 @@ See = Callable[[str, Activations], None]
 
 class Observer:
     def __init__(self, streamed: StreamedNetwork, replay: Replay) -> None:
-        self._streamed, self._replay = streamed, replay
-        self._place = {name: place for place, name in enumerate(streamed.wiring.order)}
-        if streamed.head:
-            self._place[streamed.head] = len(self._place)
-
-    def advance(self, batch: int, name: str) -> None:
-        """Finish everything before the layer `name`."""
-        self.observe(batch, [name], lambda name, seen: None, runs_on=False)
-
-    def finish(self, batch: int) -> Any:
-        """Run to the end, and return the network's result."""
-        return self._replay.run(batch, Call.apply, ExitStack())
+        self._streamed, self.replay = streamed, replay
 
     def observe(self, batch: int, names: Collection[str], see: See, runs_on: bool) -> None:
         """Show `see` the activations of each of the layers `names`.
@@ -40,7 +28,7 @@ class Observer:
         gives no output.
         """
         streamed = self._streamed
-        last = max(self._place[name] for name in names)
+        last = max(streamed.places[name] for name in names)
         repeated: defaultdict[str, list[Activations]] = defaultdict(list)
         awaiting_queries: list[Call] = []
 
@@ -65,7 +53,7 @@ class Observer:
 
         def tap(call: Call) -> mx.array:
             name = call.layer.name
-            is_later = self._place.get(name, -1) > last and call.role != "embedding"
+            is_later = streamed.places.get(name, -1) > last and call.role != "embedding"
             if is_later and not awaiting_queries:
                 raise Pause
             if name not in names or call.role == "embedding":
@@ -74,7 +62,7 @@ class Observer:
                 awaiting_queries.append(call)
                 hooks.enter_context(queries_watched(on_queries))
                 return call.apply()
-            output = call.apply() if runs_on or self._place[name] < last else None
+            output = call.apply() if runs_on or streamed.places[name] < last else None
             if seen := self._activations(call, output):
                 catch(name, seen)
             if output is None:
@@ -82,7 +70,7 @@ class Observer:
             return output
 
         hooks = ExitStack()
-        hidden = self._replay.run(batch, tap, hooks)
+        hidden = self.replay.run(batch, tap, hooks)
         if hidden is not None and streamed.head in names:
             see(str(streamed.head), Activations(rows(hidden)))
         for name, calls in repeated.items():

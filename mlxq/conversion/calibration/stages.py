@@ -18,17 +18,18 @@ class Stage:
     opens_block: bool
 
 
-def stages_of(streamed: StreamedNetwork, parts: Parts, feedback: bool) -> list[Stage]:
-    """Return a stage for each block. With `feedback`, a group waits for those before it."""
+def stages_of(streamed: StreamedNetwork, parts: Parts, sequential: bool) -> list[Stage]:
+    """Return a stage for each block. If `sequential`, a group waits for those before it."""
     stages = []
-    for _, members in groupby(_groups(streamed), lambda group: parts.block_of.get(group[0])):
+    for _, members in groupby(groups_of(streamed), lambda group: parts.block_of.get(group[0])):
         block = tuple(members)
-        runs = _one_by_one(streamed, block) if feedback else [block]
+        runs = _one_by_one(streamed, block) if sequential else [block]
         stages += [Stage(groups, place == 0) for place, groups in enumerate(runs)]
     return stages
 
 
-def _groups(streamed: StreamedNetwork) -> list[Group]:
+def groups_of(streamed: StreamedNetwork) -> list[Group]:
+    """Return the layers that are called, in order, with those together that share inputs."""
     wiring = streamed.wiring
 
     def can_share(name: str) -> bool:

@@ -1,7 +1,8 @@
 """Calibration statistics: what the text shows of one layer's inputs, summed batch by batch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import starmap
 from typing import Any
 
@@ -34,43 +35,53 @@ class Activations:
     windows: int = 0  # among which the rows divide evenly, where each is one token's
 
 
+@dataclass(frozen=True)
+class MatrixStatistics:
+    """What a solver is given of a layer's matrix, or of one of its experts or heads."""
+
+    importance: Floats  # each column's mean square
+    examples: Floats  # [n, columns]: a few of its inputs in the source
+    was_reached: bool
+    hessian: LowRankHessian | None = None
+    fit_inputs: FitInputs | None = None
+
+
+@dataclass(frozen=True)
+class Observed:
+    """The layers whose inputs are summed."""
+
+    matrices: int  # experts or heads, or 1
+    columns: int
+    looked_up: bool  # the matrix is also an embedding
+    batches: int
+    opening_weight: float  # how many tokens a window's first counts for, in a Hessian
+
+
+@dataclass(frozen=True)
+class _Batch:
+    inputs: Floats  # in the source
+    summed: Floats | None  # the stream after the layer, if it adds to that
+    actual: Activations | None
+    roots: Floats  # [n, 1]: of how much an error on each token matters
+    firsts: NDArray[np.intp]  # the rows that open a window
+    fitted: int  # the rows after so many are to validate on
+
+
 class Statistics:
-    """Of a layer with `matrices` experts or heads, or of one matrix.
+    """Each column's importance, and a few inputs."""
 
-    One matrix's moments are summed as the batches come. Those of hundreds of experts would not fit
-    in memory, so their tokens wait on disk, as the validation tokens always do. So do all
-    tokens for a `low_rank` Hessian, which takes several passes over them.
-    """
-
-    def __init__(
-        self, matrices: int, columns: int, batches: int, scratch: Scratch, low_rank: bool = False
-    ) -> None:
-        self._low_rank = low_rank
-        self.matrices, self._columns, self._scratch = matrices, columns, scratch
-        self.has_moments = False
+    def __init__(self, observed: Observed, scratch: Scratch) -> None:
+        self.observed, self._scratch = observed, scratch
+        matrices, columns = observed.matrices, observed.columns
         self._rows_at_once = min(_JOINED_ROWS, _CHUNK_VALUES // columns)
-        self._examples_per_batch = -(-_EXAMPLES // batches)
         self._squares, self._weights = np.zeros((matrices, columns)), np.zeros(matrices)
         self._examples: list[list[Floats]] = [[] for _ in range(matrices)]
         self._fitted: list[list[_Kept]] = [[] for _ in range(matrices)]
-        self._validation: list[list[_Kept]] = [[] for _ in range(matrices)]
-        self._outputs: int | None = None  # the width of the layer's own target, if it has one
-        self._moments: Moments | None = None
-        self._openings = np.empty((0, columns), np.float32)
-        self._hessians: dict[int, tuple[Stored, ...]] = {}
 
     def add(
-        self,
-        clean: Activations,
-        actual: Activations | None = None,
-        fitted_share: float = 1,
-        opening_weight: float = 1,
+        self, clean: Activations, actual: Activations | None = None, fitted_share: float = 1
     ) -> None:
-        """Take in a batch from the original model, and for `gptq` from the quantized one.
-
-        The rows after the first `fitted_share` of them are to validate on. In the moments, a
-        window's first token counts for `opening_weight` tokens.
-        """
+        """Take in a batch from the source, and for a sequential method from the quantized model."""
         inputs, routes = clean.inputs, (actual or clean).routes
         if actual and routes is not None:  # a token sent elsewhere has no original at this expert
             inputs = np.where(np.asarray(routes == clean.routes)[:, None], inputs, actual.inputs)
@@ -78,98 +89,41 @@ class Statistics:
         if clean.stream is not None and clean.output is not None:
             summed = clean.stream + clean.output
         weights = token_weights(inputs if summed is None else summed)
-        examples = np.linspace(0, len(inputs) - 1, self._examples_per_batch + 2)[1:-1].astype(int)
-        for example in examples:
+        count = -(-_EXAMPLES // self.observed.batches)
+        for example in np.linspace(0, len(inputs) - 1, count + 2)[1:-1].astype(int):
             self._examples[0 if routes is None else routes[example]].append(inputs[example].copy())
         firsts = np.linspace(0, len(inputs), clean.windows, endpoint=False, dtype=int)
         roots = np.sqrt(weights[:, None])
-        roots[firsts] *= opening_weight**0.5
-        if self._low_rank:
-            openings = inputs[firsts] * roots[firsts]
-            self._openings = np.concatenate([self._openings, openings])[:OPENINGS]
-        fitted = round(len(inputs) * fitted_share)
-        for matrix, rows in self._rows_of_each(routes, len(inputs)):
+        roots[firsts] *= self.observed.opening_weight**0.5
+        batch = _Batch(inputs, summed, actual, roots, firsts, round(len(inputs) * fitted_share))
+        for matrix, rows in _rows_of_each(routes, len(inputs)):
             self._squares[matrix] += weighted_squares(inputs, weights, rows)
             self._weights[matrix] += weights[rows].sum()
-            if self._low_rank:
-                z = inputs[rows]
-                z *= roots[rows]
-                self._fitted[matrix].append((self._scratch.put(z),))
-            for is_fitted in (True, False) if actual else ():
-                assert actual is not None
-                if len(some := rows[(rows < fitted) == is_fitted]):
-                    z, root = actual.inputs[some], roots[some]
-                    if summed is None or actual.stream is None:
-                        target = inputs[some]
-                        target -= z
-                    else:  # the layer also makes up for how far the stream has strayed
-                        target, self._outputs = summed[some] - actual.stream[some], summed.shape[1]
-                    z *= root
-                    target *= root
-                    self._keep(matrix, Tokens(z, target), is_fitted)
+            self._keep(matrix, batch, rows)
 
     @property
     def is_finite(self) -> bool:
         return bool(np.isfinite(self._weights).all())
 
-    def was_reached(self, matrix: int) -> bool:
-        return bool(self._weights[matrix])
+    def __len__(self) -> int:
+        return self.observed.matrices
 
-    def importance(self, matrix: int) -> Floats:
-        """Return each column's mean square. An expert's is drawn toward that of them all."""
+    def __getitem__(self, matrix: int) -> MatrixStatistics:
+        """An expert's importance is drawn toward that of them all."""
         total, count = self._squares[matrix], self._weights[matrix]
-        if self.matrices > 1:
-            pooled = self._squares.sum(axis=0) / max(self._weights.sum(), 1e-30)
-            total, count = total + _POOLED_ROWS * pooled, count + _POOLED_ROWS
-        importance: Floats = (total / max(count, 1e-30)).astype(np.float32)
-        return importance
+        if len(self) > 1:
+            total, count = total + _POOLED_ROWS * self._pooled, count + _POOLED_ROWS
+        importance = (total / max(count, 1e-30)).astype(np.float32)
+        examples = np.array(self._examples[matrix], np.float32).reshape(-1, len(importance))
+        return MatrixStatistics(importance, examples, bool(self._weights[matrix]))
 
-    def examples(self, matrix: int) -> Floats:
-        """Return a few of the matrix's inputs in the original model, [n, columns]."""
-        return np.array(self._examples[matrix], np.float32).reshape(-1, self._columns)
+    @cached_property
+    def _pooled(self) -> NDArray[np.float64]:
+        pooled: NDArray[np.float64] = self._squares.sum(axis=0) / max(self._weights.sum(), 1e-30)
+        return pooled
 
-    def fit_inputs(self, matrix: int, looked_up: bool) -> FitInputs:
-        moments = self._moments or Moments(self._columns, self._outputs)
-        for tokens in self._read(self._fitted[matrix]):
-            moments.add(Tokens(*tokens))
-        kept = self._validation[matrix]
-
-        def validation() -> Iterator[Tokens]:
-            return starmap(Tokens, self._read(kept))
-
-        return FitInputs(moments, validation, _count(kept), self.importance(matrix), looked_up)
-
-    def low_rank_hessian(self, matrix: int, looked_up: bool) -> LowRankHessian | None:
-        """Return None if no tokens were kept for one. It is found once, and then waits on disk."""
-        if matrix not in self._hessians and (kept := self._fitted[matrix]) and self._low_rank:
-            held = list(self._read(kept)) if _count(kept) <= self._rows_at_once else None
-            inputs = HessianInputs(
-                lambda: (tokens for (tokens,) in held or self._read(kept)),
-                _count(kept), self.importance(matrix), self._openings, looked_up,
-            )  # fmt: skip
-            found = LowRankHessian.of(inputs)
-            self._hessians[matrix] = tuple(map(self._scratch.put, found.arrays if found else ()))
-        stored = self._hessians.get(matrix)
-        return LowRankHessian(*map(self._scratch.get, stored)) if stored else None
-
-    def _rows_of_each(
-        self, routes: NDArray[Any] | None, count: int
-    ) -> Iterator[tuple[int, NDArray[np.intp]]]:
-        if routes is None:
-            yield 0, np.arange(count)
-            return
-        order = np.argsort(routes, kind="stable")
-        matrices, starts = np.unique(routes[order], return_index=True)
-        yield from zip(matrices.tolist(), np.split(order, starts[1:]), strict=True)
-
-    def _keep(self, matrix: int, tokens: Tokens, is_fitted: bool) -> None:
-        self.has_moments = True
-        if is_fitted and self.matrices == 1:
-            self._moments = self._moments or Moments(self._columns, self._outputs)
-            self._moments.add(tokens)
-        else:
-            stored = self._scratch.put(tokens.inputs), self._scratch.put(tokens.target)
-            (self._fitted if is_fitted else self._validation)[matrix].append(stored)
+    def _keep(self, matrix: int, batch: _Batch, rows: NDArray[np.intp]) -> None:
+        """Keep what a subclass needs of the `rows` that reached `matrix`."""
 
     def _read(self, stored: list[_Kept]) -> Iterator[list[Floats]]:
         waiting: list[_Kept] = []
@@ -179,6 +133,93 @@ class Statistics:
                 sides = ([*map(self._scratch.get, side)] for side in zip(*waiting, strict=True))
                 yield [np.concatenate(side) if side[1:] else side[0] for side in sides]
                 waiting = []
+
+
+class LowRankStatistics(Statistics):
+    """With `ldlq`'s Hessian. That takes several passes over the tokens, which wait on disk."""
+
+    def __init__(self, observed: Observed, scratch: Scratch) -> None:
+        super().__init__(observed, scratch)
+        self._openings = np.empty((0, observed.columns), np.float32)
+
+    def _keep(self, matrix: int, batch: _Batch, rows: NDArray[np.intp]) -> None:
+        if len(self._openings) < OPENINGS and len(firsts := np.intersect1d(batch.firsts, rows)):
+            openings = batch.inputs[firsts] * batch.roots[firsts]
+            self._openings = np.concatenate([self._openings, openings])[:OPENINGS]
+        z = batch.inputs[rows]
+        z *= batch.roots[rows]
+        self._fitted[matrix].append((self._scratch.put(z),))
+
+    def __getitem__(self, matrix: int) -> MatrixStatistics:
+        found, kept = super().__getitem__(matrix), self._fitted[matrix]
+        if not found.was_reached:
+            return found
+        held = list(self._read(kept)) if _count(kept) <= self._rows_at_once else None
+        inputs = HessianInputs(
+            lambda: (tokens for (tokens,) in held or self._read(kept)),
+            _count(kept), found.importance, self._openings, self.observed.looked_up,
+        )  # fmt: skip
+        return replace(found, hessian=LowRankHessian.of(inputs))
+
+
+class MomentStatistics(Statistics):
+    """With `gptq`'s moments. One matrix's are summed as the batches come.
+
+    Those of hundreds of experts would not fit in memory, so their tokens wait on disk, as the
+    validation tokens always do.
+    """
+
+    def __init__(self, observed: Observed, scratch: Scratch) -> None:
+        super().__init__(observed, scratch)
+        self._validation: list[list[_Kept]] = [[] for _ in range(observed.matrices)]
+        self._outputs: int | None = None  # the width of the layer's own target, if it has one
+        self._moments: Moments | None = None
+
+    def _keep(self, matrix: int, batch: _Batch, rows: NDArray[np.intp]) -> None:
+        if (actual := batch.actual) is None:
+            return
+        for is_fitted in (True, False):
+            if not len(some := rows[(rows < batch.fitted) == is_fitted]):
+                continue
+            z, root = actual.inputs[some], batch.roots[some]
+            if batch.summed is None or actual.stream is None:
+                target = batch.inputs[some]
+                target -= z
+            else:  # the layer also makes up for how far the stream has strayed
+                target = batch.summed[some] - actual.stream[some]
+                self._outputs = target.shape[1]
+            z *= root
+            target *= root
+            if is_fitted and len(self) == 1:
+                self._moments = self._moments or Moments(z.shape[1], self._outputs)
+                self._moments.add(Tokens(z, target))
+            else:
+                stored = self._scratch.put(z), self._scratch.put(target)
+                (self._fitted if is_fitted else self._validation)[matrix].append(stored)
+
+    def __getitem__(self, matrix: int) -> MatrixStatistics:
+        found, kept = super().__getitem__(matrix), self._validation[matrix]
+        if not (kept or self._moments or self._fitted[matrix]):
+            return found
+        moments = self._moments or Moments(self.observed.columns, self._outputs)
+        for tokens in self._read(self._fitted[matrix]):
+            moments.add(Tokens(*tokens))
+        inputs = FitInputs(
+            moments, lambda: starmap(Tokens, self._read(kept)), _count(kept), found.importance,
+            self.observed.looked_up,
+        )  # fmt: skip
+        return replace(found, fit_inputs=inputs)
+
+
+def _rows_of_each(
+    routes: NDArray[Any] | None, count: int
+) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    if routes is None:
+        yield 0, np.arange(count)
+        return
+    order = np.argsort(routes, kind="stable")
+    matrices, starts = np.unique(routes[order], return_index=True)
+    yield from zip(matrices.tolist(), np.split(order, starts[1:]), strict=True)
 
 
 def _count(kept: list[_Kept]) -> int:

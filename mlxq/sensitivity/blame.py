@@ -1,36 +1,39 @@
-"""Each layer's share of a quantized model's KL, from one backward pass through its source."""
+"""Each layer's share of a quantized model's KL."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import Floats
-from mlxq.evaluation.probe import BACKWARD_TOKENS, backward_tokens, by_window, probe
-from mlxq.listener import BLAMING, Listener
+from mlxq.listener import WEIGHING, Listener
+from mlxq.network.blocks import find_parts
 from mlxq.network.gradients import NoGradients
+from mlxq.network.held_block import one_block_held
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.methods import Method
+from mlxq.sensitivity.probe import Hook, Probe, by_window
 from mlxq.tensors.ops import difference
 from mlxq.text.windows import Windows
 
-WINDOW_TOKENS = 64
-_BACKWARD_VALUES = 2**22  # in one array
-_MOST_BATCHES = 2  # each reads the source three times
 
+class _RealErrors(Hook):
+    """Sums what a finished model's errors cost, layer by layer."""
 
-def probe_shape(source: StreamedNetwork) -> tuple[int, int]:
-    """Return how many windows to weigh the layers on, and their length.
+    def __init__(self, model: Subject, method: Method | None, windows: Windows) -> None:
+        self._model, self._method, self._windows = model, method, windows
+        self.losses = defaultdict[str, float](float)
 
-    A wide model gets fewer, as its estimates are sums over more channels and so vary less.
-    """
-    length = source.network.window_length(WINDOW_TOKENS)
-    at_once = max(1, backward_tokens(source, _BACKWARD_VALUES) // length)
-    return min(BACKWARD_TOKENS // length, _MOST_BATCHES * at_once), length
+    def at_layer(self, call: Call, gradient: mx.array) -> None:
+        name, method, slopes = call.layer.name, self._method, by_window(call, gradient)
+        error = by_window(call, call.product(difference(self._model.weight(name), call.weight)))
+        if method and method.sequential and call.role != "embedding":
+            error = _varying(error, error.shape[1] // self._windows.shape[1])
+        left = _uncancelled(error, slopes) if method and method.across_rows else 1
+        self.losses[name] += left * loss_of(error, slopes) / self._windows.size
 
 
 def layer_losses(
@@ -45,32 +48,14 @@ def layer_losses(
     The head is left out, as is a layer that no gradient reaches. Where a model's method corrects
     errors, as gptq does, what is the same for every token does not count.
     """
-    losses = [defaultdict[str, float](float) for _ in models]
-    batches = source.batches(windows, backward_tokens(source, _BACKWARD_VALUES))
-    visited = set[tuple[int, str]]()
-    total = len(batches) * len(source.layers) + 1
-
-    def visit(batch: int, call: Call, gradient: mx.array) -> None:
-        name = call.layer.name
-        slopes = by_window(call, gradient)
-        for model, method, found in zip(models, methods, losses, strict=True):
-            error = by_window(call, call.product(difference(model.weight(name), call.weight)))
-            if method and method.feedback and call.role != "embedding":
-                error = varying(error, error.shape[1] // windows.shape[1])
-            left = _uncancelled(error, slopes) if method and method.gradients else 1
-            found[name] += left * loss_of(error, slopes) / windows.size
-        visited.add((batch, name))
-        listener.progress(BLAMING, len(visited), total)
-
-    listener.progress(BLAMING, 0, total)
-    try:
-        for place, batch in enumerate(batches):
-            probe(source, batch, partial(visit, place))
-    finally:
-        listener.progress(BLAMING, total, total)
-    if not all(math.isfinite(sum(found.values())) for found in losses):
+    hooks = [_RealErrors(*pair, windows) for pair in zip(models, methods, strict=True)]
+    parts = find_parts(source)
+    with Probe(source, parts, windows, one_block_held(source, parts)) as probe:
+        for done, _ in enumerate(probe.backward(hooks), 1):
+            listener.progress(WEIGHING, done, probe.steps)
+    if not all(math.isfinite(sum(hook.losses.values())) for hook in hooks):
         raise NoGradients("The model's gradients overflow.")
-    return list(map(dict, losses))
+    return [dict(hook.losses) for hook in hooks]
 
 
 def shares_of(
@@ -101,8 +86,8 @@ def _uncancelled(error: Floats, gradient: Floats) -> float:
     return float(np.square(effects.sum(axis=-1, dtype=np.float64)).sum() / apart) if apart else 1.0
 
 
-def varying(values: Floats, opening: int) -> Floats:
-    """`values`, [windows, rows, width], less their mean and less each window's `opening` rows.
+def _varying(values: Floats, opening: int) -> Floats:
+    """Return [windows, rows, width] less its mean, and less each window's `opening` rows.
 
     Attention rests on a window's first token, whose state is much the same whatever the text.
     """

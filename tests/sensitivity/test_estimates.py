@@ -11,12 +11,14 @@ from scipy.special import log_softmax
 from tiny_checkpoints import gpt2, llama, save
 from tiny_runners import random_folder
 
-from mlxq.conversion.budget.sensitivity import measure_sensitivities
 from mlxq.evaluation.folders import open_model
-from mlxq.evaluation.layer_losses import layer_losses
 from mlxq.evaluation.scoring import score_models
+from mlxq.network.blocks import find_parts
 from mlxq.network.streaming import StreamedNetwork, Subject
-from mlxq.quantize.methods import GPTQ, IMATRIX
+from mlxq.quantize.formats import WeightFormat
+from mlxq.sensitivity.blame import layer_losses
+from mlxq.sensitivity.costs import CostSums, costs_from
+from mlxq.sensitivity.probe import Probe
 from mlxq.tensors.checkpoint import SourceOptions
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (8, 12)).astype(np.int32)
@@ -42,9 +44,19 @@ MODELS = {
 }
 
 
-def foresee(sensitivity, error, count):
-    rows = sensitivity.sample(count)
-    return sensitivity.kl(np.asarray(error).reshape(-1, error.shape[-1])[rows], rows)
+def foresee(source, windows):
+    """Each layer's KL, were it given noise of 3% of its values."""
+    noisy, random = WeightFormat(4, 32), np.random.default_rng(0)
+    formats = {name: [noisy] for name in source.layers}
+
+    def add_noise(rows, _):
+        sizes = np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
+        return rows + 0.03 * sizes * random.standard_normal(rows.shape, np.float32)
+
+    sums = CostSums(source.weight, source.head, formats, lambda name, matrix: add_noise)
+    with Probe(source, find_parts(source), windows, source.weight) as probe:
+        taken = [sums.take() for _ in probe.backward([sums])]
+    return {name: some[noisy] for name, some in costs_from(taken, formats, windows.size).items()}
 
 
 def measured(folder, errors):
@@ -83,8 +95,7 @@ def test_both_estimates_follow_the_kl_of_each_layer_alone(kind, tmp_path, listen
     (losses,) = layer_losses(source, [model], [None], WINDOWS, listener)
     (scores,) = score_models(source, [model], [WINDOWS], listener)
     losses[source.head] = losses.get(source.head, 0) + scores.kl.mean() * scores.head_fraction
-    sensitivities = measure_sensitivities(source, WINDOWS, listener)
-    foreseen = {name: foresee(sensitivities[name], errors[name], 1000) for name in errors}
+    foreseen = foresee(source, WINDOWS)
     assert max(truth.values()) > 3 * min(truth.values())
     for estimates in (losses, foreseen):
         ratios = {name: estimates[name] / truth[name] for name in truth}
@@ -92,13 +103,12 @@ def test_both_estimates_follow_the_kl_of_each_layer_alone(kind, tmp_path, listen
         assert all(0.5 < ratio < 2 for name, ratio in ratios.items() if "moe.gate" not in name)
 
 
-def test_a_sample_of_rows_stands_for_the_layer(tmp_path, listener):
-    MODELS["experts"](tmp_path / "model")
-    source = streamed_from(tmp_path / "model", listener)
-    for name, sensitivity in measure_sensitivities(source, WINDOWS, listener).items():
-        error = np.random.default_rng(0).normal(size=source.layers[name].shape).astype(np.float32)
-        few, many = (foresee(sensitivity, error, count) for count in (32, 1000))
-        assert few == pytest.approx(many, rel=0.3)
+def test_a_few_experts_stand_for_them_all(tmp_path, listener, monkeypatch):
+    folder = random_folder(tmp_path / "model", "mixtral", **EXPERTS | {"num_local_experts": 16})
+    source, windows = streamed_from(folder, listener), np.tile(WINDOWS, 4)
+    few = foresee(source, windows)
+    monkeypatch.setattr("mlxq.sensitivity.costs.SAMPLE_EXPERTS", 1000)
+    assert few == pytest.approx(foresee(source, windows), rel=0.25)
 
 
 def test_memory_does_not_follow_depth(tmp_path, listener):
@@ -110,7 +120,7 @@ def test_memory_does_not_follow_depth(tmp_path, listener):
         gc.collect()  # or earlier tests' arrays, freed midway, would hide some of the peak
         before = mx.get_active_memory()
         mx.reset_peak_memory()
-        measure_sensitivities(source, np.tile(WINDOWS, 4), listener)
+        foresee(source, np.tile(WINDOWS, 4))
         peaks.append(mx.get_peak_memory() - before)
     assert peaks[1] < 2 * peaks[0]  # six times the depth; MLX frees on another thread, so it varies
 
@@ -124,19 +134,3 @@ def test_a_model_without_gradients_still_gets_its_report(cli, tmp_path, monkeypa
     result = cli("report", tmp_path / "model", "--source", tmp_path / "model")
     assert (result.status, "lm_head" in result.out) == (0, True)
     assert "shares of the KL are left out" in result.err
-
-
-def test_what_every_token_shares_costs_nothing_once_corrected(tmp_path, listener):
-    config, weights = llama()
-    weights["model.embed_tokens.weight"][:, 0] = 1  # far above the other channels
-    save(tmp_path / "model", (config, weights))
-    source = streamed_from(tmp_path / "model", listener)
-    name = "model.layers.0.self_attn.v_proj"
-    plain, corrected = (
-        measure_sensitivities(source, np.tile(WINDOWS, 8), listener, method)[name]
-        for method in (IMATRIX, GPTQ)
-    )
-    shared, varying = np.eye(128, dtype=np.float32)[:2, None].repeat(64, axis=1)
-    left = corrected.uses[0].left_by_feedback
-    assert foresee(corrected, shared, 64) < 0.05 * left * foresee(plain, shared, 64)
-    assert foresee(corrected, varying, 64) > 0.3 * left * foresee(plain, varying, 64)

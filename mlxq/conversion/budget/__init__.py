@@ -1,1 +1,0 @@
-"""Sharing out a number of bytes among the layers."""

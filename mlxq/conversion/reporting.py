@@ -1,0 +1,120 @@
+"""The report of each folder that a conversion has written."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mlxq.conversion.job import Job
+from mlxq.conversion.mixed_precision import cost_at, read_ratio
+from mlxq.conversion.plan import Plan
+from mlxq.conversion.request import published
+from mlxq.conversion.sweeps import Swept
+from mlxq.converters.source import open_checkpoint
+from mlxq.errors import MlxqError
+from mlxq.evaluation.quality import SCORED_TOKENS
+from mlxq.evaluation.vision import chats_to_score, evaluate_pictures
+from mlxq.listener import Listener, Quiet
+from mlxq.models.context_limit import context_limit
+from mlxq.network.build import build_network
+from mlxq.network.cache_size import cache_bytes
+from mlxq.network.vision import build_vision_model
+from mlxq.report.record import (
+    CARRIED,
+    CacheSize,
+    Calibration,
+    LayerRecord,
+    Quality,
+    Report,
+    SourceRecord,
+)
+from mlxq.sensitivity.blame import shares_of
+from mlxq.sensitivity.costs import Costs
+from mlxq.tensors.checkpoint import SourceOptions
+
+_TYPICAL_CONTEXT = 8192  # tokens, for the card's figure of memory
+
+
+def reports_of(
+    jobs: Sequence[Job], swept: Swept, folders: Sequence[Path], listener: Listener
+) -> list[Report]:
+    reports = list(map(_describe, jobs, swept.plans, swept.layers))
+    try:
+        return _measured(reports, jobs[0], swept, folders, listener) if swept.held_out else reports
+    except Exception as error:  # even a bug in scoring must not hold back the model
+        jobs[0].checkpoint.verify()
+        cause = error if isinstance(error, MlxqError) else f"mlxq failed with {error!r}."
+        listener.warn(f"The model is written, but not scored. {cause}")
+        return reports
+
+
+def _describe(job: Job, plan: Plan, layers: tuple[LayerRecord, ...]) -> Report:
+    recipe, origin = job.request.recipe, job.checkpoint.origin
+    calibration = None
+    is_carried = all(layer.method in (None, CARRIED) for layer in layers)
+    if job.text is not None and not is_carried:
+        file = recipe.calibration.name if recipe.calibration else None
+        pictures = len(job.vision.chats) if job.vision else 0
+        calibration = Calibration(file=file, tokens=job.text.fitted.size, pictures=pictures)
+    usual, limit = plan.usual, context_limit(plan.network.model, plan.network.config)
+    is_mixed_mixture = job.budget is not None and job.streamed.is_mixture
+    return Report(
+        source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
+        command=published(job.command, origin),
+        method=(CARRIED if is_carried else recipe.method.name) if usual else None,
+        bits=usual.bits if usual else None,
+        group_size=usual.group_size if usual else None,
+        mixed=plan.nominal is not None,
+        read_ratio=read_ratio(plan, job.plan, job.streamed) if is_mixed_mixture else None,
+        dtype=plan.storage,
+        calibration=calibration,
+        parameters=plan.parameters,
+        bytes_before=sum(file.stat().st_size for file in origin.weight_files),
+        bytes_after=plan.size,
+        vision_parameters=plan.vision_model.parameters if plan.vision_model else 0,
+        vision_bytes=plan.vision_bytes,
+        head=job.streamed.head,
+        context_length=limit.length if limit else None,
+        cache=_cache_size(job, min(limit.length, _TYPICAL_CONTEXT) if limit else _TYPICAL_CONTEXT),
+        layers=layers,
+    )
+
+
+def _cache_size(job: Job, tokens: int) -> CacheSize | None:
+    with suppress(Exception):  # a card can do without it, and the model must not be lost for it
+        return CacheSize(tokens=tokens, bytes=cache_bytes(job.streamed, tokens, job.plan.dtype))
+    return None
+
+
+def _measured(
+    reports: Sequence[Report], job: Job, swept: Swept, folders: Sequence[Path], listener: Listener
+) -> list[Report]:
+    """Return the reports with their quality, taken from the files so that a writing fault shows."""
+    trusted = job.request.options.trust_remote_code
+    options = SourceOptions(trust_remote_code=trusted, allow_zeros=True)
+    quiet = Quiet(listener)
+    written = [build_network(open_checkpoint(str(f), options, quiet), quiet) for f in folders]
+    assert swept.held_out is not None
+    scored = zip(reports, swept.plans, swept.held_out.score(written), strict=True)
+    measured = [_blamed(report, plan, job, swept.costs, *score) for report, plan, score in scored]
+    if not ((vision := job.vision) and vision.streamed and vision.processor):
+        return measured
+    chats = chats_to_score(vision.processor, SCORED_TOKENS)
+    vision_models = [build_vision_model(network, quiet) for network in written]
+    scores = evaluate_pictures(vision.streamed, vision_models, chats, listener)
+    return [replace(r, picture_quality=score) for r, score in zip(measured, scores, strict=True)]
+
+
+def _blamed(
+    report: Report, plan: Plan, job: Job, costs: Costs | None, quality: Quality, of_head: float
+) -> Report:
+    """Return the report with its quality, and the measured KL shared out as the layers' costs."""
+    if costs is None:
+        return replace(report, quality=quality)
+    losses, head = dict.fromkeys(job.streamed.order, 0.0), job.streamed.head
+    losses |= {
+        n: cost_at(costs[n], each) for n, each in plan.formats.items() if each and n in costs
+    }
+    shares = shares_of(quality.kl, losses, head, of_head)
+    layers = tuple(replace(layer, kl=shares.get(layer.name)) for layer in report.layers)
+    return replace(report, quality=quality, layers=layers)

@@ -1,0 +1,57 @@
+"""The calibration text, and which part of it each sweep takes."""
+
+from dataclasses import dataclass
+
+from mlxq.conversion.recipe import Recipe
+from mlxq.listener import Listener
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.methods import LDLQ, Method
+from mlxq.text.tokenizer import Tokenizer
+from mlxq.text.unseen import unseen_windows
+from mlxq.text.user_file import UserText
+from mlxq.text.validation import with_unseen_validation
+from mlxq.text.windows import Windows, calibration_windows
+
+WINDOW_TOKENS = 256
+FIRST_TOKENS = LDLQ.tokens  # of a sequential method's text, for the first sweep
+_PROBE_WINDOW = 64  # many short windows vary less than a few long ones
+_PROBED_FOR_BLAME, _PROBED_FOR_BITS, _PROBED_FOR_ROWS = 512, 1024, 8192
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    fitted: Windows
+    first: Windows  # those of them that the first sweep takes
+    probed: Windows  # others, for the backward sweep: on its own text a fit looks too good
+
+
+def probed_tokens(method: Method, fitted: int, mixed: bool) -> int:
+    """Return how many tokens the backward sweep takes. More calibration text brings more."""
+    if method.across_rows:
+        return min(fitted, _PROBED_FOR_ROWS)
+    usual = _PROBED_FOR_BITS if mixed else _PROBED_FOR_BLAME
+    return min(fitted, usual * (2 if mixed and fitted > 2 * FIRST_TOKENS else 1))
+
+
+def calibration_text(
+    streamed: StreamedNetwork,
+    tokenizer: Tokenizer,
+    file: UserText | None,
+    recipe: Recipe,
+    tokens: int,
+    listener: Listener,
+) -> CalibrationText:
+    method, fitting = recipe.method, streamed.network.window_length
+    first = fitted = calibration_windows(tokenizer, file, tokens, fitting(WINDOW_TOKENS), listener)
+    if method.sequential:
+        first = evenly_spaced(fitted, FIRST_TOKENS)
+        if file is not None:
+            fitted = with_unseen_validation(fitted, tokenizer, file.path, listener)
+    probed = probed_tokens(method, tokens, recipe.mixes or recipe.has_budget)
+    length = fitting(WINDOW_TOKENS if method.sequential else _PROBE_WINDOW)
+    return CalibrationText(fitted, first, unseen_windows(tokenizer, file, first, probed, length))
+
+
+def evenly_spaced(windows: Windows, tokens: int) -> Windows:
+    """Return just enough of `windows` for `tokens` tokens, if there are so many."""
+    return windows[:: max(1, windows.size // tokens)][: -(-tokens // windows.shape[1])]

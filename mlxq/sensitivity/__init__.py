@@ -1,0 +1,1 @@
+"""What an error in each layer costs the model, from one backward pass through its source."""
