@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxq import models
 from mlxq.converters.architectures import class_sources, long_rope
 from mlxq.converters.architectures.class_quirks import (
     CONSENT_KEYS,
@@ -37,7 +36,7 @@ from mlxq.converters.architectures.transformers_config import (
 )
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.models import mlx_vlm_bridge
+from mlxq.models import mlx_vlm_bridge, own_classes
 from mlxq.models.config_values import check_values
 from mlxq.models.corrections.stock_config import with_whole_length
 from mlxq.models.mlx_lm_bridge import build_model, decode_floats, encode_floats, model_classes
@@ -58,7 +57,7 @@ def translated(
     config: Values, where: Path | str, listener: Listener, settings: Values | None = None
 ) -> dict[str, Any]:
     """`config` as the MLX class should get it. `settings` are the keys that came from --set."""
-    if config.get("model_file") is not None or models.installed_classes(config):
+    if config.get("model_file") is not None or own_classes.installed_classes(config):
         return dict(config)
     if wrapper := WRAPPED_AS.get(str(config.get("model_type"))):
         shared = {key: value for key, value in config.items() if key.endswith("_token_id")}

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlxq import models
 from mlxq.converters.architectures.class_quirks import refuse_known_differences
 from mlxq.converters.architectures.config_translation import mlx_folder_config, translated
 from mlxq.converters.architectures.heads import head_in, says_tied, settle_head
@@ -21,6 +20,7 @@ from mlxq.converters.quantized.expand import expand_quantized
 from mlxq.converters.quantized.mlx_packed import expand_mlx
 from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
+from mlxq.models import own_classes
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
 from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.tensors.checkpoint import Checkpoint
@@ -97,8 +97,8 @@ def _without_dropped_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_code(source: Source, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The config, and the Python files that the converted folder needs: ours, or trusted ones."""
-    if own := models.model_file(config):
-        return models.with_model_file(config, own[0]), dict([own])
+    if own := own_classes.model_file(config):
+        return own_classes.with_model_file(config, own[0]), dict([own])
     if not source.options.trust_remote_code:
         return config, {}
     return config, side_files.code_files(source.folder, config, source.config_file)

@@ -13,9 +13,8 @@ import mlx.nn as nn
 from mlx_lm import utils
 from mlx_lm.models import gated_delta, switch_layers
 
-from mlxq import models
 from mlxq.errors import MlxqError, cause_of
-from mlxq.models import mlx_vlm_bridge
+from mlxq.models import mlx_vlm_bridge, own_classes
 from mlxq.models.config_values import check_values
 from mlxq.models.corrections.ropes import correct_ropes
 from mlxq.models.corrections.stock_config import text_section
@@ -33,7 +32,7 @@ def model_classes(config: Mapping[str, Any], code: bytes | None = None) -> Model
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise MlxqError("The config has no model_type. Add one with --set model_type=NAME.")
-    if installed := models.installed_classes(config):
+    if installed := own_classes.installed_classes(config):
         return installed
     if (file := config.get("model_file")) is not None:
         if code is None:

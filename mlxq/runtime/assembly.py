@@ -7,12 +7,12 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq import models
 from mlxq.converters.architectures.heads import embedding_in, head_in
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CONFIG, file_inside
 from mlxq.files.textfiles import read_bytes
 from mlxq.formatting.lists import listed
+from mlxq.models import own_classes
 from mlxq.models.mlx_lm_bridge import build_model
 from mlxq.quantize.formats import GLOBAL_SCALE, format_of
 from mlxq.runtime.folder import CONVERT_IT, ModelFolder, lazy_weights
@@ -39,7 +39,7 @@ def fill(network: nn.Module, weights: Mapping[str, mx.array], folder: ModelFolde
 
 def _model_code(folder: ModelFolder) -> bytes | None:
     file = folder.config.get("model_file")
-    if file is None or models.installed_classes(folder.config):
+    if file is None or own_classes.installed_classes(folder.config):
         return None
     return read_bytes(file_inside(folder.path, str(file), folder.path / CONFIG))
 

@@ -24,7 +24,7 @@ from tiny_checkpoints import (
 from tiny_families import write_olmo
 from tiny_runners import our_tokens
 
-from mlxq import models
+from mlxq.models import own_classes
 from mlxq.runtime.answering import generate
 from mlxq.runtime.loading import load
 
@@ -144,7 +144,7 @@ def test_a_folders_code_runs_only_when_trusted(cli, tmp_path):
 @pytest.mark.parametrize("flags", [(), ("--trust-remote-code",)])
 def test_our_own_classes_need_no_flag_and_their_copy_is_never_run(cli, tmp_path, flags):
     write_olmo(folder := tmp_path / "m")
-    name, _ = models.model_file({"model_type": "olmo", "d_model": 1})
+    name, _ = own_classes.model_file({"model_type": "olmo", "d_model": 1})
     (folder / name).write_text("raise SystemExit('it ran')")
     update_json(folder / "config.json", model_file=name)
     result = cli("generate", folder, "-p", "a", "-m", 3, *flags)
