@@ -9,7 +9,7 @@ from pathlib import Path
 from mlxq.converters.adapters.merge import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mlxq.converters.containers.gguf_file import models_among
 from mlxq.converters.containers.weight_files import INDEX_SUFFIX, USUAL_NAMES, could_be_weights
-from mlxq.converters.quantized.expand import SETTINGS_FILES
+from mlxq.converters.quantized.methods import SETTINGS_FILES
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import (
     CARD,

@@ -31,10 +31,11 @@ def expand_awq(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
     return expanded
 
 
-def expand_gptq(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
+def expand_gptq(tensors: Tensors, settings: Mapping[str, Any], zero_offset: int) -> Tensors:
+    """The first format stores each zero point less a `zero_offset` of one."""
     expanded = dict(tensors)
     for layer in _layers(tensors):
-        expanded[f"{layer}.weight"] = _gptq_layer(expanded, layer, settings)
+        expanded[f"{layer}.weight"] = _gptq_layer(expanded, layer, settings, zero_offset)
     return expanded
 
 
@@ -57,7 +58,9 @@ def _awq_layer(tensors: Tensors, layer: str) -> LazyTensor:
     return integer_layer(layer, shape, 4, count, None, partial(codes, weight), grid, scales, "AWQ")
 
 
-def _gptq_layer(tensors: Tensors, layer: str, settings: Mapping[str, Any]) -> LazyTensor:
+def _gptq_layer(
+    tensors: Tensors, layer: str, settings: Mapping[str, Any], zero_offset: int
+) -> LazyTensor:
     weight, zeros, scales, bits = _take(tensors, layer)
     order, (count, outputs) = tensors.pop(f"{layer}.g_idx", None), scales.shape
     inputs = weight.shape[0] * 32 // max(bits, 1)
@@ -67,14 +70,12 @@ def _gptq_layer(tensors: Tensors, layer: str, settings: Mapping[str, Any]) -> La
         raise MlxqError(f"{weight.file} lacks {layer}.g_idx, which gives each input's group.")
     if inputs % 8 or outputs % 8:
         raise misfit(layer, weight)
-    # The first format stores each zero less one.
-    first = str(settings.get("checkpoint_format") or settings.get("format")).lower() != "gptq_v2"
 
     def codes(rows: slice) -> Codes:
         return unpack(words_of(weight).T[rows], bits)
 
     def grid(rows: slice) -> tuple[Floats, Codes]:
-        starts = (unpack(words_of(zeros), bits) + np.uint8(first)) & np.uint8(2**bits - 1)
+        starts = (unpack(words_of(zeros), bits) + np.uint8(zero_offset)) & np.uint8(2**bits - 1)
         return floats(scales.load()).T[rows], starts.T[rows]
 
     return integer_layer(layer, (outputs, inputs), bits, count, order, codes, grid, scales, "GPTQ")

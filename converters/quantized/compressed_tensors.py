@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxq.arrays import Floats, floats, view
 from mlxq.converters.quantized.awq_gptq import integer_layer, misfit, words_of
-from mlxq.converters.quantized.scaled_floats import weight_schemes, without_activation_scales
+from mlxq.converters.quantized.scaled_floats import weight_schemes
 from mlxq.errors import MlxqError
 from mlxq.quantize.packing import Codes, unpack
 from mlxq.tensors.checkpoint import LazyTensor
@@ -23,7 +23,7 @@ _PARTS = ("packed", "scale", "shape", "zero_point", "g_idx")
 
 
 def expand_packed(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
-    expanded, widths = without_activation_scales(tensors), _stated_bits(settings)
+    expanded, widths = dict(tensors), _stated_bits(settings)
     may_be_symmetric = _is_symmetric(settings)
     for name in (name for name in tensors if name.endswith(".weight_packed")):
         layer = name.removesuffix(".weight_packed")

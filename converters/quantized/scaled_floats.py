@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import floats
+from mlxq.converters.quantized.methods import objects_in
 from mlxq.converters.quantized.mlx_packed import unpacked
 from mlxq.errors import MlxqError
 from mlxq.tensors.checkpoint import LazyTensor
@@ -20,6 +21,9 @@ Tensors = dict[str, LazyTensor]
 _ACTIVATION_SCALES = (
     ".input_scale",
     ".input_scale_ub",
+    ".input_global_scale",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
     ".activation_scale",
     ".output_scale",
     *(f".{kind}_scale" for kind in ("q", "k", "v", "kv", "prob")),
@@ -30,7 +34,7 @@ def is_fp8(tensor: LazyTensor) -> bool:
     return (tensor.stored_as or "").startswith("float8")
 
 
-def without_activation_scales(tensors: Tensors) -> Tensors:
+def _without_activation_scales(tensors: Tensors) -> Tensors:
     return {
         name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)
     }
@@ -38,10 +42,7 @@ def without_activation_scales(tensors: Tensors) -> Tensors:
 
 def weight_schemes(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return how compressed-tensors says that each group of layers stores its weights."""
-    groups = settings.get("config_groups")
-    found = groups.values() if isinstance(groups, dict) else []
-    weights = [scheme.get("weights") for scheme in found if isinstance(scheme, dict)]
-    return [each for each in weights if isinstance(each, dict)]
+    return objects_in([group.get("weights") for group in objects_in(settings.get("config_groups"))])
 
 
 def expand_fp8(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
@@ -49,7 +50,7 @@ def expand_fp8(tensors: Tensors, settings: Mapping[str, Any]) -> Tensors:
 
     Despite its name, `weight_scale_inv` is multiplied by too.
     """
-    expanded = without_activation_scales(tensors)
+    expanded = _without_activation_scales(tensors)
     for name, weight in tensors.items():
         if not is_fp8(weight) or name not in expanded or len(weight.shape) < 2:
             continue
