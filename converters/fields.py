@@ -1,7 +1,8 @@
 """Checked values from the JSON that describes a checkpoint."""
 
 import json
-from collections.abc import Collection, Mapping
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ import msgspec
 from mlxq import limits
 from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
+from mlxq.formatting.lists import listed
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,30 @@ def refuse_config(source: Source) -> None:
         raise MlxqError(f"{source.path} holds its own settings. Leave out --config.")
 
 
+def refuse_unknown_keys(file: Path, keys: Sequence[str]) -> None:
+    """Refuse settings in a model's own file that mlxq cannot honour."""
+    if keys:
+        flags = shlex.join(word for key in keys[:8] for word in ("--set", f"{key[:80]}=null"))
+        raise MlxqError(
+            f"{file} sets {listed(keys)}, which mlxq does not know, so the result may be another "
+            f"model. If that changes nothing, add {flags}."
+        )
+
+
+def refuse_to_guess(file: Path, usual: Mapping[str, Any], other_way: str = "") -> None:
+    """Refuse a model whose files lack settings that it needs, and offer their `usual` values."""
+    if usual:
+        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in usual.items()}
+        flags = " ".join(f"--set {key}={text}" for key, text in texts.items())
+        raise MlxqError(
+            f"{file} does not state {listed(usual)}, and a wrong guess would give another model. "
+            f"Add the model's own values, which are most often these: {flags}{other_way}"
+        )
+
+
 def refuse_other_settings(source: Source, known: Collection[str]) -> None:
     """Refuse a --set that nothing reads, as the user would believe that it took effect."""
-    for key in source.options.settings:
-        if key.partition(".")[0] not in known:
+    for key, value in source.options.settings.items():
+        if key.partition(".")[0] not in known and value is not None:
             choices = ", ".join(sorted(known)) or "none"
             raise MlxqError(f"--set {key} is not a setting of this format. It has: {choices}.")

@@ -35,7 +35,6 @@ from mlxq.files.mlx_folder import (
 )
 from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
-from mlxq.models.mlx_vlm_bridge import claims_vision
 from mlxq.tensors.checkpoint import Checkpoint, SourceOptions
 from mlxq.text.tokenizer import load_tokenizer
 
@@ -73,8 +72,7 @@ def open_checkpoint(source: str, options: SourceOptions, listener: Listener) -> 
             options = replace(options, adapter=adapter)
         checkpoint = with_adapter(read_source(found), options, listener)
     if options.text_only:
-        config = without_towers(checkpoint.config)
-        checkpoint = replace(checkpoint, config=config, had_towers=claims_vision(found.config))
+        checkpoint = replace(checkpoint, config=without_towers(checkpoint.config))
     require_tokenizer(found, checkpoint)
     warn_of_unreachable_stops(checkpoint, listener)
     if not options.allow_zeros:
@@ -111,7 +109,12 @@ def find_source(
     code = options.trust_remote_code
 
     def open_other(other: str) -> Checkpoint:
-        return read_source(find_source(other, SourceOptions(trust_remote_code=code), listener))
+        plain = SourceOptions(
+            trust_remote_code=code,
+            text_only=options.text_only,
+            no_adapter=options.no_adapter or options.adapter is not None,
+        )
+        return read_source(find_source(other, plain, listener, any_model))
 
     def check(path: Path, names: list[str]) -> None:
         config = {}

@@ -31,8 +31,9 @@ FLAGS = {
     "inspect": f"{SOURCE} --stats --json",
     "report": f"{WHOLE_SOURCE} --source --text --json --csv --html",
     "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json --markdown",
-    "export": f"{SOURCE} -o --output --format --force --adapter --no-adapter --allow-zeros",
     "upload": "--public --private --replace --dry-run",
+    "export": f"""{SOURCE} -o --output --format --force --text-only
+        --adapter --no-adapter --allow-zeros""",
     "bench": f"{RUNNING} --prompt-tokens --compare --json",
 }
 FIELDS = {

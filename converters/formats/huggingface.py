@@ -43,8 +43,8 @@ def read(source: Source) -> Checkpoint:
     if claims_vision(config) and not source.options.text_only:
         try:
             files |= side_files.processor_files(source.folder, source.options.trust_remote_code)
-        except MlxqError as error:  # text needs none of them
-            source.listener.warn(f"The processor's files are left out. {error}")
+        except MlxqError as error:
+            raise MlxqError(f"{error} Pictures need it; --text-only does without.") from error
     config = with_stop_tokens(config, files, source.config_file)
     code, origin = files.get(str(config.get("model_file"))), source.origin(source.weights.files)
     listener = source.listener if says_tied(source.config) else None

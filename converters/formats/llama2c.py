@@ -69,9 +69,8 @@ def read(source: Source) -> Checkpoint:
     model = _open(source)
     if model.kind == Version.U8.value and not model.sizes.tied and OUTPUT not in model.tensors:
         raise MlxqError(
-            f"{model.file} has no classifier ({OUTPUT}): early 8-bit writers dropped it, and "
-            "no Llama of this size is tied. Convert the original, or if this one is tied add "
-            "--set tie_word_embeddings=true."
+            f"{model.file} has no classifier ({OUTPUT}): early 8-bit writers dropped it. "
+            "Convert the original, or if this model is tied add --set tie_word_embeddings=true."
         )
     tensors = meta_layout.to_hugging_face(model.tensors, model.sizes, model.file)
     config = _config(source, model)
@@ -121,14 +120,8 @@ def _open(source: Source) -> _Model:
     # The first 8-bit writers dropped a separate classifier, and left a file that looks tied.
     sizes = layout.sizes
     early = layout.version is Version.U8 and layout.table_bytes == 4 and sizes.tied
-    lost = early and sizes.width >= 4096 and sizes.vocabulary >= 32000
-    if early and not lost and "tie_word_embeddings" not in source.options.settings:
-        source.listener.warn(
-            f"{file} is read as tied. If its model had a classifier of its own, this early "
-            "writer dropped it, and the result is wrong."
-        )
     tied = Fields(source.options.settings, file).flag(
-        "tie_word_embeddings", sizes.tied and not lost
+        "tie_word_embeddings", sizes.tied and not early
     )
     return _Model(layout.version.value, file, replace(sizes, tied=tied), tensors, EPS, quantized)
 

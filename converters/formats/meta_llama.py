@@ -10,7 +10,7 @@ import numpy as np
 from mlxq import limits
 from mlxq.arrays import floats
 from mlxq.converters.containers.weight_files import USUAL_NAMES, read_weights
-from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_other_settings, refuse_unknown_keys
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.meta_chat import chat_template
 from mlxq.converters.formats.meta_layout import EMBEDDING, OUTPUT, LlamaSizes
@@ -28,7 +28,7 @@ FAMILY = "Meta Llama"
 _SHARD = re.compile(r"consolidated\.(\d{1,3})\.pth", re.IGNORECASE)
 _READ = (
     *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "rope_theta"),
-    *("use_scaled_rope", "rope_scaling_factor", "max_seq_len"),
+    *("use_scaled_rope", "rope_scaling_factor", "max_seq_len", "norms_may_differ"),
 )
 _CONFIG_NAMES = {"max_position_embeddings": "max_seq_len", "rms_norm_eps": "norm_eps"}
 _HARMLESS = (
@@ -70,7 +70,7 @@ def _open(source: Source) -> tuple[dict[str, LazyTensor], LlamaSizes, dict[str, 
         shards = [read_weights(file, source.listener).tensors for file in files]
     else:
         files, shards = list(source.weights.files), [source.tensors]
-    tensors = _join(source, [meta_layout.without_buffers(s) for s in shards], files, params)
+    tensors = _join([meta_layout.without_buffers(s) for s in shards], files, params)
     sizes = _sizes(params, tensors, source.folder)
     if OUTPUT in tensors and is_same(tensors[EMBEDDING], tensors[OUTPUT]):
         sizes = replace(sizes, tied=True)
@@ -127,13 +127,13 @@ def _params(source: Source) -> Fields:
         )
     params = Fields(values, path)
     params.count("dim")
-    if unknown := [key for key in values if key not in (*_READ, *_HARMLESS, *_OTHER_NETWORKS)]:
-        source.listener.warn(f"{path}: ignoring {listed(unknown)}.")
+    known = (*_READ, *_HARMLESS, *_OTHER_NETWORKS)
+    refuse_unknown_keys(path, [key for key in values if key not in known and params.has(key)])
     return params
 
 
 def _join(
-    source: Source, shards: list[dict[str, LazyTensor]], files: list[Path], params: Fields
+    shards: list[dict[str, LazyTensor]], files: list[Path], params: Fields
 ) -> dict[str, LazyTensor]:
     """Each tensor whole. Every shard has a slice of each matrix and a copy of each vector."""
     names = list(dict.fromkeys(name for shard in shards for name in shard))
@@ -153,10 +153,11 @@ def _join(
         else:
             joined[name] = first
             unlike |= {part.file for part in rest if _copies_differ(name, first, part)}
-    if unlike:
-        source.listener.warn(
-            f"{min(unlike)} and {files[0].name} hold slightly different norms. "
-            "They may be shards of different models."
+    if unlike and not params.flag("norms_may_differ", False):
+        raise MlxqError(
+            f"{min(unlike)} and {files[0].name} hold slightly different norms, so they may be "
+            "shards of a model and of its fine-tune. If they are of one, add "
+            "--set norms_may_differ=true."
         )
     return joined
 

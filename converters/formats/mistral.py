@@ -9,7 +9,7 @@ from mlxq import limits
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.stop_tokens import with_stop_tokens
 from mlxq.converters.containers import side_files
-from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_other_settings, refuse_unknown_keys
 from mlxq.converters.formats import meta_layout
 from mlxq.converters.formats.meta_chat import chat_template
 from mlxq.converters.formats.meta_layout import OUTPUT, LlamaSizes
@@ -21,7 +21,6 @@ from mlxq.converters.tokenizers.conversion import special_ids
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import GENERATION_CONFIG
 from mlxq.files.textfiles import read_json_object
-from mlxq.formatting.lists import listed
 from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
 
 Tensors = dict[str, LazyTensor]
@@ -32,7 +31,10 @@ _READ = (
     *("norm_eps", "rope_theta", "max_seq_len", "max_position_embeddings", "sliding_window"),
     *("tied_embeddings", "moe", "yarn", "llama_4_scaling"),
 )
-_HARMLESS = ("vision_encoder", "multimodal", "quantization", "use_biases", "causal", "model_type")
+_HARMLESS = (
+    *("vision_encoder", "multimodal", "quantization", "use_biases", "causal", "model_type"),
+    *("multiple_of", "ffn_dim_multiplier", "max_batch_size", "dropout"),
+)
 _TOWERS = (
     *("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm."),
     "mm_whisper_embeddings.",
@@ -54,8 +56,10 @@ def read(source: Source) -> Checkpoint:
     refuse_other_settings(source, _READ)
     path = _params_file(source)
     params = Fields(source.with_settings(read_json_object(path)), path)
-    if unknown := [k for k, v in params.values.items() if v and k not in (*_READ, *_HARMLESS)]:
-        source.listener.warn(f"{path}: ignoring {listed(unknown)}.")
+    known = (*_READ, *_HARMLESS)
+    refuse_unknown_keys(
+        path, [key for key, value in params.values.items() if value and key not in known]
+    )
     tensors = _language_model(source)
     sizes = LlamaSizes(
         width=params.count("dim"),
@@ -106,13 +110,13 @@ def _language_model(source: Source) -> Tensors:
         )
     }
     if any(name.startswith(_TOWERS) for name in stored) and not source.options.text_only:
-        source.listener.warn(
-            f"The towers of {source.path} are left out, so this folder is for text only. "
-            "To keep them, convert the model's Hugging Face form."
+        raise MlxqError(
+            f"{source.path} has towers for pictures or sound, which mlxq does not read in "
+            "Mistral's layout. Convert the model's Hugging Face form, or add --text-only."
         )
     if not any(map(is_fp8, tensors.values())):
         return tensors
-    warn_of_expanding(source, "fp8")
+    warn_of_expanding(source, "FP8")
     return expand_fp8(tensors, {"quant_method": "fp8"})
 
 

@@ -9,7 +9,7 @@ from mlxq import limits
 from mlxq.converters.architectures.config_translation import translated
 from mlxq.converters.architectures.heads import settle_head
 from mlxq.converters.architectures.tensor_names import Fitting, is_stored_transposed
-from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_config, refuse_other_settings, refuse_unknown_keys
 from mlxq.converters.formats.tokenizer_search import find_tokenizer
 from mlxq.converters.source_files import Source
 from mlxq.converters.tokenizers.conversion import special_ids
@@ -34,11 +34,7 @@ def read(source: Source) -> Checkpoint:
     refuse_other_settings(source, _SETTINGS)
     file = source.weights.files[0]
     given = Fields(source.with_settings(source.weights.saved["model_args"]), file)
-    if unknown := [key for key in given.values if key not in _SETTINGS]:
-        source.listener.warn(
-            f"{file} has the setting {str(unknown[0])[:40]}, which nanoGPT has not. If its "
-            "network was changed, this conversion computes something else."
-        )
+    refuse_unknown_keys(file, [str(k) for k in given.values if k not in _SETTINGS and given.has(k)])
     vocabulary = given.count("vocab_size")
     if vocabulary in _GPT2_VOCABULARIES and not (
         source.tokenizer or any(source.folder.glob("tok*"))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mlxq import limits
-from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_other_settings, refuse_to_guess
 from mlxq.converters.formats.own_class import TOKEN_IDS, checkpoint_with_class
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Survey, entries_of, folded, layer_count
@@ -21,11 +21,7 @@ _SPELLINGS = {
     "layer_norm_eps": ("layer_norm_epsilon", "norm_eps", "eps"),
     "norm_first": ("pre_norm", "prenorm"),
 }
-_LIKELIEST = {
-    "hidden_act": ("gelu", "exact GELU", "relu, silu or gelu_new"),
-    "layer_norm_eps": (1e-5, "a norm epsilon of 1e-5", "NUMBER"),
-    "norm_first": (True, "a norm before each branch", "false"),
-}
+_USUAL = {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "norm_first": True}
 _BIASED = (
     *("attention.q_proj", "attention.k_proj", "attention.v_proj", "attention.out_proj"),
     *("layer_norm1", "layer_norm2", "mlp.0", "mlp.2"),
@@ -70,10 +66,7 @@ def read(source: Source) -> Checkpoint:
     config = _sizes(source) | _stated(source)
     if _HEADS not in config:
         raise MlxqError(_no_head_count(source))
-    for key, (value, words, others) in _LIKELIEST.items():
-        if key not in config:
-            config[key] = value
-            source.listener.warn(f"Assuming {words}. If that is wrong, add --set {key}={others}.")
+    refuse_to_guess(source.path, {key: value for key, value in _USUAL.items() if key not in config})
     return checkpoint_with_class(source, FAMILY, config, source.tensors, config["vocab_size"])
 
 

@@ -89,7 +89,7 @@ def _check_fit(source: Source, path: Path, size: int, vocabulary: int) -> None:
     mismatch = f"{path} has {size:,} tokens and the model has {vocabulary:,}"
     far_short = size < vocabulary - _PADDING
     cut_short = size < vocabulary and path.suffix != ".json"  # these have no end mark
-    if size > vocabulary or (far_short and not source.tokenizer):
+    if size > vocabulary or ((far_short or cut_short) and not source.tokenizer):
         raise MlxqError(f"{mismatch}. Name the model's own tokenizer with --tokenizer PATH.")
     if far_short or cut_short:
-        source.listener.warn(f"{mismatch}. It may be cut short, or another model's.")
+        source.listener.warn(f"{mismatch}, so the model's last tokens have no text.")

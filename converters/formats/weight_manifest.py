@@ -1,6 +1,5 @@
 """LARQL's vindex folder: weight_manifest.json, index.json and raw .bin files."""
 
-import json
 import math
 import re
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.converters.architectures.config_translation import translated
-from mlxq.converters.fields import Fields, refuse_other_settings
+from mlxq.converters.fields import Fields, refuse_other_settings, refuse_to_guess
 from mlxq.converters.formats import weight_manifest_files as stored_files
 from mlxq.converters.formats.manifest_ranges import unlisted_bytes
 from mlxq.converters.formats.own_class import TOKEN_IDS
@@ -133,7 +132,7 @@ def _alone(source: Source, folder: _Folder, tensors: dict[str, LazyTensor]) -> C
         )
     _check_unlisted(source, folder)
     files = find_tokenizer(source, folder.index.count("vocab_size"))
-    given = source.options.config
+    given = source.config_file if source.options.config or source.config_file.exists() else None
     config = _given_config(source) if given else _completed_config(source, folder.index, folder)
     config = {"tie_word_embeddings": True} | special_ids(files) | config
     if _HEAD in folder.stored:  # a head equal to the embedding is dropped
@@ -154,13 +153,9 @@ def _given_config(source: Source) -> dict[str, Any]:
 def _completed_config(source: Source, index: Fields, folder: _Folder) -> dict[str, Any]:
     assumed = assumed_config(index, folder.config)
     refuse_other_settings(source, [*folder.config, *assumed, *TOKEN_IDS])
-    if unset := {k: v for k, v in assumed.items() if k not in source.options.settings}:
-        values = ", ".join(f"{key}={json.dumps(value)}" for key, value in unset.items())
-        source.listener.warn(
-            f"{index.file} does not hold the whole config. Assuming {values}. "
-            "Correct them with --set KEY=VALUE, or give the original's with --config FILE."
-        )
-    return source.with_settings(folder.config | assumed)
+    unset = {key: value for key, value in assumed.items() if key not in source.options.settings}
+    refuse_to_guess(index.file, unset, ", or give the original's config with --config FILE.")
+    return source.with_settings(folder.config)
 
 
 def _check_unlisted(source: Source, folder: _Folder) -> None:

@@ -31,6 +31,7 @@ def command(
     adapter: source_flags.Adapter = None,
     no_adapter: source_flags.NoAdapter = False,
     allow_zeros: source_flags.AllowZeros = False,
+    text_only: source_flags.TextOnly = False,
     force: Annotated[bool, Option("--force", help="Replace a model at the output.")] = False,
 ) -> None:
     """Write a model for transformers or llama2.c."""
@@ -44,6 +45,7 @@ def command(
         tokenizer,
         changes,
         adapter,
+        text_only=text_only,
         no_adapter=no_adapter,
         allow_zeros=allow_zeros,
     )

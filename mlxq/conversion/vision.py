@@ -20,6 +20,7 @@ from mlxq.vision.chats import drawn, process_some, users_chats
 from mlxq.vision.processor import Processed, Processor
 
 _LONGEST_CHAT = 4096  # tokens: a chat goes through the model in one batch
+_AUDIO = re.compile(r"audio|speech|sound")
 # Classes cast their inputs to the type of these layers' weights, which must so be floats.
 _TAKES_RAW_INPUTS = re.compile(r"patch_embed|pos_proj|relative_k_proj")
 
@@ -88,37 +89,37 @@ def prepare_vision(
 def _vision_model(
     request: ConversionRequest, network: Network, listener: Listener
 ) -> VisionModel | None:
-    needs_towers = isinstance(network.model, mlx_vlm_bridge.LanguageModel)
+    """Return the towers, or None if there are none or they are not wanted. None is lost unasked."""
     if request.options.text_only:
         return None
-    if not (needs_towers or towers_of(network)):
-        if any("audio" in name for name in network.unused):
-            listener.warn(
-                f"{request.source} hears and does not see. mlxq keeps an audio tower only beside "
-                "a vision tower, so this folder will be for text only."
+
+    def lost(reason: str) -> MlxqError:
+        return MlxqError(f"{reason} --text-only converts its language model alone.")
+
+    hears = any(map(_AUDIO.search, network.unused))
+    if not (isinstance(network.model, mlx_vlm_bridge.LanguageModel) or towers_of(network)):
+        if hears:
+            raise lost(
+                f"{request.source} hears and does not see, and mlxq keeps an audio tower only "
+                "beside a vision tower."
             )
-        elif any(map(is_tower, network.unused)):
-            listener.warn(
-                f"{request.source} holds a tower that its config does not describe, so this folder "
-                "will be for text only. --config FILE gives the multimodal model's."
+        if any(map(is_tower, network.unused)):
+            raise lost(
+                f"{request.source} holds a tower that its config does not describe. "
+                "--config FILE gives the multimodal model's, and"
             )
         return None
     if not mlx_vlm_bridge.is_installed():
-        listener.warn(
-            f"{request.source} also sees, and this folder will be for text only. To keep its "
-            f"towers: {mlx_vlm_bridge.INSTALL}"
-        )
-        return None
+        raise lost(f"{request.source} also sees. To keep its towers: {mlx_vlm_bridge.INSTALL}.")
     try:
-        return build_vision_model(network, listener)
+        vision_model = build_vision_model(network, listener)
     except DamagedModel:
         raise
     except MlxqError as error:
-        fault = f"The towers of {request.source} cannot be kept. {error}"
-        if needs_towers:
-            raise MlxqError(f"{fault} --text-only converts its language model.") from error
-        listener.warn(f"{fault} This folder will be for text only.")
-        return None
+        raise lost(f"The towers of {request.source} cannot be kept. {error}") from error
+    if hears and not any(map(_AUDIO.search, vision_model.tensors)):
+        raise lost(f"mlx-vlm has no place for the audio tower of {request.source}.")
+    return vision_model
 
 
 def _with_processor(
@@ -130,19 +131,26 @@ def _with_processor(
     if vision_model is None:
         return None
     trusted = request.options.trust_remote_code
-    if not trusted and any(b'"auto_map"' in files[n] for n in filter(is_processor_file, files)):
-        listener.warn(
-            f"The processor of {request.source} names code of its own, which is neither run nor "
-            "copied without --trust-remote-code."
-        )
+    names_code = any(b'"auto_map"' in files[name] for name in filter(is_processor_file, files))
     try:
         processor = Processor(
             files, vision_model.towers.config, trusted, request.source, splits=False
         )
         sample = processor.process(next(drawn(CALIBRATION)))
-        return VisionSetup(vision_model, StreamedVisionModel(vision_model, sample), processor)
+        streamed = StreamedVisionModel(vision_model, sample)
     except DamagedModel:
         raise
     except MlxqError as error:
+        if names_code and not trusted:
+            raise MlxqError(
+                f"The processor of {request.source} needs code of its own. Add --trust-remote-code "
+                f"to run and copy that, or --text-only. {error}"
+            ) from error
         listener.warn(f"The towers are kept, but no picture is used to fit or to score. {error}")
         return VisionSetup(vision_model)
+    if names_code and not trusted:
+        listener.warn(
+            f"The processor of {request.source} names code of its own, which is neither run nor "
+            "copied without --trust-remote-code."
+        )
+    return VisionSetup(vision_model, streamed, processor)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from mlxq.converters.architectures.roots import is_tower
+from mlxq.converters.architectures.tower_config import without_towers
 from mlxq.converters.formats.llama2c_layout import Version, has_header
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision
@@ -29,9 +31,12 @@ def export(
     """Returns the files written. A llama2.c `output` is a folder, or a file if it ends in .bin."""
     if format_ not in FORMATS:
         raise MlxqError(f"--format must be one of {', '.join(FORMATS)}, not {format_!r}.")
-    checkpoint = open_checkpoint(model, replace(options, text_only=True), listener)
-    if checkpoint.had_towers:
-        listener.note("Only this model's language part is exported.")
+    checkpoint = open_checkpoint(model, options, listener)
+    if not options.text_only and any(map(is_tower, checkpoint.tensors)):
+        raise MlxqError(
+            f"The towers of {model} cannot be exported. Add --text-only to leave them out."
+        )
+    checkpoint = replace(checkpoint, config=without_towers(checkpoint.config))
     network = unpadded(build_network(checkpoint, listener))
     writer: huggingface.HuggingFaceWriter | llama2c.Llama2cWriter
     if format_ == "hf":

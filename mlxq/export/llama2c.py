@@ -110,9 +110,9 @@ def _sizes(network: Network, name: str, listener: Listener) -> LlamaSizes:
     if lost := _what_cannot_be_held(network, sizes):
         raise MlxqError(f"llama2.c's format cannot hold {name}'s {lost}. Use --format hf.")
     if args.rms_norm_eps != EPS:
-        listener.warn(
+        raise MlxqError(
             f"llama2.c fixes rms_norm_eps at {EPS}, and {name} has {args.rms_norm_eps}. "
-            "Its output there will differ a little."
+            f"Use --format hf, or accept a slightly different model with --set rms_norm_eps={EPS}."
         )
     if sizes.context < context:
         listener.warn(f"The context is cut from {context:,} to {sizes.context:,} for llama2.c.")

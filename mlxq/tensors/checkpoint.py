@@ -123,7 +123,6 @@ class Checkpoint:
     # Layers of an MLX source that were packed on disk: their format, by layer name.
     quantized: Mapping[str, WeightFormat] = field(default_factory=dict)
     draft_tensors: Mapping[str, LazyTensor] = field(default_factory=dict)  # multi-token prediction
-    had_towers: bool = False  # which `text_only` has left out
     # Raises DamagedModel unless all that was read is whole and of one checkpoint. Reads check
     # themselves; call this before publishing what was made of them.
     verify: Callable[[], None] = lambda: None

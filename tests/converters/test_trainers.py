@@ -184,8 +184,21 @@ def test_mistrals_own_layout(model_type, config, params, tmp_path, read, listene
     sizes["rope_theta"] = model.config.rope_parameters["rope_theta"]
     (folder / "params.json").write_text(json.dumps(sizes | params))
     (folder / "tekken.json").write_bytes(tiny_families.tekken())
-    assert error(read(folder), model) < 2e-3
-    assert ["towers" in warning for warning in listener.warnings] == [True]
+    with pytest.raises(MlxqError, match=r"towers.*--text-only"):
+        read(folder)
+    assert error(read(folder, text_only=True), model) < 2e-3
+    assert listener.warnings == []
+
+
+def test_a_nanogpt_with_a_setting_of_its_own_is_refused_until_that_is_unset(tmp_path, read):
+    config, weights = tiny.gpt2("transformer.")
+    tiny.save(tmp_path / "src", (config, weights), shards=0)
+    model = {k: torch.tensor(v.T.copy() if ".c_" in k else v) for k, v in weights.items()}
+    sizes = {"n_layer": 2, "n_head": 4, "n_embd": 128, "block_size": 1024, "vocab_size": tiny.VOCAB}
+    torch.save({"model": model, "model_args": sizes | {"rope": True}}, tmp_path / "src/ckpt.pt")
+    with pytest.raises(MlxqError, match="--set rope=null"):
+        read(tmp_path / "src/ckpt.pt")
+    read(tmp_path / "src/ckpt.pt", settings={"rope": None})
 
 
 def test_a_lone_tekken_becomes_a_tokenizer_that_starts_with_bos(tmp_path):

@@ -160,10 +160,12 @@ def test_what_llama2c_would_compute_wrongly_is_refused(source, export, model, me
     assert message in export.err
 
 
-def test_another_eps_or_kind_of_tokenizer_is_a_warning(source, export):
+def test_another_eps_is_refused_and_another_kind_of_tokenizer_is_a_warning(source, export):
     save(source, llama(rms_norm_eps=1e-6))
-    assert [path.name for path in export(source, "llama2c").iterdir()] == ["model.bin"]
-    assert "fixes rms_norm_eps at 1e-05" in export.err
+    assert not export(source, "llama2c", status=1).exists()
+    assert "--set rms_norm_eps=1e-05" in export.err
+    folder = export(source, "llama2c", "--set", "rms_norm_eps=1e-05")
+    assert [path.name for path in folder.iterdir()] == ["model.bin"]
     assert "No tokenizer.bin is written" in export.err
 
 

@@ -95,7 +95,9 @@ def _write_pasted(folder):
 
 
 def _write_weight_manifest(folder):
-    tiny.write_weight_manifest(folder, llama(hidden=32, inner=32), "<f2", checksums=False)
+    tiny.write_weight_manifest(
+        folder, llama(hidden=32, inner=32), "<f2", checksums=False, with_config=True
+    )
 
 
 _unigram = partial(

@@ -11,8 +11,8 @@ SOURCES = {
     "Meta Llama": lambda folder: tiny.write_meta(folder, shards=2),
     "llama2.c v2": lambda folder: tiny.write_llama2c(folder, "v2"),
     "int8 manifest": tiny.write_int8_manifest,
-    "weight manifest": lambda folder: tiny.write_weight_manifest(folder, llama()),
-    "plain GPT": lambda folder: tiny.write_plain_gpt(folder, n_head=4),
+    "weight manifest": lambda folder: tiny.write_weight_manifest(folder, llama(), with_config=True),
+    "plain GPT": lambda folder: tiny.write_plain_gpt(folder, n_head=4, **tiny.USUAL_GPT),
     "OLMo in AI2's layout": tiny.write_olmo,
 }
 PASTES = {
@@ -82,7 +82,7 @@ def test_stats_of_whatever_is_there(source, inspect):
 def test_names_what_is_missing(tmp_path, source, inspect):
     save(source, drop(llama(), UP))
     assert inspect(source)["missing"] == [UP]
-    tiny.write_plain_gpt(tmp_path / "gpt")
+    tiny.write_plain_gpt(tmp_path / "gpt", **tiny.USUAL_GPT)
     assert "--set num_attention_heads" in inspect(tmp_path / "gpt")["problems"][0]
     assert inspect(tmp_path / "gpt", "--set", "n_head=4")["problems"] == []
 

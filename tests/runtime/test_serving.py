@@ -15,7 +15,7 @@ import pytest
 from hybrid_folders import hybrid_folder
 from mlx_lm.utils import load_model
 from serving import CALL, TOOLS, ask, calling_folder, client_of, serving, text_of, user
-from tiny_families import write_olmo, write_plain_gpt
+from tiny_families import USUAL_GPT, write_olmo, write_plain_gpt
 from tiny_runners import add_chat_template, random_folder, reciting_folder
 
 import mlxq
@@ -298,7 +298,8 @@ def test_a_model_that_fails_gives_an_error_and_the_server_lives_on(client, monke
 
 
 @pytest.mark.parametrize(
-    ("write", "settings"), [(write_olmo, {}), (write_plain_gpt, {"num_attention_heads": 2})]
+    ("write", "settings"),
+    [(write_olmo, {}), (write_plain_gpt, {"num_attention_heads": 2, **USUAL_GPT})],
 )
 def test_our_own_networks_serve_text(tmp_path, listener, write, settings):
     (tmp_path / "source").mkdir()

@@ -171,7 +171,9 @@ def write_int8_manifest(folder, context=16):
     return weights
 
 
-def write_weight_manifest(folder, model, dtype="<f4", checksums=True, **model_config):
+def write_weight_manifest(
+    folder, model, dtype="<f4", checksums=True, with_config=False, **model_config
+):
     """`model` is a Hugging Face config and its weights."""
     config, weights = model
     files, manifest, gates = {}, [], []
@@ -214,6 +216,8 @@ def write_weight_manifest(folder, model, dtype="<f4", checksums=True, **model_co
         (folder / file).write_bytes(data)
     write_json(folder / "weight_manifest.json", manifest)
     write_json(folder / "index.json", index)
+    if with_config:
+        write_json(folder / "config.json", config)
     write_tokenizer(folder)
     (folder / "tokenizer_config.json").unlink()
     return {name: weight.astype(dtype).astype(np.float32) for name, weight in weights.items()}
@@ -232,6 +236,9 @@ def plain_gpt_weights(width=64, context=64):
         weights[f"{name}.bias"] = r(0.2, shape[0])
     tables = {"embedding": VOCAB, "position_embedding": context}
     return weights | {f"{name}.weight": r(0.5, rows, width) for name, rows in tables.items()}
+
+
+USUAL_GPT = {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "norm_first": True}
 
 
 def write_plain_gpt(folder, weights=None, **config):

@@ -55,11 +55,26 @@ def test_text_only(family, convert, cli, source_of):
     assert json.loads(scored.out)["results"][0]["kl"] < 0.01 and "warning" not in scored.err
 
 
-def test_without_mlx_vlm_the_folder_is_for_text(convert, cli, monkeypatch, folder_of, circle):
+@pytest.fixture
+def refusal(cli, tmp_path):
+    """The error of a conversion that would lose a tower."""
+
+    def call(source):
+        result = cli("convert", source, "-o", tmp_path / "refused", "--method", "rtn")
+        assert result.status == 1 and "--text-only" in result.err
+        assert not (tmp_path / "refused").exists()
+        return result.err
+
+    return call
+
+
+def test_without_mlx_vlm_only_text_is_converted(
+    convert, refusal, cli, monkeypatch, folder_of, source_of, circle
+):
     vision, only_vlm = folder_of("qwen3_5"), folder_of("idefics3")
     monkeypatch.setattr(mlx_vlm_bridge, "is_installed", lambda: False)
-    folder, result = convert("qwen3_5", *QUICK)
-    assert "for text only" in result.err and "pip install 'mlxq[vision]'" in result.err
+    assert "pip install 'mlxq[vision]'" in refusal(source_of("qwen3_5"))
+    folder, result = convert("qwen3_5", *QUICK, "--text-only")
     assert_claims_no_vision(folder, result.out)
     assert cli("generate", vision, "-p", "Hello", "-m", 2).status == 0
     for arguments in ((vision, "--image", circle), (only_vlm,)):
@@ -67,7 +82,7 @@ def test_without_mlx_vlm_the_folder_is_for_text(convert, cli, monkeypatch, folde
         assert refused.status == 1 and "pip install 'mlxq[vision]'" in refused.err
 
 
-def test_towers_that_lack_a_tensor_are_not_written(convert, source_of, tmp_path, cli):
+def test_towers_that_lack_a_tensor_are_refused(refusal, source_of, tmp_path):
     def damaged(family):
         source = copy_of(source_of(family), tmp_path)
         stored = tensors(source)
@@ -76,11 +91,8 @@ def test_towers_that_lack_a_tensor_are_not_written(convert, source_of, tmp_path,
         mx.save_safetensors(str(source / "model.safetensors"), stored)
         return source
 
-    folder, result = convert(damaged("gemma3"), "--method", "rtn")
-    assert "lacks tensors that its towers need" in result.err and "fc1" in result.err
-    assert_claims_no_vision(folder, result.out)
-    refused = cli("convert", damaged("idefics3"), "-o", tmp_path / "no")
-    assert refused.status == 1 and "fc1" in refused.err and "--text-only" in refused.err
+    for family in ("gemma3", "idefics3"):
+        assert "fc1" in refusal(damaged(family))
 
 
 def test_towers_are_kept_without_a_processor(convert, source_of, tmp_path, circle, folder_of):
@@ -107,11 +119,11 @@ def test_a_processors_code_runs_only_if_it_is_trusted(convert, source_of, tmp_pa
     assert (folder / "own.py").exists()
 
 
-def test_a_broken_processor_file_costs_only_the_pictures(convert, source_of, tmp_path):
+def test_a_broken_processor_file_is_refused_until_text_only(convert, refusal, source_of, tmp_path):
     source = copy_of(source_of("gemma3"), tmp_path)
     (source / "preprocessor_config.json").write_text("")
-    folder, result = convert(source, *QUICK)
-    assert "files are left out" in result.err and read(folder)["quality"]
+    assert "preprocessor_config.json" in refusal(source)
+    convert(source, "--method", "rtn", "--text-only")
 
 
 def test_a_tower_that_overflows_float16_is_stored_in_bfloat16(convert, source_of, tmp_path, circle):
@@ -126,11 +138,11 @@ def test_a_tower_that_overflows_float16_is_stored_in_bfloat16(convert, source_of
     assert stock_vlm_logits(folder, stock_inputs(folder, circle), in_float32=False).std() > 0
 
 
-def test_ears_without_eyes_are_left_out_aloud(convert, source_of, tmp_path):
+def test_ears_without_eyes_are_refused_until_text_only(convert, refusal, source_of, tmp_path):
     source = copy_of(source_of("gemma4"), tmp_path)
     write_json(source / "config.json", read(source, "config.json") | {"vision_config": None})
-    folder, result = convert(source, "--method", "rtn")
-    assert "hears and does not see" in result.err
+    assert "hears and does not see" in refusal(source)
+    folder, _ = convert(source, "--method", "rtn", "--text-only")
     assert "audio_config" not in read(folder, "config.json")
 
 
@@ -295,6 +307,7 @@ def test_a_folder_with_towers_converts_again_and_exports_its_language_model(
     again, _ = convert(folder_of("gemma3"), "--bits", 8, "--method", "rtn")
     inputs = stock_inputs(again, circle)
     assert distance(*(stock_vlm_logits(f, inputs) for f in (again, folder_of("gemma3")))) < 0.05
-    result = cli("export", folder_of("idefics3"), "-o", tmp_path / "hf", "--format", "hf")
-    assert result.status == 0 and "language part" in result.err
+    export = ("export", folder_of("idefics3"), "-o", tmp_path / "hf", "--format", "hf")
+    assert "Add --text-only" in cli(*export).err and not (tmp_path / "hf").exists()
+    assert cli(*export, "--text-only").status == 0
     assert read(tmp_path / "hf", "config.json")["model_type"] == "llama"

@@ -9,10 +9,8 @@ import numpy as np
 
 from mlxq import limits
 from mlxq.arrays import Floats, floats
-from mlxq.converters.fields import Fields
+from mlxq.converters.fields import Fields, refuse_unknown_keys
 from mlxq.errors import MlxqError
-from mlxq.formatting.lists import listed
-from mlxq.listener import Listener
 from mlxq.tensors.checkpoint import LazyTensor
 
 Config = dict[str, Any]
@@ -24,6 +22,10 @@ _HARMLESS = (
     *("vocab_size", "attention.value_length", "attention.value_length_swa"),
     *("rope.dimension_count_swa", "rope.dimension_sections", "n_deepstack_layers"),
     *("rope.scaling.finetuned", "expert_feed_forward_length", "feed_forward_length"),
+    *("expert_shared_feed_forward_length", "tensor_data_layout"),
+    # These are asked for wherever they count.
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
+    "rope.scaling.original_context_length",
 )
 _YARN = {
     "beta_fast": "yarn_beta_fast",
@@ -343,9 +345,7 @@ ARCHITECTURES: dict[str, Callable[[_Reader], Config]] = {
 }
 
 
-def config_of(
-    metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor], file: Path, listener: Listener
-) -> Config:
+def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor], file: Path) -> Config:
     general = Fields(metadata, file)
     name = general.text("general.architecture")
     if (kind := general.text("general.type", "model")) != "model" or name == "clip":
@@ -363,9 +363,7 @@ def config_of(
     if not read.fields.flag("attention.causal", True) or read.maybe("pooling_type"):
         raise MlxqError(f"{file} is a model for embeddings, not one that writes text.")
     config = read.common() | ARCHITECTURES[name](read)
-    if unknown := sorted(own.keys() - own.asked - set(_HARMLESS)):
-        listener.warn(
-            f"{file}: mlxq does not know {listed(unknown)}, so the model may compute something "
-            "else than in llama.cpp."
-        )
+    # llama.cpp reads only the architecture's own keys, and takes zero for "has none".
+    unknown = (f"{name}.{key}" for key in sorted(own.keys() - own.asked - set(_HARMLESS)))
+    refuse_unknown_keys(file, [key for key in unknown if metadata.get(key)])
     return config

@@ -27,7 +27,8 @@ FAMILY = "GGUF"
 _TEMPLATE = "tokenizer.chat_template"
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A file names one end token, and llama.cpp knows the others by their text.
-_ENDS = {"gpt_oss": ("<|return|>", "<|call|>"), "phi3": ("<|end|>",), "phimoe": ("<|end|>",)}
+_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|tool_response>")
+_FAMILY_ENDS = {"gpt_oss": ("<|return|>", "<|call|>"), "phi3": ("<|end|>",), "phimoe": ("<|end|>",)}
 
 
 def recognises(source: Source) -> bool:
@@ -39,8 +40,12 @@ def read(source: Source) -> Checkpoint:
     file = _file_of(source)
     stored = read_gguf(file)
     tensors = {name: expand_ggml(name, tensor) for name, tensor in stored.tensors.items()}
-    stated = source.with_settings(config_of(stored.metadata, tensors, file, source.listener))
-    settings = source.options.settings
+    # --set KEY=null takes one of the file's own keys away.
+    unset = {k for k, v in source.options.settings.items() if v is None and k in stored.metadata}
+    metadata = {key: value for key, value in stored.metadata.items() if key not in unset}
+    settings = {key: value for key, value in source.options.settings.items() if key not in unset}
+    source = replace(source, options=replace(source.options, settings=settings))
+    stated = source.with_settings(config_of(metadata, tensors, file))
     config = for_ordinary_lengths(stated, file, source.listener)
     config = translated(config, file, source.listener, settings)
     files = _tokenizer(source, stored) | _generation_config(stored.metadata)
@@ -94,7 +99,7 @@ def _generation_config(metadata: Mapping[str, Any]) -> dict[str, bytes]:
 def _special_tokens(
     metadata: Mapping[str, Any], files: Mapping[str, bytes], model_type: str
 ) -> dict[str, Any]:
-    ids = special_ids(files, ("<|endoftext|>", "<|end_of_text|>", *_ENDS.get(model_type, ())))
+    ids = special_ids(files, (*_ENDS, *_FAMILY_ENDS.get(model_type, ())))
     stated = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     ends = {*ids.get("eos_token_id", ()), *(n for n in stated if type(n) is int and 0 <= n < 2**31)}
     return ids | ({"eos_token_id": sorted(ends)} if ends else {})

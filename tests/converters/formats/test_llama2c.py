@@ -12,11 +12,14 @@ LAYOUTS = [("v0", None), ("v1", None), ("v2", None), ("u8", None), ("u8", "<f2")
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(("version", "table_type"), LAYOUTS)
-def test_each_layout_matches_the_reference(source, convert, version, table_type, tied):
+def test_each_layout_matches_the_reference(source, convert, refusal, version, table_type, tied):
     weights = tiny.write_llama2c(source, version, tied, table_type=table_type)
-    assert_close(stock_logits(convert(source)), meta_logits(weights))
+    flags = ()
+    if tied and table_type == "<f4":  # such a file looks tied, whether or not its model was
+        flags = ("--set", "tie_word_embeddings=true")
+        assert " ".join(flags) in refusal(source)
+    assert_close(stock_logits(convert(source, *flags)), meta_logits(weights))
     assert ("already quantized" in convert.err) == (version in ("v2", "u8"))
-    assert ("read as tied" in convert.err) == (tied and table_type == "<f4")
 
 
 def test_training_checkpoint(source, convert):

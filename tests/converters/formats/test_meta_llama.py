@@ -132,6 +132,11 @@ FAULTS = {
     "stale shard": (_stale_shard, "left over"),
     "no tokenizer": (lambda f: (f / "tokenizer.model").unlink(), "--tokenizer"),
     "cut tokenizer": (lambda f: cut(f / "tokenizer.model", 2000), "tokenizer.model is a damaged"),
+    "unknown setting": (_params(logit_cap=30), "--set logit_cap=null"),
+    "shard of a fine-tune": (
+        _second_shard(lambda shard: shard.update({"norm.weight": shard["norm.weight"] * 1.01})),
+        "--set norms_may_differ=true",
+    ),
     "fewer layers": (_params(n_layers=1), "layers.1.attention_norm.weight"),
     "more layers": (_params(n_layers=3), "lacks layers.2."),
     "absurd layers": (_params(n_layers=10**9), "n_layers must be"),

@@ -5,13 +5,14 @@ from reference_networks import assert_close, plain_gpt_logits
 from stock_mlx_lm import stock_logits
 from tiny_checkpoints import write_tokenizer, write_torch
 
-HEADS = ("--set", "num_attention_heads=4")
+USUAL = "--set hidden_act=gelu --set layer_norm_eps=1e-05 --set norm_first=true"
+SETTINGS = ("--set", "num_attention_heads=4", *USUAL.split())
 
 
-def test_each_assumption_is_a_warning(source, convert):
+def test_nothing_is_guessed(source, convert, refusal):
     weights = tiny.write_plain_gpt(source)
-    assert_close(stock_logits(convert(source, *HEADS)), plain_gpt_logits(weights, 4))
-    assert convert.err.count("warning: Assuming") == 3
+    assert_close(stock_logits(convert(source, *SETTINGS)), plain_gpt_logits(weights, 4))
+    assert refusal(source, *SETTINGS[:2]).endswith(USUAL)
 
 
 def test_its_config_and_set_give_the_rest(source, convert):
@@ -26,12 +27,12 @@ def test_from_a_lone_pth(source, convert):
     source.mkdir()
     write_torch(source / "gpt.pth", {"state_dict": {f"module.{k}": v for k, v in weights.items()}})
     write_tokenizer(source)
-    assert_close(stock_logits(convert(source / "gpt.pth", *HEADS)), plain_gpt_logits(weights, 4))
+    assert_close(stock_logits(convert(source / "gpt.pth", *SETTINGS)), plain_gpt_logits(weights, 4))
 
 
 def test_generates_with_the_installed_class(source, convert, generate):
     weights, tokens = tiny.write_plain_gpt(source), [ord("a"), ord("b")]
-    folder = convert(source, *HEADS)
+    folder = convert(source, *SETTINGS)
     (folder / "plain_gpt.py").write_text("raise SystemExit('the folder's code was run')")
     for _ in range(8):
         tokens.append(int(plain_gpt_logits(weights, 4, tokens=np.array([tokens]))[0, -1].argmax()))
@@ -40,7 +41,7 @@ def test_generates_with_the_installed_class(source, convert, generate):
 
 def test_quantizes_and_converts_again(source, convert, generate):
     wanted = plain_gpt_logits(tiny.write_plain_gpt(source), 4)
-    folder = convert(source, *HEADS, "--bits", 8, "--calibration-tokens", 128, quantize=True)
+    folder = convert(source, *SETTINGS, "--bits", 8, "--calibration-tokens", 128, quantize=True)
     assert len(generate(folder, "a", 4)["tokens"]) == 4
     for found in (stock_logits(folder), stock_logits(convert(folder))):
         assert np.linalg.norm(found - wanted) < 0.03 * np.linalg.norm(wanted)
@@ -48,7 +49,7 @@ def test_quantizes_and_converts_again(source, convert, generate):
 
 def test_an_unquantized_folder_converts_again(source, convert):
     weights = tiny.write_plain_gpt(source)
-    folder = convert(convert(source, *HEADS))
+    folder = convert(convert(source, *SETTINGS))
     assert_close(stock_logits(folder), plain_gpt_logits(weights, 4))
     assert "warning" not in convert.err
 
@@ -65,7 +66,8 @@ def test_an_unquantized_folder_converts_again(source, convert):
 )
 def test_settings_that_do_not_fit(source, refusal, config, message):
     tiny.write_plain_gpt(source, **config)
-    assert message in refusal(source)
+    usual = USUAL.split()[2 * ("activation" in config) :]
+    assert message in refusal(source, *usual)
 
 
 @pytest.mark.parametrize(
@@ -80,4 +82,4 @@ def test_settings_that_do_not_fit(source, refusal, config, message):
 def test_tensors_that_do_not_fit(source, refusal, name, tensor):
     weights = tiny.plain_gpt_weights() | {name: tensor}
     tiny.write_plain_gpt(source, {k: v for k, v in weights.items() if v is not None})
-    assert name in refusal(source, *HEADS)
+    assert name in refusal(source, *SETTINGS)

@@ -7,8 +7,8 @@ SOURCES = {
     "Meta": tiny.write_meta,
     "llama2.c": tiny.write_training_checkpoint,
     "int8 manifest": tiny.write_int8_manifest,
-    "weight manifest": lambda folder: tiny.write_weight_manifest(folder, llama()),
-    "plain GPT": lambda folder: tiny.write_plain_gpt(folder, n_head=4),
+    "weight manifest": lambda folder: tiny.write_weight_manifest(folder, llama(), with_config=True),
+    "plain GPT": lambda folder: tiny.write_plain_gpt(folder, n_head=4, **tiny.USUAL_GPT),
     "OLMo": tiny.write_olmo,
 }
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -38,6 +39,11 @@ GEMMA_4_INDEX = {
 }
 
 
+def offered(refusal):
+    """The flags with which a refusal offers the usual settings."""
+    return [word for pair in re.findall(r"--set [^\s,]+", refusal) for word in pair.split()]
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "stated"),
     [
@@ -54,20 +60,22 @@ GEMMA_4_INDEX = {
         ("gemma4_text", GEMMA_4, GEMMA_4_INDEX),
     ],
 )
-def test_a_whole_folder_matches_transformers(source, convert, model_type, settings, stated):
+def test_a_whole_folder_matches_transformers(
+    source, convert, refusal, model_type, settings, stated
+):
     model = random_model(model_type, **SIZES | settings)
     config = SIZES | settings | {"model_type": model_type}
     tiny.write_weight_manifest(source, (config, weights_of(model)), **stated)
-    assert_close(stock_logits(convert(source)), transformers_logits(model))
-    assert "Assuming rms_norm_eps=" in convert.err
+    folder = convert(source, *offered(refusal(source)))
+    assert_close(stock_logits(folder), transformers_logits(model))
 
 
-def test_two_bytes_are_float16(source, convert):
+def test_two_bytes_are_float16(source, convert, refusal):
     model = random_model("llama", **SIZES, rms_norm_eps=1e-2)
     for weight in weights_of(model).values():
         weight[:] = weight.astype(np.float16)
     tiny.write_weight_manifest(source, (model.config.to_dict(), weights_of(model)), "<f2")
-    folder = convert(source, "--set", "rms_norm_eps=1e-2")
+    folder = convert(source, "--set", "rms_norm_eps=1e-2", *offered(refusal(source))[2:])
     assert_close(stock_logits(folder), transformers_logits(model))
 
 
@@ -99,7 +107,8 @@ def test_gemma_4_takes_what_it_lacks_from_the_base(tmp_path, source, convert, re
     message = refusal(source)
     for part in ("embed_tokens_per_layer.weight", "layers.{0-3}.layer_scalar", "--base SOURCE"):
         assert part in message
-    assert_close(stock_logits(convert(source, "--base", base)), transformers_logits(model))
+    folder = convert(source, "--base", base, "--text-only")
+    assert_close(stock_logits(folder), transformers_logits(model))
 
 
 def test_the_base_must_be_the_same_model(tmp_path, source, refusal):
@@ -159,10 +168,6 @@ FAULTS = {
     "outside": (_entry(1, file="../secret.bin"), "not a file inside its folder"),
     "absolute": (_entry(1, file="/secret.bin"), "not a file inside its folder"),
     "long name": (_entry(1, file="a" * 300), "too long for a file's name"),
-    "lost window": (
-        _index(lambda i: i["model_config"].update(model_type="mistral", sliding_window=16)),
-        "sliding_window",
-    ),
     "Q4_K": (_entry(1, kind="tensor_q4k"), "tensor_q4k"),
     "tensor missing": (_without("layers.1.mlp.up_proj.weight"), "layers.1.mlp.up_proj.weight"),
     "head dropped": (_without("lm_head.weight"), "model_weights.bin may hold one"),
@@ -174,5 +179,6 @@ FAULTS = {
 @pytest.mark.parametrize(("damage", "message"), FAULTS.values(), ids=FAULTS)
 def test_faults_are_named(source, refusal, damage, message):
     tiny.write_weight_manifest(source, llama())
+    flags = offered(refusal(source))
     damage(source)
-    assert message in refusal(source)
+    assert message in refusal(source, *flags)

@@ -23,4 +23,4 @@ def test_stock_mlx_lm_computes_what_the_original_did(name, tmp_path, listener):
     assert distance(stock_logits(out, TOKENS, mx.float32)[0, :, :32], LOGITS[name]) < 0.006
     rounded = {n.rpartition(".")[2] for n, layer in layers(out).items() if layer["method"] == "rtn"}
     assert rounded <= {"gate", "router", "proj", "shared_expert_gate", "per_layer_model_projection"}
-    assert not [w for w in listener.warnings if "does not know" in w or "rounded again" in w]
+    assert not [w for w in listener.warnings if "rounded again" in w]

@@ -142,6 +142,26 @@ def test_a_split_set_reads_as_one_file(tmp_path, weights):
         weights(folder)
 
 
+def test_a_setting_that_mlxq_does_not_know_is_refused_until_it_is_unset(tmp_path, read, listener):
+    def add_keys(writer):
+        writer.add_logit_scale(0.5)
+        writer.add_expert_group_count(0)
+        writer.add_string("quantizer.host", "a")
+
+    file = write(tmp_path / "a.gguf", change=add_keys)
+    with pytest.raises(MlxqError, match=r"add --set llama\.logit_scale=null\.$"):
+        read(file)
+    assert "llama" not in read(file, settings={"llama.logit_scale": None}).config
+    assert listener.warnings == []
+
+
+def test_gemma_4_stops_where_llama_cpp_stops(tmp_path, read):
+    tokens = read_gguf(HERE / "llama.gguf").metadata["tokenizer.ggml.tokens"]
+    tokens[300:304] = ["<eos>", "<turn|>", "<|tool_response>", "<tool_call|>"]
+    file = write(tmp_path / "a.gguf", change=lambda writer: writer.add_token_list(tokens))
+    assert read(file).config["eos_token_id"] == [256, 300, 301, 302]
+
+
 def test_a_folder_of_several_is_refused_but_a_projector_is_none(tmp_path, read):
     for name in ("a.gguf", "mmproj-F16.gguf"):
         write(tmp_path / name)
@@ -209,11 +229,6 @@ def test_a_scored_vocabulary_cuts_text_as_sentencepiece_does():
 def test_what_cannot_be_computed_is_refused_by_name(options, words, tmp_path, read):
     with pytest.raises(MlxqError, match=words):
         read(write(tmp_path / "a.gguf", **options))
-
-
-def test_an_unknown_setting_is_warned_of(tmp_path, read, listener):
-    read(write(tmp_path / "a.gguf", change=lambda writer: writer.add_logit_scale(2.0)))
-    assert "logit_scale" in listener.warnings[0]
 
 
 @pytest.mark.parametrize(
