@@ -24,9 +24,9 @@ _NATIVE_STAND_INS: list[tuple[object, str, StandIn]] = [
     (gated_delta, "gated_delta_ops", recurrent_ops.delta_rule),
     (mx, "conv1d", recurrent_ops.depthwise_convolution),
 ]
-_CHECKED_TOKENS = 5
-# Of the logits' size. Rounding leaves about 0.001, but can tip a near tie between two experts.
-_LARGEST_DIFFERENCE = 0.05
+# Rounding moves the logits by about 0.001 of their spread. Now and then it also tips a near tie
+# between two experts, which moves them by 0.1. So one text that agrees will do: a fault is in all.
+_CHECKED_TEXTS, _CHECKED_TOKENS, _LARGEST_DIFFERENCE = 8, 3, 0.05
 
 
 def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
@@ -49,16 +49,18 @@ def _checked_whole_step(model: nn.Module) -> WholeStep | None:
         return None
     try:
         decoder = WholeStep(model)
-        tokens = np.linspace(0, decoder.vocabulary // 2, _CHECKED_TOKENS).astype(np.int32)[None]
-        ours, theirs = (
-            floats(each(mx.array(tokens), each.make_cache()))[0]
-            for each in (CpuModel(model, decoder), CpuModel(model, None))
-        )
+        shape = (_CHECKED_TEXTS, 1, _CHECKED_TOKENS)
+        texts = np.random.default_rng(0).integers(decoder.vocabulary, size=shape)
+        fast, swapped = CpuModel(model, decoder), CpuModel(model, None)
+        return decoder if any(_agree(fast, swapped, mx.array(text)) for text in texts) else None
     except Exception:  # a class may fail in any way at a symbol; its real faults show when it runs
         return None
+
+
+def _agree(fast: "CpuModel", swapped: "CpuModel", tokens: mx.array) -> bool:
+    ours, theirs = (floats(each(tokens, each.make_cache())) for each in (fast, swapped))
     with np.errstate(all="ignore"):
-        differences = (ours - theirs).std(axis=1) / theirs.std(axis=1)
-    return decoder if np.median(differences) < _LARGEST_DIFFERENCE else None
+        return bool(((ours - theirs).std(-1) <= _LARGEST_DIFFERENCE * theirs.std(-1)).all())
 
 
 class CpuModel:
