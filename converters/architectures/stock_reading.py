@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from mlxq.models.mlx_lm_bridge import build_model, model_classes
 Values = Mapping[str, Any]
 
 _OF_ROPE = re.compile(r"(?i).*(rope|rotary).*|original_max_position_embeddings")
+_OF_LAYER_KINDS = re.compile(r"layers?_\w*types?|\w*_(pattern|interval)")
 
 
 def as_stock_reads(config: Values, stored: Values, file: Path, listener: Listener) -> Values:
@@ -93,22 +94,32 @@ def _with_long_factors_only(section: Values) -> dict[str, Any]:
 
 def _is_same(key: str, model: nn.Module, other: nn.Module) -> bool:
     """Return whether two models that were built with different values of `key` compute alike."""
-    if _OF_ROPE.fullmatch(key) and _rotations(model):  # one RoPE can be spelt in many ways
+    # A RoPE and an order of layers can each be spelt in many ways, so the built modules tell.
+    if _OF_ROPE.fullmatch(key) and _rotations(model):
         return _rotations(model) == _rotations(other)
+    if _OF_LAYER_KINDS.fullmatch(key):
+        return _blocks(model) == _blocks(other)
     ours, theirs = (_settings(each).get(key) for each in (model, other))
-    return bool(ours == theirs) or not (ours or theirs)
+    if isinstance(ours, list) and isinstance(theirs, tuple):
+        return ours == list(theirs)
+    return ours == bool(theirs) if isinstance(ours, bool) else (ours or None) == (theirs or None)
 
 
 def _rotations(model: nn.Module) -> list[Any]:
-    """Return the class, the numbers and the tables of each RoPE."""
+    ropes = [each for each in model.modules() if _OF_ROPE.fullmatch(type(each).__name__)]
+    tables = [v.tolist() for each in ropes for v in each.values() if isinstance(v, mx.array)]
+    return _described(ropes) + tables
+
+
+def _blocks(model: nn.Module) -> list[Any]:
+    return _described(module for block in model.layers for module in block.modules())
+
+
+def _described(modules: Iterable[nn.Module]) -> list[Any]:
+    """Return the class and the plain attributes of each module."""
     return [
-        (
-            type(module),
-            {key: value for key, value in vars(module).items() if isinstance(value, int | float)},
-            {key: value.tolist() for key, value in module.items() if isinstance(value, mx.array)},
-        )
-        for module in model.modules()
-        if _OF_ROPE.fullmatch(type(module).__name__)
+        (type(each), {k: v for k, v in vars(each).items() if isinstance(v, int | float | str)})
+        for each in modules
     ]
 
 

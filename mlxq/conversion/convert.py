@@ -72,6 +72,8 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
         _meet(ranks)
     with suppress(MlxqError):  # the folder is whole, whatever becomes of the others now
         _meet(ranks)
+    for caveat in filter(None, {report.stock_caveat for report in family.values()}):
+        listener.note(caveat)
     for name, report in family.items():
         if warning := damage_warning(report):
             listener.warn(f"{name}: {warning}" if request.widths else warning)

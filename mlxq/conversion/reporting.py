@@ -16,6 +16,7 @@ from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.evaluation.vision import chats_to_score, evaluate_pictures
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import context_limit
+from mlxq.models.corrections.stock_config import stock_caveat
 from mlxq.network.build import build_network
 from mlxq.network.cache_size import cache_bytes
 from mlxq.network.vision import build_vision_model
@@ -75,6 +76,7 @@ def _describe(job: Job, plan: Plan, layers: tuple[LayerRecord, ...]) -> Report:
         vision_bytes=plan.vision_bytes,
         head=job.streamed.head,
         context_length=limit.length if limit else None,
+        stock_caveat=stock_caveat(plan.network.config),
         cache=_cache_size(job, min(limit.length, _TYPICAL_CONTEXT) if limit else _TYPICAL_CONTEXT),
         layers=layers,
     )

@@ -198,6 +198,8 @@ def _table(report: Report) -> str:
         )
     if report.context_length:
         rows["Context length"] = f"{report.context_length:,} tokens"
+    if report.stock_caveat:
+        rows["In other programs"] = as_text(report.stock_caveat)
     if report.vision_parameters:
         towers = f"{report.vision_parameters:,} more parameters, {format_size(report.vision_bytes)}"
         rows["Towers"] = f"{towers}, not counted in the parameters and bits above"

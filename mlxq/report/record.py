@@ -145,6 +145,7 @@ class Report:
     picture_quality: Score | None = None  # on answers about pictures
     head: str | None = None  # the layer that gives the logits
     context_length: Positive | None = None  # None if the model states none
+    stock_caveat: str | None = None  # where stock mlx-lm computes something else than mlxq
     cache: CacheSize | None = None
     # Of samples of the weight files, as training may change them and not their size.
     weights_digest: str | None = field(default=None, compare=False)

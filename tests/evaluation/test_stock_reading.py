@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from stock_mlx_lm import distance, stock_logits
-from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
+from tiny_transformers import TOKENS, save_model, tiny_config, tiny_model, torch_logits
 
 import mlxq
+from mlxq.converters.architectures.config_translation import translated
+from mlxq.converters.architectures.stock_reading import as_stock_reads
 from mlxq.evaluation.folders import open_with_source
 from mlxq.tensors.checkpoint import SourceOptions
 
@@ -74,3 +77,19 @@ def test_a_config_that_stock_mlx_lm_cannot_load_is_scored_as_if_mended(listener,
     source = save_model(model := tiny_model("granite"), tmp_path / "src")
     assert distance(opened(source, source, listener), torch_logits(model)) < 1e-3
     assert "cannot load" in listener.warnings[0] and '"rope_theta"' in listener.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kinds", "is_missed"),
+    [("gemma4_text", 6, False), ("gemma3_text", 6, False), ("gemma3_text", 3, True)],
+)
+def test_an_order_of_layers_is_missed_only_if_the_blocks_differ(
+    model_type, kinds, is_missed, listener
+):
+    layer_types = (["sliding_attention"] * (kinds - 1) + ["full_attention"]) * (6 // kinds)
+    config = tiny_config(model_type, num_hidden_layers=6, layer_types=layer_types)
+    right = translated(json.loads(config.to_json_string()), "config.json", listener)
+    stored = {key: value for key, value in right.items() if key != "sliding_window_pattern"}
+    read = as_stock_reads(right, stored, Path("config.json"), listener)
+    assert read == (stored if is_missed else right)
+    assert len(listener.warnings) == is_missed

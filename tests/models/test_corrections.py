@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from loopback_ranks import run_ranks
 from mlx_lm.generate import BatchGenerator
 from stock_mlx_lm import distance, stock_logits
 from tiny_transformers import save_model, tiny_model
@@ -41,6 +42,8 @@ def yarn(**more):
 
 
 PHI = {"original_max_position_embeddings": SWITCH}
+MSCALES = {"short_mscale": 1.1, "long_mscale": 1.4}
+BIASES = {"attention_bias": True, "lm_head_bias": True}
 # By name: the model type is the part before any dash.
 MODELS = {
     "mistral": WINDOW | WIDE,
@@ -56,6 +59,8 @@ MODELS = {
     "phi3-longrope": long_rope() | PHI,
     "phi3-both": long_rope(4, partial_rotary_factor=0.5) | PHI | WINDOW,
     "llama-longrope": long_rope(),
+    # One set of factors, as transformers' PhiMoE never takes the long ones.
+    "phimoe-longrope": long_rope(long_factor=[1.0] * 8, short_factor=[1.0] * 8, **MSCALES) | BIASES,
     "minicpm3-longrope": long_rope(4),
     "llama-yarn": yarn(),
     "gpt_oss-yarn": yarn(),
@@ -147,11 +152,13 @@ def test_a_quantized_cache_keeps_the_window(name, folder_of):
     assert distance(np.concatenate(logits, axis=1), expected(name, TEXT)[:, 20:]) < 0.05
 
 
-def test_the_whole_step_decoder_keeps_the_window(source_of, tmp_path):
-    folder = mlxq.convert(source_of("mistral"), tmp_path / "out", bits=8, method="rtn")
+@pytest.mark.parametrize("name", ["mistral", "phi3-both"])
+def test_the_cpu_kernels_on_packed_weights_compute_the_same(name, source_of, tmp_path):
+    folder = mlxq.convert(source_of(name), tmp_path / "out", bits=8, method="rtn")
     context = mlxq.load(folder).new_context()
-    context.move_to(TEXT[:40])
-    assert distance(np.asarray(context.run(TEXT[40:])), expected("mistral", TEXT)[:, 40:]) < 0.1
+    for start, end in ((0, 20), (20, 48)):
+        logits = np.asarray(context.run(TEXT[start:end]))
+        assert distance(logits, expected(name, TEXT[:end])[:, start:]) < 0.1
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "qwen2"])
@@ -179,3 +186,28 @@ def test_the_config_states_the_length_up_to_which_stock_mlx_lm_is_right(folder_o
     assert cli("export", folder, "-o", tmp_path / "hf", "--format", "hf").status == 0
     exported = (tmp_path / "hf/config.json").read_text()
     assert json.loads(exported)["max_position_embeddings"] == 256 and "mlxq" not in exported
+
+
+@pytest.mark.parametrize(
+    ("name", "caveat"),
+    [("gemma2", "right up to 8 tokens"), ("phi3-longrope", f"right up to {SWITCH} tokens")],
+)
+def test_the_card_states_that_length_too(name, caveat, folder_of):
+    assert caveat in (folder_of(name) / "README.md").read_text()
+
+
+def test_long_context_changes_only_what_stock_mlx_lm_gets(source_of, tmp_path):
+    name, settings = "phi3-longrope", {"long_context": True}
+    floats = {"quantize": False, "dtype": "float32"}
+    folder = mlxq.convert(source_of(name), tmp_path / "out", settings=settings, **floats)
+    assert f"right only past {SWITCH} tokens" in (folder / "README.md").read_text()
+    assert gaps(name, TEXT[:20], generated(mlxq.load(folder), TEXT[:20], 12)).max() < 1e-3
+
+
+def test_two_machines_keep_the_window_and_cross_the_switch_together(folder_of):
+    prompt = "the quick brown fox"
+    arguments = ("generate", folder_of("phi3-both"), "--raw", "-p", prompt, "-m", 16, "--json")
+    leader, _ = run_ranks(2, *arguments)
+    assert leader.returncode == 0, leader.stderr
+    tokens = json.loads(leader.stdout)["tokens"]
+    assert len(tokens) > 8 and gaps("phi3-both", list(prompt.encode()), tokens).max() < 1e-3

@@ -32,15 +32,7 @@ class WindowedBlock(nn.Module):
             if getattr(mask, "ndim", 0) == 4 and getattr(self.get("self_attn"), "repeats", 1) > 1:
                 mask = mask[:, None]
             given["mask"] = mask
-        return super().__call__(x, **given)  # type: ignore[misc]
-
-
-def window_of(block: nn.Module) -> int | None:
-    """Return the window of a Llama block or a corrected one, or None if it sees everything."""
-    if isinstance(block, WindowedBlock):
-        return block.window
-    is_sliding = isinstance(block, llama.TransformerBlock) and block.use_sliding
-    return block.args.sliding_window if is_sliding else None
+        return super().__call__(x, **given)
 
 
 def correct_windows(model: nn.Module, section: Values) -> None:
@@ -61,7 +53,7 @@ def correct_windows(model: nn.Module, section: Values) -> None:
         for index, block in enumerate(stack.layers):
             block.use_sliding = index in layers
     bounded = [
-        RotatingKVCache(size) if index in layers and type(each) is KVCache else each  # type: ignore[no-untyped-call]
+        RotatingKVCache(size) if index in layers and type(each) is KVCache else each
         for index, each in enumerate(full)
     ]
     model.make_cache = partial(copy.deepcopy, bounded)
