@@ -32,6 +32,7 @@ def command(
     text: Annotated[
         Path | None, Option(metavar="FILE", help="Measure on your own text, plain or JSONL.")
     ] = None,
+    layers: Annotated[bool, Option("--layers", help="Also print every layer's figures.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, a row for each layer.")] = False,
     html: Annotated[
@@ -47,11 +48,11 @@ def command(
     base: source_flags.Base = None,
     trust_remote_code: source_flags.TrustRemoteCode = False,
 ) -> None:
-    """Show what each layer lost."""
-    if as_json + as_csv + (html is not None) > 1:
-        raise typer.BadParameter("choose one of --json, --csv and --html.")
-    if models[1:] and (as_json or as_csv):
-        raise typer.BadParameter("--json and --csv take one model.")
+    """Show what a model lost, where, and what to try next."""
+    if layers + as_json + as_csv + (html is not None) > 1:
+        raise typer.BadParameter("choose one of --layers, --json, --csv and --html.")
+    if models[1:] and (layers or as_json or as_csv):
+        raise typer.BadParameter("--layers, --json and --csv take one model.")
     measures = source is not None or text is not None
     described = (revision, config, tokenizer, settings, adapter, no_adapter, allow_zeros, base)
     if not measures and any(described):
@@ -59,7 +60,6 @@ def command(
     if html is not None:
         _check_page(html)
 
-    from mlxq.report.stored import command_of
     from mlxq.report.verdict import why_not_comparable
     from mlxq.tensors.checkpoint import SourceOptions
 
@@ -85,13 +85,13 @@ def command(
         from mlxq.files.staging import write_atomically
         from mlxq.report.page import report_page
 
-        write_atomically(html, report_page(named).encode(errors="replace"))
+        write_atomically(html, report_page(named, source).encode(errors="replace"))
         print(printable(f"Wrote {html}"))
     elif as_json:
-        from mlxq.report.advice import advice_for
+        from mlxq.report.next_steps import next_steps
         from mlxq.report.record import report_json
 
-        advice = advice_for(reports[0], command_of(reports[0], Path(models[0]), source))
+        advice = next_steps(models[0], reports[0], source).advice
         fields = [{"command": each.command, "bytes": each.bytes, "kl": each.kl} for each in advice]
         print(report_json(reports[0], advice=fields), end="")
     elif as_csv:
@@ -99,7 +99,14 @@ def command(
 
         print(printable(report_csv(reports[0])), end="")
     else:
-        _print_reports(named, source)
+        from mlxq.cli.summary import print_facts, print_side_by_side
+
+        for model, report in named:
+            print_facts(model, _facts(model, report, source))
+        if named[1:]:
+            print_side_by_side(named)
+        if layers:
+            print(printable("\n".join(_layer_lines(reports[0]))))
 
 
 def _check_page(path: Path) -> None:
@@ -111,26 +118,38 @@ def _check_page(path: Path) -> None:
         raise MlxqError(f"{path} exists and is not a page. Name a file that ends in .html.")
 
 
-def _print_reports(named: list[tuple[str, "Report"]], source: str | None) -> None:
+def _facts(model: str, report: "Report", source: str | None) -> list[tuple[str, str]]:
+    """Return a screen's worth: the verdict, the loss by role, and one command to try."""
     from mlxq.cli import summary
-    from mlxq.report.columns import columns_of
-    from mlxq.report.stored import command_of
+    from mlxq.report.accuracy import accuracy_lines
+    from mlxq.report.next_steps import next_steps
 
-    for model, report in named:
-        facts = summary.headline_facts(report) + summary.worst_facts(report)
-        if report.bits and all(layer.kl is None for layer in report.layers):
-            facts.append(("Worst", "not known; --source measures each layer's share of the KL"))
-        facts += summary.advice_facts(report, command_of(report, Path(model), source))
-        summary.print_facts(model, facts)
-    if named[1:]:
-        summary.print_side_by_side(named)
-        return
-    for line in _layer_lines(report):
-        print(printable(line))
-    print()
-    for column in columns_of(report):
-        if column.meaning:
-            print(f"{column.title:<15}{column.meaning}")
+    facts, steps = summary.headline_facts(report), next_steps(model, report, source)
+    if report.answers:
+        facts += summary.listed_facts("Answers", accuracy_lines(report.answers))
+    facts += summary.listed_facts("By role", _role_lines(report)) + summary.worst_facts(report)
+    to_try = [line for each in steps.advice[:1] for line in (each.command, f"  {each.price}")]
+    if report.bits and all(layer.kl is None for layer in report.layers):
+        to_try = to_try or [steps.measure, "  measures each layer's share of the KL"]
+    if to_try and steps.caveat:
+        to_try.append(f"  {steps.caveat}")
+    more = "--layers prints every layer, and --html FILE draws a page"
+    return [*facts, *summary.listed_facts("Try", to_try), ("More", more)]
+
+
+def _role_lines(report: "Report") -> list[str]:
+    from mlxq.formatting.sizes import format_size
+    from mlxq.formatting.tables import aligned
+    from mlxq.report.columns import kl_text, share_text
+    from mlxq.report.roles import roles_of
+
+    roles = roles_of(report)
+    total = sum(each.kl or 0 for each in roles)
+    rows = [["", "size", "bits", *(("KL", "share") if total else ())]]
+    for each in roles:
+        loss = ("-", "-") if each.kl is None else (kl_text(each.kl), share_text(each.kl, total))
+        rows.append([each.role.name, format_size(each.bytes), each.bits, *(loss if total else ())])
+    return aligned(rows, labels=1)
 
 
 def _layer_lines(report: "Report") -> list[str]:
@@ -138,12 +157,13 @@ def _layer_lines(report: "Report") -> list[str]:
     from mlxq.formatting.tables import aligned
     from mlxq.report.columns import columns_of, shape_text
     from mlxq.report.kinds import kinds_of
+    from mlxq.report.verdict import worst_first
 
     columns = columns_of(report)
     titles = [["block"], *(column.title.split() for column in columns)]
     header = [list(words) for words in zip_longest(*(t[::-1] for t in titles), fillvalue="")][::-1]
     tables = {}
-    for kind in kinds_of(report):
+    for kind in kinds_of(worst_first(report)):
         shapes = [layer.shape for layer in kind.layers]
         by_shape = sorted(kind.layers, key=lambda layer: shapes.index(layer.shape))
         for shape, layers in groupby(by_shape, shape_text):
@@ -157,4 +177,4 @@ def _layer_lines(report: "Report") -> list[str]:
     lines = []
     for title, table in tables.items():
         lines += ["", title, *(next(set_out) for _ in (*header, *table))]
-    return lines
+    return [*lines, "", *(f"{each.title:<15}{each.meaning}" for each in columns if each.meaning)]

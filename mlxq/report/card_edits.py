@@ -21,6 +21,10 @@ INTRODUCTION = re.compile(
     r"This is (?P<source>.*?), (?:converted|quantized) for \[MLX\]\(\S+\) by mlxq\."
 )
 COMMAND = re.compile(r"```sh\n(?P<plain>mlxq convert .*)\n```|<pre>(?P<escaped>mlxq .*)</pre>")
+ANSWERS = re.compile(
+    rf"(?:## Answers\n\n)?^\| Answers \| (?:Right|Unlike) {_ROWS}(?:\n\nCounted by `mlxq eval .*)?",
+    re.MULTILINE,
+)
 # What `model_card` says of one conversion, in its order, as every release has worded it.
 _FIGURES = tuple(
     re.compile(pattern, re.MULTILINE)
@@ -34,13 +38,14 @@ _FIGURES = tuple(
         r"|Not measured: .*? of each layer\.)",
         rf"^\| Against the source {_ROWS}",
         r"Both compare the two .*? of each layer\.",
+        ANSWERS.pattern,
         rf"(?:## How it was made\n\n)?With mlxq \S+:\n\n(?:{COMMAND.pattern})",
     )
 )
 _OUR_ROW = re.compile(
     r"\| *(?:At \d|[*\[]*\d-bit|.* nats \||(?:Memory|Context length|Towers|Layers|From the source"
     r"|Calibration|Size|Parameters|Bits per weight|Method|\*\*This model\*\*|Plain rounding"
-    r"|Model|Against the source|[-:]*) *\|)"
+    r"|Model|Against the source|Answers|This model|The source|[-:]*) *\|)"
 )
 _WIDTH_TAG = re.compile(r"\d-bit|mixed-precision|[mn][xv]fp\d")
 _OUR_KEYS = ("base_model_relation", "base_model_revision", "pipeline_tag")

@@ -72,6 +72,27 @@ class Quality(Score):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OwnTextScore(Score):
+    """The score on the user's calibration text."""
+
+    is_fitted: bool  # the file had no text to spare, so the method saw these very tokens
+    plain_kl: Magnitude | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    """A model and its source on a user's questions. Only counts, as a report is published."""
+
+    items: Positive
+    with_answers: Count  # the items that can be right or wrong
+    correct: Count
+    source_correct: Count
+    lost: Count  # that only the source gets right
+    gained: Count  # that only the model gets right
+    different: Count  # that the two answer differently: those, and any that neither gets right
+
+
+@dataclass(frozen=True, kw_only=True)
 class CacheSize:
     """What generation holds beside the weights, once it has read so many tokens."""
 
@@ -142,7 +163,9 @@ class Report:
     vision_parameters: Count = 0  # of the towers, for pictures and sound
     vision_bytes: Count = 0  # of bytes_after, those that a folder for text alone would not hold
     quality: Quality | None = None
+    own_quality: OwnTextScore | None = None
     picture_quality: Score | None = None  # on answers about pictures
+    answers: Accuracy | None = None
     head: str | None = None  # the layer that gives the logits
     context_length: Positive | None = None  # None if the model states none
     stock_caveat: str | None = None  # where stock mlx-lm computes something else than mlxq

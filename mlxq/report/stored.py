@@ -17,6 +17,10 @@ from mlxq.report.command import Command, Flag, find_near
 from mlxq.report.record import Report, read_report, why_stale
 from mlxq.tensors.checkpoint import SourceOptions
 
+READING_FLAGS = (
+    "--config", "--adapter", "--tokenizer", "--base", "--set", "--no-adapter", "--allow-zeros",
+)  # fmt: skip
+
 
 def stored_report(model: str, listener: Listener) -> Report:
     """Return the report of a folder or a Hub id. No weights are fetched."""
@@ -130,9 +134,7 @@ def recorded_source(
 def _reading(report: Report) -> Command:
     """Return the flags of a report's command that say how its source was read."""
     flags = (Command.parse(report.command) or Command("")).flags
-    reading: tuple[str, ...] = ("--config", "--adapter", "--tokenizer", "--base", "--set")
-    reading += ("--no-adapter", "--allow-zeros")
-    return Command("", tuple(flag for flag in flags if flag[0] in reading))
+    return Command("", tuple(flag for flag in flags if flag[0] in READING_FLAGS))
 
 
 def _report_if_any(model: str, listener: Listener) -> Report | None:

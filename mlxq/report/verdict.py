@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlxq.report.record import LayerRecord, Quality, Report, Score
+from mlxq.report.record import LayerRecord, OwnTextScore, Quality, Report, Score
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,20 @@ WEIGHT_ERROR = Measure("weight_error", "weight error")
 
 def grade(score: Score) -> Grade:
     return next(grade for grade in GRADES if score.kl < grade.below and score.top1 >= grade.top1)
+
+
+def overall_grade(report: Report) -> Grade | None:
+    """Return the verdict: on the user's own text if there is any, unless other text is damaged."""
+    if report.quality is None:
+        return None
+    general = grade(report.quality)
+    return grade(report.own_quality) if report.own_quality and general != GRADES[-1] else general
+
+
+def own_text_note(score: OwnTextScore) -> str:
+    if score.is_fitted:
+        return f"{score.tokens:,} tokens that were fitted, so new text loses more"
+    return f"{score.tokens:,} tokens that no fit saw"
 
 
 def against_plain(quality: Quality) -> str | None:

@@ -76,7 +76,10 @@ def test_head_names_any_model_s_head(cli, tmp_path, model, name):
 def test_with_no_kl_no_layer_is_blamed(cli, source, tmp_path):
     converted = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn")
     assert "Worst" not in converted.out
-    assert "Worst    not known; --source" in cli("report", tmp_path / "out").out
+    shown = cli("report", tmp_path / "out").out
+    assert "Worst" not in shown
+    assert f"Try      mlxq report {tmp_path / 'out'} --source source" in shown
+    assert "Not found here: source" in shown
 
 
 @pytest.mark.parametrize(

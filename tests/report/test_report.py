@@ -2,17 +2,22 @@ import csv
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from hybrid_folders import hybrid_folder
+from mlx_lm.utils import load_model
 from tiny_checkpoints import DOWN, EMBED, gpt2, llama, save
 
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import REPORT_FILE
+from mlxq.network.layers import quantizable_layers
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import read_report
+from mlxq.report.roles import roles_of
 from mlxq.report.verdict import damage_warning
 from mlxq.tensors.checkpoint import LazyTensor
 
@@ -92,14 +97,47 @@ def test_the_table_is_by_kind_and_worst_first_in_80_columns(cli, edited, monkeyp
         report["layers"][0].update(bits=None, group_size=None, weight_error=1.5, output_error=1.5)
 
     monkeypatch.chdir(edited(widen))
-    text = cli("report", ".").out
+    text = cli("report", ".", "--layers").out
     assert max(map(len, text.splitlines())) <= 80
     tables = [table.splitlines() for table in text.split("\n\n")[1:-1]]
     assert tables[0][0] == "model.layers.*.mlp.down_proj  128x256"
     assert [row.split()[0] for row in tables[0][3:]] == ["1", "0"]
     assert tables[-1][0] == "model.embed_tokens  320x128"
-    assert tables[-1][3].split()[:3] == ["-", "float", "-"]
+    assert tables[-1][3].split()[:4] == ["-", "10", "float", "-"]
     assert sum(len(table) - 3 for table in tables) == 15
+
+
+def test_a_mixture_s_report_fits_a_screen(cli, mixture, monkeypatch):
+    monkeypatch.chdir(mixture.parent)
+    lines = cli("report", "mixture").out.splitlines()
+    assert len(lines) <= 24
+    assert max(len(line) for line in lines if "mlxq convert" not in line) <= 100
+    assert sum("mlxq convert" in line for line in lines) == 1
+    experts = [layer for layer in read_report(mixture).layers if "switch_mlp" in layer.name]
+    (row,) = (line.split() for line in lines if "Experts" in line)
+    assert float(row[1]) == pytest.approx(sum(layer.bytes for layer in experts) / 1e6, abs=0.05)
+    assert row[3:6] == ["3", "to", "5"]
+    assert float(row[6]) == pytest.approx(sum(layer.kl for layer in experts), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("kind", "roles"),
+    [
+        ("llama", "Head, Embedding, Attention, Feed-forward"),
+        ("mamba", "Head, Embedding, State space"),
+        ("deepseek_v3", "Head, Embedding, Attention, Feed-forward, Experts, Shared experts"),
+        (
+            "qwen3_5_moe",
+            "Head, Embedding, Attention, Linear attention, Experts, Shared experts, Routers",
+        ),
+    ],
+)
+def test_every_layer_of_a_family_has_a_role(ours, tmp_path, kind, roles):
+    model, _ = load_model(hybrid_folder(tmp_path / "model", kind))
+    report = read_report(ours)
+    layers = (replace(report.layers[0], name=name) for name in quantizable_layers(model))
+    found = roles_of(replace(report, head=None, layers=tuple(layers)))
+    assert {each.role.name for each in found} == set(roles.split(", "))
 
 
 def test_csv_holds_the_json_s_figures(cli, ours):
@@ -117,7 +155,7 @@ def test_a_name_like_a_formula_stays_text_in_csv(cli, edited, name):
     assert rows[0]["name"] == rows[0]["method"] == "'" + name.replace("\r", r"\r")
 
 
-@pytest.mark.parametrize("flags", [(), ("--csv",), ("--json",)])
+@pytest.mark.parametrize("flags", [("--layers",), ("--csv",), ("--json",)])
 def test_a_name_cannot_drive_the_terminal(cli, edited, flags):
     folder = edited(lambda report: report["layers"][0].update(name="[red]\x1b[2J\x9b"))
     text = cli("report", folder, *flags).out

@@ -4,17 +4,16 @@
 const find = (selector) => document.querySelector(selector);
 const findAll = (selector) => [...document.querySelectorAll(selector)];
 const models = JSON.parse(find("#data").textContent);
-let bytes, kinds, layers, panels, rows; // of the model that is shown
-const nameOf = (row) => row.cells[0].textContent;
+let head, kinds, layers, panels, rows; // of the model that is shown
+const nameOf = (row) => row.querySelector("button").dataset.layer;
 
 function drawErrors() {
   const field = find("#measures :checked").value;
   drawHeatMap(find("#heat-map"), kinds, field);
-  drawDepth(find("#depth"), kinds, field);
+  drawDepth(find("#depth"), find("#depth-key"), kinds, field);
 }
 
-function drawPanel(panel) {
-  const layer = layers.get(panel.querySelector("select").value);
+function drawWeights(panel, layer) {
   drawHistogram(panel.querySelector(".histogram"), layer);
   panel.querySelector("figcaption").textContent =
     `Outliers: ${layer.histogram.outliers.toLocaleString("en")}. ` +
@@ -22,17 +21,33 @@ function drawPanel(panel) {
     `${figure(layer.one_scale_error)} with one 8-bit scale.`;
 }
 
+function drawPanel(panel) {
+  drawWeights(panel, layers.get(panel.querySelector("select").value));
+}
+
 function drawAll() {
-  if (models.length > 1) drawTradeOff(find("#trade-off"), models);
+  if (find("#trade-off")) drawTradeOff(find("#trade-off"), models);
   drawErrors();
-  drawBytes(find("#bytes"), kinds, bytes);
   panels.forEach(drawPanel);
 }
 
 function showLayer(name) {
-  panels[0].querySelector("select").value = name;
-  drawPanel(panels[0]);
-  find("#weights").scrollIntoView({ behavior: "smooth" });
+  const layer = layers.get(name);
+  const facts = [["Role", layer.role], ...layer.facts];
+  find("#layer h2").textContent = name;
+  find("#layer dl").replaceChildren(...facts.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
+  find("#layer").showModal();
+  drawWeights(find("#layer"), layer);
+}
+
+// Takes part of a name, a role, or a rule of `--layer` as the advice writes it.
+function filterRows(typed) {
+  const glob = typed.toLowerCase().replace(/--layer[ =]|['"]/g, "").trim().replace(/(\.weight)?(=\w*)?$/, "");
+  const pattern = new RegExp(glob.replace(/[.+^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*").replaceAll("?", "."), "i");
+  const fits = ({ name, role }) => (glob === "head" && name === head) || pattern.test(name) || pattern.test(role);
+  rows.forEach((row) => (row.hidden = !fits(layers.get(nameOf(row)))));
+  const count = rows.filter((row) => !row.hidden).length;
+  find("#found").textContent = count ? `${count} of ${rows.length} layers.` : `No layer matches “${typed.trim()}”.`;
 }
 
 function sortBy(heading) {
@@ -52,8 +67,8 @@ function showModel(place) {
   findAll("main .js-plotly-plot").forEach((chart) => Plotly.purge(chart));
   find("main").replaceChildren(findAll("template")[place].content.cloneNode(true));
   findAll("[data-model]").forEach((button, own) => (button.ariaCurrent = `${own === place}`));
-  ({ bytes, kinds } = models[place]);
-  layers = new Map(kinds.flatMap((kind) => kind.layers.map((layer) => [layer.name, layer])));
+  ({ head, kinds } = models[place]);
+  layers = new Map(kinds.flatMap((kind) => kind.layers.map((layer) => [layer.name, { ...layer, role: kind.role }])));
   panels = findAll("#weights figure");
   rows = findAll("#layers tbody tr");
   panels.forEach((panel, own) => {
@@ -64,12 +79,9 @@ function showModel(place) {
   });
   drawAll();
   find("#measures").onchange = drawErrors;
-  find("#heat-map").on("plotly_click", (event) => showLayer(event.points[0].customdata));
-  findAll("[data-layer]").forEach((button) => (button.onclick = () => showLayer(button.dataset.layer)));
   findAll("#layers th").forEach((heading) => (heading.onclick = () => sortBy(heading)));
-  find("#filter").oninput = ({ target }) => {
-    rows.forEach((row) => (row.hidden = !nameOf(row).toLowerCase().includes(target.value.toLowerCase())));
-  };
+  find("#filter").oninput = ({ target }) => filterRows(target.value);
+  filterRows("");
 }
 
 function setTheme(dark) {
@@ -83,3 +95,6 @@ showModel(0);
 systemDark.onchange = () => setTheme(systemDark.matches);
 find("#theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
 findAll("[data-model]").forEach((button, place) => (button.onclick = () => showModel(place)));
+find("main").addEventListener("click", ({ target }) => "layer" in target.dataset && showLayer(target.dataset.layer));
+find("#layer").addEventListener("click", ({ target }) => target.matches("dialog, #close") && find("#layer").close());
+addEventListener("resize", () => wrapHeatMap(find("#heat-map")));
