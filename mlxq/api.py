@@ -93,6 +93,8 @@ def evaluate(
     source: PathName | None = None,
     *,
     text: PathName | None = None,
+    answers: PathName | None = None,
+    save: bool = False,
     windows: int = 16,
     length: int = 256,
     adapter: PathName | None = None,
@@ -117,9 +119,10 @@ def evaluate(
     options = replace(options, no_adapter=no_adapter, allow_zeros=allow_zeros)
     folders, shape = [os.fspath(name) for name in names], (windows, length)
     listener = listener or Listener()
-    return as_fields(
-        compare_models(folders, _name(source), options, _path(text), shape, False, listener)
+    results = compare_models(
+        folders, _name(source), options, _path(text), shape, False, listener, _path(answers), save
     )
+    return as_fields(results)
 
 
 @public

@@ -29,8 +29,8 @@ FLAGS = {
         --top-k --min-p --lookup --no-lookup --draft""",
     "chat": SAMPLING,
     "inspect": f"{SOURCE} --stats --json",
-    "report": f"{WHOLE_SOURCE} --source --text --json --csv --html",
-    "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json --markdown",
+    "report": f"{WHOLE_SOURCE} --source --text --layers --json --csv --html",
+    "eval": f"{WHOLE_SOURCE} --source --text --windows --length --json --markdown --answers --save",
     "upload": "--public --private --replace --dry-run",
     "export": f"""{SOURCE} -o --output --format --force --text-only
         --adapter --no-adapter --allow-zeros""",
@@ -62,7 +62,7 @@ PARAMETERS = {
         calibration calibration_tokens adapter base tokenizer config settings revision
         trust_remote_code force listener mode no_adapter allow_zeros""",
     "evaluate": """models source text windows length adapter base tokenizer config settings revision
-        trust_remote_code listener no_adapter allow_zeros""",
+        trust_remote_code listener no_adapter allow_zeros answers save""",
     "upload": "model repo public private replace listener",
     "load": "model revision draft kv_bits trust_remote_code listener",
     "generate": "model prompt system_prompt raw listener tools chat_template_config cache",
@@ -123,5 +123,5 @@ def test_a_version_1_report_opens_whole(cli, tmp_path, folder):
     stored = json.loads((folder / "mlxq-report.json").read_text())
     assert stored.pop("format_version") == 1
     assert kept(stored, json.loads(cli("report", folder, "--json").out))
-    assert "v_proj" in cli("report", folder).out
+    assert "v_proj" in cli("report", folder, "--layers").out
     assert cli("report", folder, "--html", tmp_path / "page.html").status == 0

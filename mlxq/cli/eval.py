@@ -32,6 +32,13 @@ def command(
         Path | None,
         Option(metavar="FILE", help="Text to score on, plain or JSONL. [default: shipped text]"),
     ] = None,
+    answers: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Questions to ask too: with answers, choices or neither."),
+    ] = None,
+    save: Annotated[
+        bool, Option("--save", help="Keep the counts of --answers in each model's report and card.")
+    ] = False,
     windows: Annotated[
         int, Option(min=1, max=limits.WINDOWS, help="How many windows of text.")
     ] = 16,
@@ -52,10 +59,11 @@ def command(
     base: source_flags.Base = None,
     trust_remote_code: source_flags.TrustRemoteCode = False,
 ) -> None:
-    """Score models against their source: KL, perplexity and top-1 agreement."""
+    """Score models against their source: KL, perplexity, and the answers to your questions."""
     if as_json and markdown:
         raise BadParameter("choose one of --json and --markdown.")
 
+    from mlxq.cli.answers import answer_lines
     from mlxq.evaluation.compare import as_fields, compare_models
     from mlxq.tensors.checkpoint import SourceOptions
 
@@ -66,28 +74,36 @@ def command(
     )  # fmt: skip
     with ConsoleListener() as listener:
         results = compare_models(
-            models, source, options, text, (windows, length), markdown, listener
+            models, source, options, text, (windows, length), markdown, listener, answers, save
         )
     if as_json:
         print(json.dumps(as_fields(results), indent=2))
+    elif markdown:
+        print(printable(_as_markdown(results)))
     else:
-        print(printable(_as_markdown(results) if markdown else _as_table(results, text)))
+        print(printable("\n".join([_as_table(results, text), *answer_lines(results)])))
 
 
 def _as_markdown(results: list["Result"]) -> str:
+    from mlxq.report.accuracy import accuracy_rows
     from mlxq.report.markdown import TITLES, as_text, model_cells, table
     from mlxq.report.stored import titles_of
 
+    titles = [as_text(title) for title in titles_of([each.model for each in results])]
     rows = [
-        [as_text(title), *model_cells(result.bytes, result.bits_per_weight, result.quality)]
-        for title, result in zip(titles_of([each.model for each in results]), results, strict=True)
+        [title, *model_cells(result.bytes, result.bits_per_weight, result.quality)]
+        for title, result in zip(titles, results, strict=True)
     ]
     quality = results[0].quality
     text = as_text(quality.file) if quality.file else "mlxq's held-out text"
-    return (
-        f"{table(['Model', *TITLES], rows)}\n\n"
-        f"KL from the source in nats per token, on {quality.tokens:,} tokens of {text}."
-    )
+    parts = [
+        table(["Model", *TITLES], rows),
+        f"KL from the source in nats per token, on {quality.tokens:,} tokens of {text}.",
+    ]
+    if counts := [result.answers.accuracy for result in results if result.answers]:
+        header, *figures = accuracy_rows(list(zip(titles, counts, strict=True)))
+        parts.append(table(header, figures))
+    return "\n\n".join(parts)
 
 
 def _as_table(scores: list["Result"], text: Path | None) -> str:

@@ -131,7 +131,7 @@ def open_with_source(
         source, options, report = recorded_source(names, options, listener)
     models = [_open_folder(name, trusted, listener) for name in names]
     original = _open_source(source, options, models, listener)
-    if report and not _is_source_of(original, report):
+    if report and not is_source_of(original, report):
         raise MlxqError(
             f"{source} has other weights than the source of {names[0]} had. "
             "Name that one with --source."
@@ -141,7 +141,7 @@ def open_with_source(
     return original, models
 
 
-def _is_source_of(source: Model, report: Report) -> bool:
+def is_source_of(source: Model, report: Report) -> bool:
     """Compare some layers' figures. A name and a size are the same for a model's fine-tunes."""
     weights = {_bare(name): tensor for name, tensor in source.network.weights.items()}
     layers = [layer for layer in report.layers if _bare(f"{layer.name}.weight") in weights]

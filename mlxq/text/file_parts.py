@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -37,25 +37,38 @@ class Part(NamedTuple):
         return f"{self.unit} {self.number} of {self.file}"
 
 
+class Layouts(NamedTuple):
+    """The records that a reader takes, by which they are told from plain text."""
+
+    is_record: Callable[[Any], bool]
+    columns: str  # what a table needs, for a message
+    without_header: Callable[[str], Header | None] = lambda start: None
+
+
+_TEXT_OR_CHATS = Layouts(
+    is_record, 'a column "text" or "messages", or a pair such as "prompt" and "completion"'
+)
+
+
 class _NotText(MlxqError):
     pass
 
 
-def parts_of(path: Path, listener: Listener) -> Iterator[Part]:
+def parts_of(path: Path, listener: Listener, layouts: Layouts = _TEXT_OR_CHATS) -> Iterator[Part]:
     if not path.is_dir():
-        yield from _file_parts(path)
+        yield from _file_parts(path, layouts)
         return
     passed_over, has_text = [], False
     for file in sorted(filter(Path.is_file, path.rglob("*"))):
         name = file.relative_to(path)
         if any(part.startswith(".") for part in name.parts):
             continue
-        parts = iter(()) if _ABOUT_THE_DATA.fullmatch(file.name) else _file_parts(file)
+        parts = iter(()) if _ABOUT_THE_DATA.fullmatch(file.name) else _file_parts(file, layouts)
         try:
             first = next(parts, None)
         except _NotText:
             first = None
-        if first is None or (first.unit and not _is_data(first)):
+        if first is None or (first.unit and not _is_data(first, layouts)):
             passed_over.append(str(name))
         else:
             has_text = True
@@ -69,12 +82,12 @@ def parts_of(path: Path, listener: Listener) -> Iterator[Part]:
         listener.warn(f"{path}: not read as text: {listed(passed_over)}.")
 
 
-def _is_data(part: Part) -> bool:
+def _is_data(part: Part, layouts: Layouts) -> bool:
     value = parse_json(part.text, part.where)
-    return isinstance(value, str) or is_record(value)
+    return isinstance(value, str) or layouts.is_record(value)
 
 
-def _file_parts(path: Path) -> Iterator[Part]:
+def _file_parts(path: Path, layouts: Layouts) -> Iterator[Part]:
     try:
         with path.open("rb") as raw:
             if raw.peek(4)[:4] == b"PAR1" or path.suffix.lower() == ".parquet":
@@ -84,7 +97,7 @@ def _file_parts(path: Path) -> Iterator[Part]:
                 return
             is_gzip = raw.peek(2)[:2] == b"\x1f\x8b"
             stream: Any = io.BufferedReader(LimitedGzip(raw, path)) if is_gzip else raw
-            yield from _text_parts(io.TextIOWrapper(stream, "utf-8-sig"), path)
+            yield from _text_parts(io.TextIOWrapper(stream, "utf-8-sig"), path, layouts)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MlxqError(f"{path} is a damaged or cut-short gzip file.") from error
     except OSError as error:
@@ -95,7 +108,7 @@ def _file_parts(path: Path) -> Iterator[Part]:
         ) from error
 
 
-def _text_parts(file: TextIO, path: Path) -> Iterator[Part]:
+def _text_parts(file: TextIO, path: Path, layouts: Layouts) -> Iterator[Part]:
     head, is_json = file.read(_BLOCK), bool(_JSON_NAME.fullmatch(path.name))
     if "\0" in head:
         raise UnicodeError
@@ -104,18 +117,20 @@ def _text_parts(file: TextIO, path: Path) -> Iterator[Part]:
     # A spreadsheet's "tab-delimited text" is a .txt file.
     if is_table or (not is_json and re.match(r"[\w ]*\t[\w \t]+\n", head)):
         head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
-        header = find_header(head[: 2 * _BLOCK])
+        start = head[: 2 * _BLOCK]
+        header = layouts.without_header(start) or find_header(start, layouts.is_record)
         if header and (is_table or (header.separator, header.row) == ("\t", 0)):
             yield from _table_rows(head, file, header, path)
             return
         if is_table:
             raise _NotText(
-                f'{path} has no header with a column "text" or "messages", or a pair such as '
-                f'"prompt" and "completion", over rows of its width. It starts {head[:60]!r}.'
+                f"{path} has no header with {layouts.columns}, over rows of its width. "
+                f"It starts {head[:60]!r}."
             )
     if is_json or re.match(r"\s*(\[\s*)?\{", head):
         head += _bounded(file.readline(limits.TEXT_FILE_BYTES + 1), path)
-        if _starts_with_record(head) or (is_json and not head.lstrip().startswith(("[", "{\n"))):
+        is_lines = is_json and not head.lstrip().startswith(("[", "{\n"))
+        if is_lines or _starts_with_record(head, layouts):
             yield from _lines(head, file, path)
             return
     if is_json:  # one document, not one to a line
@@ -127,9 +142,9 @@ def _text_parts(file: TextIO, path: Path) -> Iterator[Part]:
     yield from (Part(block, path) for block in blocks)
 
 
-def _starts_with_record(head: str) -> bool:
+def _starts_with_record(head: str, layouts: Layouts) -> bool:
     try:
-        return is_record(json.loads(head.lstrip().partition("\n")[0]))
+        return layouts.is_record(json.loads(head.lstrip().partition("\n")[0]))
     except (ValueError, RecursionError):
         return False
 

@@ -4,7 +4,7 @@ import base64
 import csv
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from mlxq import limits
 from mlxq.errors import MlxqError
 from mlxq.text.chat_layouts import CHAT_KEYS, parsed_if_json
 from mlxq.text.expansion import Expansion
-from mlxq.text.records import is_record
 
 _SEPARATORS = ",\t;|"
 _TITLE_ROWS = 20  # that may stand above the header
@@ -25,11 +24,11 @@ _SMALL_PARQUET = 2**20  # bytes
 
 class Header(NamedTuple):
     separator: str
-    row: int  # how many stand above it
+    row: int  # how many stand above it; -1 if the table has none
     names: list[str]
 
 
-def find_header(start: str) -> Header | None:
+def find_header(start: str, is_record: Callable[[Any], bool]) -> Header | None:
     """Return the widest header, in the `start` of a table, whose columns are a record's keys."""
     found = []
     for separator in _SEPARATORS:
@@ -43,6 +42,16 @@ def find_header(start: str) -> Header | None:
             if is_record(dict.fromkeys(names, "")) and 2 * fitting >= len(widths):
                 found.append(((len(names), -place, fitting), Header(separator, place, names)))
     return max(found, key=lambda each: each[0])[1] if found else None
+
+
+def mmlu_header(start: str) -> Header | None:
+    """Return the columns of MMLU's own files, which have no header, if `start` is of one."""
+    for separator in _SEPARATORS:
+        with suppress(csv.Error, StopIteration):
+            row = [*map(str.strip, next(csv.reader(io.StringIO(start), delimiter=separator)))]
+            if len(row) == 6 and row[-1] in [*"ABCD"] and row[2:] != [*"ABCD"]:
+                return Header(separator, -1, ["question", *"ABCD", "answer"])
+    return None
 
 
 def csv_rows(lines: Iterable[str], header: Header, path: Path) -> Iterator[tuple[int, Any]]:
