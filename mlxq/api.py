@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from mlxq import limits
-from mlxq.arguments import public, user_path
+from mlxq.arguments import public
 from mlxq.conversion.convert import run_conversion
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.recipe import Recipe, method_for
 from mlxq.conversion.request import ConversionRequest
 from mlxq.errors import MlxqError
 from mlxq.evaluation.compare import as_fields, compare_models
+from mlxq.files.paths import user_path
 from mlxq.formatting.sizes import parse_size
 from mlxq.listener import Listener
 from mlxq.tensors.checkpoint import SourceOptions

@@ -26,6 +26,7 @@ class Header(NamedTuple):
     separator: str
     row: int  # how many stand above it; -1 if the table has none
     names: list[str]
+    is_spaced: bool  # as typed by hand, with a space after each separator
 
 
 def find_header(start: str, is_record: Callable[[Any], bool]) -> Header | None:
@@ -34,13 +35,16 @@ def find_header(start: str, is_record: Callable[[Any], bool]) -> Header | None:
     for separator in _SEPARATORS:
         rows: list[list[str]] = []
         with suppress(csv.Error):  # reading the rows explains it
-            rows.extend(csv.reader(io.StringIO(start), delimiter=separator))
+            rows.extend(csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True))
         for place, row in enumerate(rows[: _TITLE_ROWS + 1]):
             names = [cell.strip(' "') for cell in row]
             widths = [len(below) for below in rows[place + 1 :] if any(below)]
             fitting = sum(width == len(names) for width in widths)
             if is_record(dict.fromkeys(names, "")) and 2 * fitting >= len(widths):
-                found.append(((len(names), -place, fitting), Header(separator, place, names)))
+                header = Header(
+                    separator, place, names, f"{separator} ".join(row) in start and len(row) > 1
+                )
+                found.append(((len(names), -place, fitting), header))
     return max(found, key=lambda each: each[0])[1] if found else None
 
 
@@ -60,11 +64,18 @@ def csv_rows(lines: Iterable[str], header: Header, path: Path) -> Iterator[tuple
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise MlxqError(f"{path} has two columns named {twice[0][:40]!r}.")
     csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_FILE_BYTES))
-    reader, line = csv.reader(lines, delimiter=header.separator, strict=True), 1
+    reader = csv.reader(
+        lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True
+    )
+    line = 1
     quote = "Put the cell in double quotes, and write each quote in it twice."
     try:
         for place, row in enumerate(reader):
-            if place > header.row and any(map(str.strip, row)) and row != header.names:
+            if (
+                place > header.row
+                and any(map(str.strip, row))
+                and row not in (header.names, ["```"])
+            ):
                 if any(row[len(names) :]):
                     raise MlxqError(f"line {line} of {path} has more cells than columns. {quote}")
                 cells = itertools.zip_longest(names, row[: len(names)], fillvalue="")

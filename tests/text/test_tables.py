@@ -45,6 +45,11 @@ def test_a_table_gives_the_records_that_jsonl_does(read, rows, separator):
     assert read("a.tsv.gz", gzip.compress(text.encode())) == expected
 
 
+def test_a_typed_or_pasted_table_reads_like_a_saved_one(read):
+    typed = '```csv\nprompt, completion\na, "b, c"\nd, e\n```\n'
+    assert read("a.csv", typed) == read("b.csv", 'prompt,completion\na,"b, c"\nd,e\n')
+
+
 def test_a_spreadsheets_tabbed_txt_is_a_table_and_prose_is_not(read):
     assert read("a.txt", table(PAIRS, "\t")) == read("a.csv", table(PAIRS, ","))
     assert read("a.txt", prose := "Sound, text, light\nand, so, on") == prose
