@@ -26,7 +26,7 @@ class Header(NamedTuple):
     separator: str
     row: int  # how many stand above it; -1 if the table has none
     names: list[str]
-    is_spaced: bool  # as typed by hand, with a space after each separator
+    is_spaced: bool = False  # as typed by hand, with a space after each separator
 
 
 def find_header(start: str, is_record: Callable[[Any], bool]) -> Header | None:
