@@ -41,6 +41,8 @@ def for_mlx_vlm(config: Values) -> dict[str, Any]:
     for name, declared in mlx_vlm_bridge.declared_keys(config).items():
         if not name:
             filled |= _gaps(config, known, declared)
+            if "audio_config" in declared:  # unless it is null, mlx-vlm expects an audio tower
+                filled.setdefault("audio_config", None)
         elif isinstance(section := config.get(name), dict):
             outer = {key: value for key, value in known.items() if key.startswith("mm_")}
             filled[name] = section | _gaps(section, outer | (known.get(name) or {}), declared)
@@ -91,6 +93,8 @@ def _gaps(section: Values, known: Values, declared: set[str]) -> dict[str, Any]:
     derived = {"rope_theta": theta, "rope_global_base_freq": theta}
     if "mrope_section" in rope:
         derived["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"}
+    if known.get("patch_size") and known.get("pooling_kernel_size"):
+        derived["model_patch_size"] = known["patch_size"] * known["pooling_kernel_size"]
     values = derived | {key: value for key, value in known.items() if value is not None}
     return {
         key: values[key]

@@ -88,9 +88,7 @@ def command(
     calibration_pictures: Annotated[
         int | None, Option(help="How many pictures too, for a model that sees. [default: 2 to 32]")
     ] = None,
-    text_only: Annotated[
-        bool, Option("--text-only", help="Leave out the towers for pictures and sound.")
-    ] = False,
+    text_only: flags.TextOnly = False,
     adapter: flags.Adapter = None,
     no_adapter: flags.NoAdapter = False,
     allow_zeros: flags.AllowZeros = False,

@@ -108,7 +108,8 @@ def test_tool_calls_count_where_the_source_reproduces_them(cli, tmp_path):
         return [{"role": "user", "content": "Go"}, answer]
 
     chats = [chat("", "find"), chat("Unforeseen words>", "find"), chat("", "seek")]
-    flags = ("--source", source, "--text", write_chats(tmp_path / "chats.jsonl", chats))
+    text = write_chats(tmp_path / "chats.jsonl", chats)
+    flags = ("--source", source, "--allow-zeros", "--text", text)
     results = json.loads(cli("eval", source, other, *flags, "--json").out)["results"]
     fields = ("tool_calls", "source_reproduces", "model_reproduces")
     assert [[r["assistant"][key] for key in fields] for r in results] == [[3, 2, 2], [3, 2, 0]]
