@@ -26,7 +26,9 @@ CALIBRATION_PICTURES = 1024
 
 REQUEST_BYTES = 32 * 2**20  # of a request to the server
 REQUEST_TEXT_BYTES = 4 * 2**20  # the same without its pictures: about a million tokens
+REQUEST_VALUES = 2**20  # in its JSON
 REQUEST_TOKENS = 2**20
+REQUEST_CHOICES = 128  # its prompts times n
 REQUEST_PICTURES = 32
 REQUEST_STOPS = 16
 REQUEST_STOP_CHARACTERS = 256
@@ -34,6 +36,9 @@ REQUEST_BIASES = 1024
 REQUEST_LOGPROBS = 20
 REQUEST_IDLE_SECONDS = 60
 REQUESTS_AT_ONCE = 32
+STORED_RESPONSE_BYTES = 64 * 2**20
+
+SCHEMA_BYTES = 256 * 2**10  # of what an answer is held to
 
 WINDOWS, WINDOW_TOKENS = 2**16, 2**20  # that `eval` takes
 QUESTIONS = 2**17  # in the file of `eval --answers`

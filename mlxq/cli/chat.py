@@ -36,12 +36,13 @@ def command(
     system_prompt: flags.SystemPrompt = None,
     chat_template_config: flags.ChatTemplateConfig = None,
     tools: flags.Tools = None,
+    json_schema: flags.JsonSchema = None,
     max_tokens: flags.MaxTokens = 1024,
-    temp: flags.Temp = 0.0,
-    top_p: flags.TopP = 1.0,
-    top_k: flags.TopK = 0,
-    min_p: flags.MinP = 0.0,
-    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    temp: flags.Temp = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
     seed: flags.Seed = None,
     stop: flags.Stop = None,
     lookup: flags.Lookup = None,
@@ -51,15 +52,27 @@ def command(
     trust_remote_code: source_flags.TrustRemoteCode = False,
     model_alias: flags.ModelAlias = None,
 ) -> None:
-    """Talk with a model."""
+    """Talk with a model.
+
+    A sampling flag that is not given is as in the model's generation_config.json.
+    """
     from mlxq.runtime.conversation import Conversation
     from mlxq.runtime.distributed.leader import leading
-    from mlxq.runtime.options import GenerationOptions
+    from mlxq.runtime.model_sampling import with_model_sampling
     from mlxq.runtime.prompts import open_pictures
 
     name = flags.model_name(model, model_alias)
-    options = GenerationOptions(
-        max_tokens, temp, top_p, top_k, min_p, repetition_penalty, seed, stop or (), lookup
+    given = flags.given_options(
+        json_schema,
+        max_tokens=max_tokens,
+        temp=temp,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        lookup=lookup,
     )
     inputs = flags.template_inputs(chat_template_config, tools)
     pictures = open_pictures(images or ())  # for the next message
@@ -69,6 +82,7 @@ def command(
     ):
         if loaded is None:
             return
+        options = with_model_sampling(loaded.path, given, listener)
         conversation = Conversation(loaded, options, system_prompt, listener, inputs)
         if pictures:
             loaded.vision()  # a model that cannot see says so before the user has typed

@@ -42,6 +42,7 @@ def command(
     system_prompt: flags.SystemPrompt = None,
     chat_template_config: flags.ChatTemplateConfig = None,
     tools: flags.Tools = None,
+    json_schema: flags.JsonSchema = None,
     prefill_response: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The start of the answer, to go on from.")
     ] = None,
@@ -70,8 +71,17 @@ def command(
     from mlxq.runtime.options import GenerationOptions
 
     name = flags.model_name(model, model_alias)
-    options = GenerationOptions(
-        max_tokens, temp, top_p, top_k, min_p, repetition_penalty, seed, stop or (), lookup
+    given = flags.given_options(
+        json_schema,
+        max_tokens=max_tokens,
+        temp=temp,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        lookup=lookup,
     )
     if prompt is None and sys.stdin.isatty():
         raise MlxqError("Give a prompt with --prompt TEXT, or pipe one in.")
@@ -95,7 +105,7 @@ def command(
             {"role": "assistant", "content": prefill_response or ""},
         ]
         encoded = prompt_about(loaded, messages, pictures, system_prompt, raw, inputs)
-        generation = Generation(loaded, encoded, options, listener)
+        generation = Generation(loaded, encoded, GenerationOptions(**given), listener)
         if as_json:
             fields = {
                 "text": "".join(generation.pieces()),

@@ -1,6 +1,6 @@
 """The flags that `generate`, `chat`, `serve` and `bench` share. mlx-lm's spellings work too."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -49,19 +49,26 @@ ChatTemplateConfig = Annotated[
 Tools = Annotated[
     str | None, Option(metavar="FILE", help="A JSON list of tools, as in OpenAI's API.")
 ]
+JsonSchema = Annotated[
+    str | None, Option(metavar="FILE", help="Answer only with JSON that fits this schema.")
+]
 MaxTokens = Annotated[
     int, Option("--max-tokens", "-m", metavar="N", help="The most new tokens; -1 for no limit.")
 ]
-Temp = Annotated[float, Option(metavar="T", help="Temperature; 0 takes the likeliest token.")]
-TopP = Annotated[
-    float, Option(metavar="P", help="Draw from the likeliest tokens that together hold P.")
+Temp = Annotated[
+    float | None, Option(metavar="T", help="Temperature; 0 takes the likeliest token.")
 ]
-TopK = Annotated[int, Option(metavar="K", help="Draw from the K likeliest tokens; 0 for all.")]
+TopP = Annotated[
+    float | None, Option(metavar="P", help="Draw from the likeliest tokens that together hold P.")
+]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Draw from the K likeliest tokens; 0 for all.")
+]
 MinP = Annotated[
-    float, Option(metavar="P", help="Skip tokens less than P times as likely as the best.")
+    float | None, Option(metavar="P", help="Skip tokens less than P times as likely as the best.")
 ]
 RepetitionPenalty = Annotated[
-    float, Option(metavar="X", help="Above 1, the last 20 tokens become less likely.")
+    float | None, Option(metavar="X", help="Above 1, the last 20 tokens become less likely.")
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")]
 Stop = Annotated[
@@ -79,6 +86,19 @@ def model_name(argument: str | None, alias: str | None) -> str:
     if name := argument or alias:
         return name
     raise MlxqError("Name a model: an MLX folder or a Hub id.")
+
+
+def given_options(json_schema: str | None = None, **flags: Any) -> dict[str, Any]:
+    """Return the options that flags have set, checked before any model is loaded."""
+    from mlxq.files.paths import user_path
+    from mlxq.files.textfiles import read_json_object
+    from mlxq.runtime.options import GenerationOptions
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    if json_schema is not None:
+        given["json_schema"] = read_json_object(user_path(json_schema))
+    GenerationOptions(**given)
+    return given
 
 
 def template_inputs(config: str | None, tools_file: str | None = None) -> "TemplateInputs":

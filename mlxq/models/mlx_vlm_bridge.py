@@ -29,6 +29,7 @@ ModelInputs = Mapping[str, Any]  # what a model takes beside the token ids
 
 INSTALL = "pip install 'mlxq[vision]'"
 LANGUAGE = "language_model."
+PICTURE_PLACE = "\ud800"  # a lone surrogate, which no text that is accepted has
 HEAD = f"{LANGUAGE}lm_head"
 
 # Layers of which mlx-vlm has its own copy. mlxq knows them by mlx-lm's class.
@@ -228,20 +229,53 @@ def render_chat(
     counts: Sequence[int],
     variables: Mapping[str, Any],
 ) -> str:
-    """Return a chat as text, with `counts` pictures in its messages, placed as mlx-vlm does."""
+    """Return a chat as text, with `counts` pictures in its messages.
+
+    A picture goes where PICTURE_PLACE stands, and else where mlx-vlm would put it.
+    """
     prompts = _part("prompt_utils")
-    turns = [
-        prompts.get_message_json(
+
+    def shaped(text: str, role: str, count: int, offset: int) -> Any:
+        return prompts.get_message_json(
             config["model_type"],
-            message["content"],
-            message["role"],
+            text,
+            role,
             skip_image_token=count == 0,
             skip_audio_token=True,
             num_images=count,
-            image_offset=sum(counts[:place]),
+            image_offset=offset,
         )
-        for place, (message, count) in enumerate(zip(messages, counts, strict=True))
-    ]
+
+    def picture(offset: int) -> Any:
+        """Return what stands for one picture: parts of a message, or a text."""
+        turn = shaped(PICTURE_PLACE, "user", 1, offset)
+        content = turn["content"] if isinstance(turn, dict) else turn
+        if isinstance(content, str):
+            return content.replace(PICTURE_PLACE, "")
+        return [part for part in content if part["type"] != "text"]
+
+    def spelt(shown: Any) -> str:
+        """Return a picture as the template writes it for a user. Few do so for a tool."""
+        if isinstance(shown, str):
+            return shown
+        edge = {"type": "text", "text": PICTURE_PLACE}
+        turn = {"role": "user", "content": [edge, *shown, edge]}
+        return str(prompts.get_chat_template(processor, [turn], False)).split(PICTURE_PLACE)[1]
+
+    def turn_of(message: Any, count: int, offset: int) -> Any:
+        role, texts = message["role"], message["content"].split(PICTURE_PLACE)
+        if len(texts) == 1:
+            return shaped(texts[0], role, count, offset)
+        texts += [""] * (count + 1 - len(texts))
+        shown = [picture(offset + n) for n in range(count)]
+        if role != "user" or isinstance(shown[0], str):
+            runs = zip(texts, [*map(spelt, shown), ""], strict=True)
+            return shaped("".join(text + mark for text, mark in runs), role, 0, offset)
+        worded = ([{"type": "text", "text": text}] if text else [] for text in texts)
+        parts: Any = zip(worded, [*shown, []], strict=True)
+        return {"content": [part for words, marks in parts for part in (*words, *marks)]}
+
+    turns = [turn_of(m, counts[place], sum(counts[:place])) for place, m in enumerate(messages)]
     # It keeps only the role and the content, and a message may have tool calls too.
     turns = [{**m, **t} if isinstance(t, dict) else t for m, t in zip(messages, turns, strict=True)]
     asks = messages[-1]["role"] != "assistant"

@@ -33,7 +33,8 @@ def generate(
 
     `prompt` is a text, or messages as in OpenAI's API, as are the `tools`. `images` are the files
     of pictures to ask about. The `options` are those of `mlxq generate`: max_tokens, temp, top_p,
-    top_k, min_p, repetition_penalty, seed, stop and lookup. Threads that share a model take turns.
+    top_k, min_p, repetition_penalty, seed, stop, lookup and json_schema. Threads that share a model
+    take turns.
     """
     given = images, system_prompt, raw, tools, chat_template_config, cache, listener
     with model.turn:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 from mlxq.runtime.generation import Generation
-from mlxq.runtime.messages import TemplateInputs
+from mlxq.runtime.markup.detection import Tools
+from mlxq.runtime.markup.events import Reasoning, Text
+from mlxq.runtime.messages import TemplateInputs, read_messages
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompts import Prompt, chat_prompt, opening_messages
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MARK = "ResultOfTheCall"
+_HELLO = {"role": "user", "content": "Hello"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Conversation:
 
         After a refusal the chat is unchanged, and can go on.
         """
+        if role == "user" and not (text or pictures):
+            raise MlxqError("The prompt is empty.")
         if role == "tool" and not self._turns:
             raise MlxqError("A tool's result must follow the answer that calls it.")
         prompt = self._fitting_prompt(question := _Question(text, pictures, role))
@@ -92,36 +97,42 @@ class Conversation:
 
     def _prompt(self, question: _Question, first_turn: int = 0) -> Prompt:
         messages: list[Message] = list(self._opening)
-        pictures = []
+        pictures, previous = [], None
         for asked, answer in (*self._turns[first_turn:], (question, None)):
             pictures += [(len(messages), picture) for picture in asked.pictures]
             message: Message = {"role": asked.role, "content": asked.text}
-            if asked.role == "tool":
-                messages[-1], message = self._as_call(messages[-1], message, len(messages))
+            if previous and asked.role == "tool":
+                messages[-1], message = self._as_call(previous, message, len(messages))
             messages.append(message)
             if answer:
-                messages.append({"role": "assistant", "content": answer.text})
+                messages.append(self._as_message(previous := answer, ()))
         return chat_prompt(self._model, messages, pictures, self._inputs)
 
-    def _as_call(self, answer: Message, result: Message, place: int) -> tuple[Message, Message]:
-        """Return an answer with its calls parsed, and the result tied to them."""
-        from mlxq.models.server_bridge import Markup  # few chats need mlx-lm's server
-
-        tokenizer, tools = self._model.tokenizer, self._inputs.tools
-        markup = Markup(tokenizer.backend, self._model.name)
-        words, found = markup.split_calls(answer["content"], tools)
+    def _as_message(self, answer: Generation, tools: Tools, place: int = 0) -> Message:
+        """Return an answer with its reasoning set apart, and its calls of `tools`."""
+        markup = self._model.markup
+        if not (tools or markup.reasoning):
+            return {"role": "assistant", "content": answer.text}
+        tokens = self._model.tokenizer.encode(answer.text, special_tokens=False)
+        read = markup.read_whole(markup.reader((), answer.stage, tools), tokens)
         calls = [
-            {"id": f"{place:06}{n:03}", "type": "function", "function": call}
-            for n, call in enumerate({key: c[key] for key in ("name", "arguments")} for c in found)
+            {"id": f"{place:06}{n:03}", "function": {"name": call.name, "arguments": arguments}}
+            for n, (call, arguments) in enumerate(read.calls)
         ]
-        if calls:
-            answer = {**answer, "content": words, "tool_calls": calls}
-            result = {**result, "tool_call_id": f"{place:06}000", "name": found[0]["name"]}
-        turns = [{"role": "user", "content": "Hello"}, answer, {**result, "content": _MARK}]
+        message = {"content": read.joined(Text), "reasoning": read.joined(Reasoning) or None}
+        return read_messages([{"role": "assistant", "tool_calls": calls, **message}, _HELLO])[0][0]
+
+    def _as_call(self, answer: Generation, result: Message, place: int) -> tuple[Message, Message]:
+        """Return an answer with its calls parsed, and the result tied to them."""
+        markup, tools = self._model.markup, self._inputs.tools
+        message = self._as_message(answer, tools, place)
+        if calls := message.get("tool_calls"):
+            result = {**result, "tool_call_id": calls[0]["id"]}
+        turns = markup.history([_HELLO, message, {**result, "content": _MARK}])
         with suppress(MlxqError):
-            if _MARK in tokenizer.render_chat(turns, tools, True):
-                return answer, result
+            if _MARK in self._model.tokenizer.render_chat(turns, markup.described(tools), True):
+                return message, result
         raise MlxqError(
             f"The chat template of {self._model.name} takes no result here"
-            + ("." if calls else ": the last answer has no tool call that mlx-lm can read.")
+            + ("." if calls else ": the last answer has no tool call that mlxq can read.")
         )

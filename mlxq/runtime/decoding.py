@@ -10,8 +10,9 @@ from mlxq.models.context_limit import Overflow
 from mlxq.runtime.kv_cache import Context
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import UNLIMITED, GenerationOptions
-from mlxq.runtime.sampling import DeviceSampler, HostSampler, Sampler, check_finite
+from mlxq.runtime.sampling import DeviceSampler, HostSampler, check_finite
 from mlxq.runtime.speculation import MOST_GUESSES, DraftModel, PromptLookup, Speculator
+from mlxq.runtime.steering import Steering
 
 _CLEAR_BUFFERS_EVERY = 256  # tokens: the cache grows by this step, leaving its old buffers behind
 
@@ -24,14 +25,18 @@ class Decoder:
         model: LoadedModel,
         context: Context,
         options: GenerationOptions,
-        sampler: Sampler | None = None,
+        steering: Steering | None = None,
     ) -> None:
         self.steps = 0  # of the model; fewer than the tokens when speculation pays
         self._context = context
         self._max_tokens = sys.maxsize if options.max_tokens == UNLIMITED else options.max_tokens
-        self._sampler = sampler or (DeviceSampler if model.samples_on_device else HostSampler)(
-            options
+        self._sampler = (DeviceSampler if model.samples_on_device else HostSampler)(
+            options, steering
         )
+        self.has_company = False  # then it takes one token a step, so that a batch can run them
+        self._history: list[int] = []
+        self._cached_end = 0
+        self._supplied: mx.array | None = None
         looks_up = on_cpu() if options.lookup is None else options.lookup
         self._lookup = PromptLookup() if looks_up else None
         self._draft = DraftModel(model.draft, model.vocabulary) if model.draft else None
@@ -46,6 +51,14 @@ class Decoder:
         except RuntimeError as error:  # a GPU reports a lack of memory when a token is read
             raise self._context.failure(error) from error
 
+    def waiting_token(self) -> int | None:
+        """Return the token whose logits give the next, if a batch may run it and `supply` them."""
+        is_next = len(self._history) == len(self._context.tokens) + 1
+        return self._history[-1] if is_next and len(self._history) < self._cached_end else None
+
+    def supply(self, logits: mx.array) -> None:
+        self._supplied = logits
+
     def settle(self) -> None:
         """Let another thread ask for the next token."""
         self._context.settle()
@@ -53,9 +66,10 @@ class Decoder:
             self._draft.context.settle()
 
     def _tokens(self, prompt: list[int]) -> Iterator[int]:
-        history = list(prompt)
+        history = self._history = list(prompt)
         end = len(prompt) + self._max_tokens
-        cached_end = min(end, self._positions + 1)  # the last position predicts one token more
+        # The last position predicts one token more.
+        cached_end = self._cached_end = min(end, self._positions + 1)
         if len(history) < cached_end:
             self._context.move_to(history[:-1])
         while len(history) < (end if self._slides else cached_end):
@@ -68,16 +82,19 @@ class Decoder:
 
     def _advance(self, history: list[int], end: int) -> Iterable[int]:
         """Give one token or more. The caller appends each to `history` before it asks again."""
+        if self._supplied is not None:
+            logits, self._supplied = self._supplied, None
+            return self._sampler.pick(logits, history)
         fresh = history[len(self._context.tokens) :]
         most = min(MOST_GUESSES, end - len(history) - 1, self._context.most_guesses())
         # A cache that had to go back to its mark catches up first, or its backlog could only grow.
-        if most and len(fresh) == 1:
+        if most and len(fresh) == 1 and not self.has_company:
             for speculator in (self._lookup, self._draft):
                 if speculator and (guesses := speculator.guess(history, most)):
                     return self._check(speculator, guesses, history)
         self.steps += 1
         logits = self._context.run(fresh)
-        if isinstance(self._sampler, DeviceSampler) and not self._draft:
+        if isinstance(self._sampler, DeviceSampler) and not (self._draft or self._sampler.steering):
             return self._overlapped(self._sampler, logits, history, end)
         return self._sampler.pick(logits, history)
 
@@ -97,7 +114,9 @@ class Decoder:
         It ends when the text starts to repeat, because a lookup needs the newest token on the host.
         """
         pending, peak = _queued(sampler, logits, history)
-        while len(history) + 1 < end and not (self._lookup and self._lookup.guess(history, 1)):
+        while len(history) + 1 < end and not self.has_company:
+            if self._lookup and self._lookup.guess(history, 1):
+                break
             self.steps += 1
             following = _queued(sampler, self._context.run_ahead(pending), history, pending)
             check_finite(float(peak))

@@ -11,13 +11,15 @@ from mlxq.listener import Listener
 from mlxq.models.context_limit import Overflow
 from mlxq.runtime.decoding import Decoder
 from mlxq.runtime.kv_cache import Context
+from mlxq.runtime.markup.events import Event, Text
+from mlxq.runtime.markup.grammar import Shape
+from mlxq.runtime.markup.reader import PlainReader, Reader, Stage
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
-from mlxq.runtime.prompt_cache import PromptCache
-from mlxq.runtime.prompts import Prompt
-from mlxq.runtime.sampling import Sampler
+from mlxq.runtime.prompt_cache import PromptCache, context_for
+from mlxq.runtime.prompts import Prompt, constraint_for
+from mlxq.runtime.steering import Steering
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
-from mlxq.runtime.vision import PictureContext
 from mlxq.runtime.wired_memory import wired_memory
 
 
@@ -31,14 +33,16 @@ class Generation:
         options: GenerationOptions,
         listener: Listener,
         held: Context | PromptCache | None = None,  # what it shares with the prompt is not rerun
-        sampler: Sampler | None = None,  # in place of the one that `options` describe
     ) -> None:
-        _check_prompt(model, prompt.ids, listener)
-        if prompt.dropped:
-            dropped = listed(map(repr, prompt.dropped))
-            listener.warn(
-                f"Left out of the prompt, as {model.name} has no token for it: {dropped}."
+        check_prompt(model, prompt, listener)
+        steering = None
+        self._reader: Reader = PlainReader()
+        if options.json_schema is not None:
+            steering = Steering(
+                constraint=constraint_for(model, prompt, Shape(options.json_schema))
             )
+            self._reader = model.markup.reader(prompt.ids, prompt.stage, ())
+        self.stage = prompt.stage if steering is None else Stage.ANSWERING  # where `text` starts
         self.text = ""
         self.tokens: list[int] = []  # without the token that ended the text
         self.finish_reason = "length"  # or "stop", or "context"
@@ -48,10 +52,10 @@ class Generation:
         self.decode_seconds = 0.0  # from the first token to the last in `tokens`
         self._model, self._prompt, self._options, self._listener = model, prompt, options, listener
         self._cache = held if isinstance(held, PromptCache) else None
-        context = held.take(model, prompt.ids) if isinstance(held, PromptCache) else held
-        self.context = _context_for(model, prompt, context)
+        context = held.take(model, prompt) if isinstance(held, PromptCache) else held
+        self.context = context_for(model, prompt, context)
         self.context.is_kept = held is not None
-        self._decoder: Decoder | None = Decoder(model, self.context, options, sampler)
+        self._decoder: Decoder | None = Decoder(model, self.context, options, steering)
 
     def pieces(self) -> Generator[str, None, None]:
         try:
@@ -87,11 +91,12 @@ class Generation:
         stops = StopFilter(self._options.stop)
         with wired_memory(self._listener), contextlib.closing(self._tokens()) as tokens:
             for token in tokens:
-                yield stops.add(detokenizer.add(token))
+                yield stops.add(_words(self._reader.add(token, detokenizer.add(token))))
                 if stops.stopped:
                     break
         if not stops.stopped:
-            yield stops.finish(detokenizer.finish())
+            rest = self._reader.finish(detokenizer.finish(), self.finish_reason == "stop")
+            yield stops.finish(_words(rest))
         if stops.stopped:
             self.finish_reason = "stop"
 
@@ -125,13 +130,15 @@ class Generation:
             self._listener.warn(f"The text ran past {context}, so its end may be poor.")
 
 
-def _context_for(model: LoadedModel, prompt: Prompt, held: Context | None) -> Context:
-    if prompt.opening:
-        return model.vision().context_for(prompt.opening, held)
-    return held if held and not isinstance(held, PictureContext) else model.new_context()
+def _words(events: list[Event]) -> str:
+    return "".join(event.text for event in events if isinstance(event, Text))
 
 
-def _check_prompt(model: LoadedModel, ids: list[int], listener: Listener) -> None:
+def check_prompt(model: LoadedModel, prompt: Prompt, listener: Listener) -> None:
+    ids = prompt.ids
+    if prompt.dropped:
+        dropped = listed(map(repr, prompt.dropped))
+        listener.warn(f"Left out of the prompt, as {model.name} has no token for it: {dropped}.")
     if max(ids) >= model.vocabulary:
         raise MlxqError(
             f"The prompt holds the token {model.tokenizer.decode([max(ids)])!r} (id {max(ids)}), "

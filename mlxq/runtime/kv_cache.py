@@ -1,7 +1,6 @@
 """A network's cache, together with the tokens that it holds."""
 
 import copy
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ _PREFILL_STEP_ON_GPU = 2048
 _PREFILL_STEP_ON_CPU = 512  # Ctrl-C and the progress bar wait for a step to end
 # Many templates write an answer's opening, such as <think>, in another way once it is history.
 _UNSETTLED_TOKENS = 16
+_COMPARED_AT_ONCE = 256  # tokens: lists compare far faster than a loop over them
 
 _Saved = tuple[int, dict[int, Any]]  # a length, and copies of the layers that cannot be cut to it
 
@@ -104,25 +104,76 @@ class Context:
     def _move_to(
         self, tokens: Sequence[int], length: int, progress: Callable[[int, int], None] | None
     ) -> int:
-        """`length` is that of the text after the step that follows."""
-        if (length > self._switch) != self._is_long:
-            self.use_long_factors(not self._is_long)
-        self.keep_start_of(tokens)
-        reused = len(self.tokens)
+        reused = self.start_reading(tokens, length)
         step = _PREFILL_STEP_ON_CPU if on_cpu() else _PREFILL_STEP_ON_GPU
         is_long = len(tokens) - reused > step
-        ends, settled = {*range(reused, len(tokens), step), len(tokens)}, None
-        if self.is_kept and not all(_trims(layer, sys.maxsize) for layer in self._cache):
-            ends.add(settled := max(reused, len(tokens) - _UNSETTLED_TOKENS))
-        for start, end in itertools.pairwise(sorted(ends)):
-            self.prefill(tokens[start:end])
-            if end == settled:
-                self.checkpoint()
+        while len(self.tokens) < len(tokens):
+            self.read_on(tokens, step)
             if is_long:
                 mx.clear_cache()  # each step's buffers have new sizes, so none would be reused
             if is_long and progress:
                 progress(len(self.tokens) - reused, len(tokens) - reused)
         return reused
+
+    def start_reading(self, tokens: Sequence[int], length: int) -> int:
+        """Keep what serves `tokens`, and return how many of them that is.
+
+        `length` is that of the text after the step that follows.
+        """
+        if (length > self._switch) != self._is_long:
+            self.use_long_factors(not self._is_long)
+        self.keep_start_of(tokens)
+        return len(self.tokens)
+
+    def read_on(self, tokens: Sequence[int], most: int) -> None:
+        """Append up to `most` more of `tokens`, whose start is held."""
+        start, settled = len(self.tokens), len(tokens) - _UNSETTLED_TOKENS
+        saves = self.is_kept and start < settled and not self.can_be_cut
+        self.prefill(tokens[start : min(start + most, settled if saves else len(tokens))])
+        if saves and len(self.tokens) == settled:
+            self.checkpoint()
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether it can go back to any point, however long it grows."""
+        return all(_trims(layer, sys.maxsize) for layer in self._cache)
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        """Return how many of `tokens` `move_to` would not have to run."""
+        held, shared = len(self.tokens), shared_length(self.tokens, tokens)
+        if self._fed != held or (len(tokens) + 1 > self._switch) != self._is_long:
+            return 0
+        if shared == held or all(_trims(layer, held) for layer in self._cache):
+            return shared
+        saved = self._checkpoint
+        return saved[0] if saved and self._leads_back(saved, shared) else 0
+
+    def fork(self, tokens: Sequence[int]) -> "Context":
+        """Return a copy that holds what serves `tokens`."""
+        twin = copy.copy(self)
+        twin.tokens, twin._positions = list(self.tokens), dict(self._positions)
+        twin._cache, twin._mark = copy.deepcopy(self._cache), None
+        twin.keep_start_of(tokens)
+        for layer in twin._cache:
+            if type(layer) is KVCache and layer.keys is not None:  # or it would copy all the rest
+                layer.keys, layer.values = layer.keys_and_values()
+        return twin
+
+    @property
+    def layers(self) -> list[Any]:
+        """Return the cache itself. A batch takes its layers out while it holds them merged."""
+        return self._cache
+
+    def batch_kind(self, network: Any) -> bool | None:
+        """Return the side of LongRoPE's switch for a next token, or None if it must step alone."""
+        is_plain = self._network is network and all(v is None for v in self._positions.values())
+        crosses = (self._fed + 1 > self._switch) != self._is_long
+        return self._is_long if is_plain and self._fed and not crosses else None
+
+    def count_in(self, token: int) -> None:
+        """Note a token that a batch has run on this cache."""
+        self._fed += 1
+        self.confirm([token])
 
     def keep_start_of(self, tokens: Sequence[int]) -> None:
         """Drop whatever is held past the point where `tokens` differ."""
@@ -202,10 +253,15 @@ def _as_batch(tokens: Sequence[int]) -> mx.array:
 
 
 def shared_length(held: list[int], wanted: Sequence[int]) -> int:
-    if held == wanted[: len(held)]:
-        return len(held)
-    differences = (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b)
-    return next(differences, min(len(held), len(wanted)))
+    length = min(len(held), len(wanted))
+    starts = range(0, length, _COMPARED_AT_ONCE)
+    for start in (
+        at for at in starts if held[at : at + starts.step] != wanted[at : at + starts.step]
+    ):
+        for at in range(start, min(start + starts.step, length)):
+            if held[at] != wanted[at]:
+                return at
+    return length
 
 
 def _trims(cache: Any, length: int) -> bool:

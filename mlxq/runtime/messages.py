@@ -1,6 +1,9 @@
 """A caller's messages, tools and template options, checked and put as templates expect them."""
 
+import contextlib
 import inspect
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +12,13 @@ from mlxq.errors import MlxqError
 from mlxq.files.textfiles import parse_json
 from mlxq.formatting.lists import listed
 from mlxq.listener import Listener
+from mlxq.models.mlx_vlm_bridge import PICTURE_PLACE
 from mlxq.text.tokenizer import Message, Tokenizer
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # A processor may take all but the first as files and addresses to open.
 _NOT_OPTIONS = ("messages", "image", "images", "audio", "audios", "video", "videos")
+_SURROGATE = re.compile(r"(?i)\\ud[89a-f]")
 _GREETING = [{"role": "user", "content": "Hello"}]
 
 
@@ -54,17 +59,25 @@ def read_tools(value: Any, where: str) -> list[dict[str, Any]]:
     tools = []
     for place, tool in enumerate(value, 1):
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        if not (
+            isinstance(function, Mapping)
+            and isinstance(function.get("name"), str)
+            and isinstance(function.get("parameters") or {}, Mapping)
+        ):
             raise MlxqError(
                 f"Tool {place} of {where} must be like "
                 '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
             )
-        tools.append({"type": "function", "function": dict(function)})
+        given = {key: item for key, item in function.items() if item is not None}
+        tools.append({"type": "function", "function": given})
     return tools
 
 
 def read_messages(value: Sequence[Any]) -> tuple[list[Message], list[tuple[int, str]]]:
-    """Return OpenAI's messages with plain text, and each picture's message and name or URL."""
+    """Return OpenAI's messages with plain text, and each picture's message and name or URL.
+
+    In the text, PICTURE_PLACE stands where each picture did.
+    """
     messages: list[Message] = []
     pictures = []
     for place, given in enumerate(value):
@@ -74,13 +87,16 @@ def read_messages(value: Sequence[Any]) -> tuple[list[Message], list[tuple[int, 
             raise MlxqError(f"{where} must have a role: system, user, assistant or tool.")
         message = {key: item for key, item in given.items() if item is not None}
         text, names = _content(message.get("content", ""), where)
-        if names and role != "user":
-            raise MlxqError(f"{where} has a picture, which only a user's message may.")
+        if names and role not in ("user", "tool"):
+            raise MlxqError(f"{where} has a picture, which only a user's or a tool's message may.")
         pictures += [(place, name) for name in names]
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _calls(calls, where)
-        if "reasoning" in message:  # as the server names it in an answer
-            message.setdefault("reasoning_content", message["reasoning"])
+        if thought := message.get("reasoning_content") or message.get("reasoning"):
+            # gpt-oss's template has its own name for it, and takes words or thoughts with a call.
+            message |= {"reasoning_content": thought} | (
+                {} if calls and text else {"thinking": thought}
+            )
         messages.append(message | {"role": _ROLES[role], "content": text})
     if messages and messages[-1].get("tool_calls"):
         raise MlxqError("The last message calls a tool. Add the result, with the role 'tool'.")
@@ -93,15 +109,18 @@ def read_messages(value: Sequence[Any]) -> tuple[list[Message], list[tuple[int, 
 
 def _content(content: Any, where: str) -> tuple[str, list[str]]:
     if isinstance(content, str):
-        return content, []
+        return checked_text(content), []
     if not isinstance(content, list | tuple):
         raise MlxqError(f"The content of {where} must be a string or a list of parts.")
     texts, names = [], []
     for part in content:
         match part:
             case {"type": "text", "text": str(text)}:
-                texts.append(text)
+                texts.append(checked_text(text))
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(checked_text(text))
             case {"type": "image_url", "image_url": {"url": str(name)} | str(name)}:
+                texts.append(PICTURE_PLACE)
                 names.append(name)
             case _:
                 raise MlxqError(
@@ -119,8 +138,32 @@ def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
                 arguments = rest.get("arguments") or {}
             case _:
                 raise MlxqError(f"Each tool call of {where} must have a function with a name.")
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments, f"The text of the arguments in {where}")
-        function = {"name": name, "arguments": arguments}
+        function = {"name": name, "arguments": _arguments(arguments)}
         read.append({"type": "function", **others, "function": function})
     return read
+
+
+def _arguments(given: Any) -> Mapping[str, Any]:
+    """Return an object, which templates need, also for a call that was cut short or malformed."""
+    if isinstance(given, str):
+        with contextlib.suppress(MlxqError):
+            given = parse_mended_json(given, "The arguments")
+    return given if isinstance(given, Mapping) else {"unreadable_arguments": given}
+
+
+def parse_mended_json(text: str, name: str) -> Any:
+    """Return the value in `text`, with U+FFFD for half an emoji, as JavaScript cuts strings."""
+    value = parse_json(text, name)
+    if not _SURROGATE.search(text):
+        return value
+    written = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
+    return json.loads(written.decode("utf-16", "replace"))
+
+
+def checked_text(text: str) -> str:
+    """Refuse lone surrogates, as which Python hands over an argument that is not UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise MlxqError(f"The prompt is not UTF-8 text (character {error.start}).") from error
+    return text

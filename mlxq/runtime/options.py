@@ -1,9 +1,9 @@
 """What a caller may choose about one generation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from mlxq.errors import MlxqError
 
@@ -22,6 +22,7 @@ class OptionKeywords(TypedDict, total=False):
     seed: int | None
     stop: Sequence[str]
     lookup: bool | None
+    json_schema: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class GenerationOptions:
     seed: int | None = None
     stop: Sequence[str] = ()
     lookup: bool | None = None  # None: on a CPU, and not on a GPU
+    json_schema: Mapping[str, Any] | None = None  # that the answer is held to
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):

@@ -1,12 +1,16 @@
 """A user's text as the ids that a model expects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mlxq.errors import MlxqError
 from mlxq.models import mlx_vlm_bridge
-from mlxq.runtime.messages import TemplateInputs, read_messages
+from mlxq.models.mlx_vlm_bridge import PICTURE_PLACE
+from mlxq.runtime.markup.constraint import Constraint
+from mlxq.runtime.markup.grammar import Shape
+from mlxq.runtime.markup.reader import Stage
+from mlxq.runtime.messages import TemplateInputs, checked_text, read_messages
 from mlxq.runtime.model import LoadedModel
 from mlxq.text.tokenizer import Message, Tokenizer, template_settings
 from mlxq.vision.opening import open_picture
@@ -25,6 +29,8 @@ class Prompt:
     lead_in: Sequence[int] = ()  # the last ids, when the answer continues their text
     dropped: Sequence[str] = ()  # characters that the tokenizer left out
     opening: Processed | None = None  # the first ids with their pixels, if there are pictures
+    stage: Stage = Stage.ANSWERING
+    is_started: bool = False  # the caller has written the start of the answer
 
 
 def open_pictures(names: Sequence[str]) -> list["Image"]:
@@ -46,6 +52,9 @@ def prompt_about(
     messages, named = read_messages(given)
     if system_prompt is not None and messages[0]["role"] == "system":
         raise MlxqError("There are two system messages: system_prompt, and the first message.")
+    is_empty = messages[-1]["role"] == "user" and not (messages[-1]["content"] or pictures)
+    if is_empty and model.tokenizer.has_chat_template and not raw:
+        raise MlxqError("The prompt is empty.")
     opening = opening_messages(system_prompt)
     shown = [(place, open_pictures([name])[0]) for place, name in named]
     last = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)
@@ -65,18 +74,46 @@ def chat_prompt(
     inputs: TemplateInputs,
     raw: bool = False,
 ) -> Prompt:
-    if not pictures:
-        return encode_prompt(model.tokenizer, messages, raw, inputs)
-    if raw:
+    if pictures and raw:
         raise MlxqError("--image needs the chat template, and --raw skips it.")
     for message in messages:
-        _check_text(message["content"])
-    variables = {
-        **template_settings(inputs.options),
-        **({"tools": list(inputs.tools)} if inputs.tools else {}),
-    }
-    ids, opening = model.vision().read(PictureChat(messages, pictures, variables=variables))
-    return _answer_prompt(model.tokenizer, messages, ids, opening)
+        checked_text(
+            message["content"].replace(PICTURE_PLACE, "") if pictures else message["content"]
+        )
+    if not pictures and (raw or not model.tokenizer.has_chat_template):
+        return encode_prompt(model.tokenizer, messages, raw, inputs)
+    inputs = replace(inputs, tools=model.markup.described(inputs.tools))
+    if pictures:
+        prompt = _picture_prompt(model, messages, pictures, inputs)
+    else:
+        prompt = encode_prompt(model.tokenizer, model.markup.history(messages), raw, inputs)
+    started = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
+    stage = model.markup.stage_after(prompt.ids, started)
+    return replace(prompt, stage=stage, is_started=started is not None)
+
+
+def constraint_for(model: LoadedModel, prompt: Prompt, shape: Shape) -> Constraint | None:
+    if prompt.is_started and not shape.allows_text:
+        raise MlxqError("An answer that is held to a schema or a tool cannot be given a start.")
+    return None if prompt.is_started else model.constraints.compile(shape, prompt.stage)
+
+
+def _picture_prompt(
+    model: LoadedModel,
+    messages: Sequence[Message],
+    pictures: Sequence[tuple[int, "Image"]],
+    inputs: TemplateInputs,
+) -> Prompt:
+    owned = [[each for owner, each in pictures if owner == place] for place in range(len(messages))]
+    turns = model.markup.history(
+        [{**m, "pictures": own} for m, own in zip(messages, owned, strict=True)]
+    )
+    placed = [(place, each) for place, turn in enumerate(turns) for each in turn["pictures"]]
+    turns = [{key: turn[key] for key in turn if key != "pictures"} for turn in turns]
+    tools = {"tools": list(inputs.tools)} if inputs.tools else {}
+    variables = {**template_settings(inputs.options), **tools}
+    ids, opening = model.vision().read(PictureChat(turns, placed, variables=variables))
+    return _answer_prompt(model.tokenizer, turns, ids, opening)
 
 
 def encode_prompt(
@@ -88,11 +125,7 @@ def encode_prompt(
     """A chat, or a text as a user's turn. With no template, that text alone can be continued."""
     messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
     inputs, roles = inputs or TemplateInputs(), [message["role"] for message in messages]
-    for message in messages:
-        _check_text(message["content"])
     if tokenizer.has_chat_template and not raw:
-        if roles[-1] == "user" and not messages[-1]["content"]:
-            raise MlxqError("The prompt is empty.")
         if not (ids := tokenizer.encode_chat(messages, inputs.tools, inputs.options)):
             raise MlxqError(f"The chat template of {tokenizer.name} wrote nothing.")
         return _answer_prompt(tokenizer, messages, ids)
@@ -101,7 +134,7 @@ def encode_prompt(
         what = "A tool or a template option" if inputs else what
         cause = "--raw skips it" if raw else f"{tokenizer.name} has none"
         raise MlxqError(f"{what} needs a chat template, and {cause}.")
-    return _raw_prompt(tokenizer, messages[0]["content"])
+    return raw_prompt(tokenizer, messages[0]["content"])
 
 
 def _answer_prompt(
@@ -114,19 +147,16 @@ def _answer_prompt(
     return Prompt(ids, tokenizer.stop_ids | tokenizer.turn_end_ids, lead_in, opening=opening)
 
 
-def _raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
-    plain = tokenizer.encode(text, special_tokens=False)
+def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
+    plain = tokenizer.encode(checked_text(text), special_tokens=False)
     opening = tokenizer.opening_ids
     ids = plain if plain[: len(opening)] == opening else opening + plain
     if not ids:
         raise MlxqError(f"The prompt is empty, and {tokenizer.name} has no token to start from.")
-    lead_in = ids[len(opening) :][-_LEAD_IN_TOKENS:]
-    return Prompt(ids, tokenizer.stop_ids, lead_in, tokenizer.dropped_characters(text))
+    return replace(prompt_of_ids(tokenizer, ids), dropped=tokenizer.dropped_characters(text))
 
 
-def _check_text(text: str) -> None:
-    """Refuse lone surrogates, as which Python hands over an argument that is not UTF-8."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise MlxqError(f"The prompt is not UTF-8 text (character {error.start}).") from error
+def prompt_of_ids(tokenizer: Tokenizer, ids: list[int]) -> Prompt:
+    opening = tokenizer.opening_ids
+    text = ids[len(opening) :] if ids[: len(opening)] == opening else ids
+    return Prompt(ids, tokenizer.stop_ids, text[-_LEAD_IN_TOKENS:])

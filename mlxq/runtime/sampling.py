@@ -1,7 +1,8 @@
 """Choosing the next token from logits: in NumPy on a CPU, and without leaving the device on a GPU.
 
-Both apply the repetition penalty, top-p, min-p, top-k and then the temperature, in mlx-lm's order.
-The random draw depends only on the seed and the position, so speculation does not change a text.
+After any steering, both apply the repetition penalty, top-p, min-p, top-k and then the temperature,
+in mlx-lm's order. The random draw depends only on the seed and the position, so neither speculation
+nor a batch changes a text.
 """
 
 import math
@@ -15,6 +16,7 @@ from mlx_lm.sample_utils import apply_min_p, apply_top_k, apply_top_p, make_repe
 from mlxq.arrays import floats, view
 from mlxq.errors import MlxqError
 from mlxq.runtime.options import GenerationOptions
+from mlxq.runtime.steering import Steering
 
 PENALTY_WINDOW = 20  # tokens, as in mlx-lm
 _BLOCK = 256
@@ -22,7 +24,8 @@ _COLDEST = 1e-4  # a lower temperature is greedy in effect, and dividing by it o
 
 
 class Sampler:
-    def __init__(self, options: GenerationOptions) -> None:
+    def __init__(self, options: GenerationOptions, steering: Steering | None = None) -> None:
+        self.steering = steering
         self._options = options
         self._greedy = options.temp < _COLDEST
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -55,7 +58,12 @@ class HostSampler(Sampler):
         rows = floats(logits)[0, -len(guesses) - 1 :]
         recent = history[-PENALTY_WINDOW:]
         for index, row in enumerate(rows):
-            yield self._draw(row, [*recent, *guesses[:index]], len(history) + index)
+            offsets = self.steering.offsets(len(row)) if self.steering else None
+            steered = row if offsets is None else row + offsets
+            token = self._draw(steered, [*recent, *guesses[:index]], len(history) + index)
+            if self.steering:
+                self.steering.record(token, lambda: row)  # noqa: B023 (it is called at once)
+            yield token
 
     def _draw(self, logits: np.ndarray, recent: list[int], position: int) -> int:
         if (penalty := self._options.repetition_penalty) != 1:
@@ -102,6 +110,12 @@ class DeviceSampler(Sampler):
         self, logits: mx.array, history: list[int], guesses: Sequence[int]
     ) -> Iterable[int]:
         count = len(guesses) + 1
+        if self.steering:  # each row's offsets depend on the token before it
+            for row in range(count):
+                yield self._steered(
+                    self.steering, logits[:, row - count], [*history, *guesses[:row]]
+                )
+            return
         tokens = [
             self.draw(logits[:, row - count], history, mx.array(list(guesses[:row]), mx.uint32))
             for row in range(count)
@@ -111,6 +125,14 @@ class DeviceSampler(Sampler):
         for token, peak in zip(view(drawn), view(peaks), strict=True):
             check_finite(float(peak))
             yield int(token)
+
+    def _steered(self, steering: Steering, logits: mx.array, history: list[int]) -> int:
+        offsets = steering.offsets(logits.shape[-1])
+        drawn = self.draw(logits if offsets is None else logits + mx.array(offsets), history)
+        mx.eval(drawn, peak := logits.max())
+        check_finite(float(peak))
+        steering.record(int(drawn), lambda: floats(logits)[0])
+        return int(drawn)
 
 
 def check_finite(best_logit: float) -> None:

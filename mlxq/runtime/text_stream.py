@@ -48,7 +48,7 @@ class StopFilter:
     """Holds text back for as long as it could be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # the string that ended the text
         self._stops = stops
         self._held = ""
 
@@ -56,9 +56,9 @@ class StopFilter:
         if not self._stops:
             return text
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            (end, self.stopped), self._held = min(found), ""
+            return text[:end]
         starts = (
             at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
         )
@@ -67,4 +67,6 @@ class StopFilter:
         return text[:safe]
 
     def finish(self, text: str) -> str:
-        return self.add(text) + self._held
+        """Return the rest of `text` and all that was held back."""
+        rest, self._held = self.add(text) + self._held, ""
+        return rest

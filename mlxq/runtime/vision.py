@@ -1,6 +1,6 @@
 """Answering about pictures: mlx-vlm's classes, around the layers that are already loaded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,14 +39,16 @@ class PictureContext(Context):
 
     def __init__(self, vision: "VisionRuntime", opening: Processed) -> None:
         super().__init__(vision.reader, vision.kv_bits)
-        self._towers, self.opening = vision.towers, opening
+        self._towers, self.opening, self.digest = vision.towers, opening, opening.digest
 
-    def move_to(
-        self, tokens: Sequence[int], progress: Callable[[int, int], None] | None = None
-    ) -> int:
+    def start_reading(self, tokens: Sequence[int], length: int) -> int:
         is_new = not self.tokens
-        reused = super().move_to(tokens, progress)
+        reused = super().start_reading(tokens, length)
         return 0 if is_new else reused
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        reused = super().reusable(tokens)
+        return reused if reused >= len(self.opening.ids) else 0
 
     def rewind(self, length: int) -> None:
         super().rewind(length if length >= len(self.opening.ids) else 0)
@@ -77,7 +79,7 @@ class VisionRuntime:
         return whole.ids, whole.start(self.processor.pictures_end(whole.ids))
 
     def context_for(self, opening: Processed, held: Context | None) -> Context:
-        is_held = isinstance(held, PictureContext) and held.opening.digest == opening.digest
+        is_held = isinstance(held, PictureContext) and held.digest == opening.digest
         return held if held and is_held else PictureContext(self, opening)
 
 

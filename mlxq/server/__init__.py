@@ -1,1 +1,1 @@
-"""`mlxq serve`: OpenAI's API, through mlx-lm's server."""
+"""`mlxq serve`: OpenAI's and Anthropic's APIs, over one engine that batches requests."""

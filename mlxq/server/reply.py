@@ -1,131 +1,138 @@
-"""The answer to one request, as the worker's thread generates it."""
+"""Sends a request's answers as the engine writes them, and drops them if the client leaves."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import json
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Send
 
 from mlxq import limits
-from mlxq.errors import MlxqError, system_faults
-from mlxq.listener import Listener
-from mlxq.models.context_limit import Overflow
-from mlxq.models.server_bridge import Abandoned, Markup, Opening, Step
-from mlxq.runtime.generation import Generation
-from mlxq.runtime.messages import TemplateInputs
-from mlxq.runtime.model import LoadedModel
-from mlxq.runtime.options import UNLIMITED, GenerationOptions
-from mlxq.runtime.prompt_cache import PromptCache
-from mlxq.runtime.prompts import Prompt, chat_prompt, encode_prompt, open_pictures
-from mlxq.server.requests import Refusal, Request
-from mlxq.server.steering import Scored, SteeredSampler
+from mlxq.server.apis.exchange import Choice, Exchange, Json
+from mlxq.server.job import Finish, Job, News, Order
+from mlxq.server.refusals import Refusal, as_refusal
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+_KEEP_ALIVE_SECONDS = 10  # of a stream, while its prompt waits or is read
+
+_Inbox = asyncio.Queue[tuple[int, list[News]] | None]  # None when the client has left
 
 
-@dataclass(frozen=True)
-class Service:
-    """What all requests share."""
+class Reply:
+    """One HTTP response. A client that stalls in reading it raises TimeoutError."""
 
-    model: LoadedModel
-    markup: Markup
-    defaults: GenerationOptions
-    template_options: TemplateInputs
-    listener: Listener
-    cache: PromptCache = field(default_factory=PromptCache)
-
-
-class Reply(Listener):
-    def __init__(self, service: Service, request: Request, is_awaited: Callable[[], bool]) -> None:
-        self.request = request
-        self.generation: Generation | None = None  # once the request is accepted
-        self.logprobs: list[tuple[Scored, list[Scored]]] = []
-        self.unread_calls: list[str] = []  # the text of calls that are cut short or malformed
-        self._service, self._is_awaited = service, is_awaited
-
-    def run(self, send: Callable[[Step], None]) -> None:
+    def __init__(self, send: Send) -> None:
+        self.headers: dict[str, str] = {}
+        self.status: int | None = None
+        self.note = ""  # for the log
         self._send = send
-        self._check_awaited()
-        service, request = self._service, self.request
-        with system_faults():
-            prompt = self._prompt()
-            options = self._fitting_options(len(prompt.ids))
-            sampler = SteeredSampler(options, request.steering) if request.steering else None
-            self.generation = Generation(
-                service.model, prompt, options, self, service.cache, sampler
-            )
-            start, has_tools = _open_turn(prompt), bool(request.inputs.tools)
-            splitter = service.markup.splitter(start, has_tools) if request.is_chat else None
-            send(Opening(prompt.ids, splitter, self._read_call))
-            with contextlib.closing(self.generation.pieces()) as pieces:
-                for piece in pieces:
-                    self._check_awaited()
-                    send(piece)
-        self.logprobs = sampler.logprobs[: len(self.generation.tokens)] if sampler else []
 
-    def warn(self, message: str) -> None:
-        self._service.listener.warn(message)
+    async def json(self, value: Json, status: int = HTTPStatus.OK) -> None:
+        await self.whole(json.dumps(value).encode(), status)
 
-    def progress(self, task: str, done: int, total: int) -> None:
-        self._check_awaited()
-        self._send((done, total))
+    async def whole(self, data: bytes, status: int = HTTPStatus.OK) -> None:
+        self.headers |= {"content-type": "application/json", "content-length": str(len(data))}
+        await self._start(status)
+        await self._sent({"type": "http.response.body", "body": data})
 
-    def _check_awaited(self) -> None:
-        if not self._is_awaited():
-            raise Abandoned("The client has closed its connection.")
+    async def empty(self) -> None:
+        await self._start(HTTPStatus.NO_CONTENT)
+        await self._sent({"type": "http.response.body"})
 
-    def _prompt(self) -> Prompt:
-        service, request, model = self._service, self.request, self._service.model
-        if beyond := [
-            token for token in request.steering.biases if not 0 <= token < model.vocabulary
-        ]:
-            raise MlxqError(
-                f"logit_bias has {beyond[0]}, and the ids end at {model.vocabulary - 1}."
-            )
-        if not request.is_chat:
-            if request.inputs:
-                raise MlxqError("Tools and template options need /v1/chat/completions.")
-            return encode_prompt(model.tokenizer, request.messages, raw=True)
-        options = {**service.template_options.options, **request.inputs.options}
-        inputs = replace(request.inputs, options=options)
-        inputs.check(model.tokenizer, self)
-        if inputs.tools and not service.markup.reads_calls:
-            self.warn(f"mlx-lm cannot read the tool calls of {model.name}, so they come as text.")
-        return chat_prompt(model, request.messages, _opened(request.pictures), inputs)
+    async def events(self, events: Iterable[str], is_last: bool = False) -> None:
+        data = "".join(events).encode()
+        if self.status is None:
+            self.headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
+            await self._start(HTTPStatus.OK)
+        await self._sent({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-    def _fitting_options(self, prompt_tokens: int) -> GenerationOptions:
-        """No text runs past the context: a client would not see the warning that it is poor."""
-        limit, options = self._service.model.limit, self.request.options
-        positions = limit.length if limit else limits.REQUEST_TOKENS
-        if prompt_tokens > positions:
-            raise Refusal(
-                HTTPStatus.BAD_REQUEST,
-                f"The prompt has {prompt_tokens} tokens, and the context length is {positions}.",
-                "context_length_exceeded",
-            )
-        slides = limit and limit.overflow is Overflow.SLIDES
-        room = limits.REQUEST_TOKENS if slides else positions + 1 - prompt_tokens
-        wanted = room if options.max_tokens == UNLIMITED else options.max_tokens
-        return replace(options, max_tokens=min(wanted, room))
+    async def _start(self, status: int) -> None:
+        self.status = int(status)
+        headers = [(name.encode(), value.encode("latin-1")) for name, value in self.headers.items()]
+        await self._sent({"type": "http.response.start", "status": self.status, "headers": headers})
 
-    def _read_call(self, text: str, tools: Any) -> list[dict[str, Any]]:
-        """Return the calls in `text`. If there are none, the client gets that text instead."""
-        if not (calls := self._service.markup.read_calls(text, tools)):
-            self.unread_calls.append(text)
-        return calls
+    async def _sent(self, message: Message) -> None:
+        async with asyncio.timeout(limits.REQUEST_IDLE_SECONDS):
+            await self._send(message)
 
 
-def _open_turn(prompt: Prompt) -> list[int]:
-    """Return the ids after the last turn's end. Before it, a user may have written <think> too."""
-    ends = (place for place, token in enumerate(prompt.ids) if token in prompt.stop_ids)
-    return prompt.ids[max(ends, default=0) :]
+async def answer(
+    exchange: Exchange,
+    orders: Sequence[Order],
+    receive: Receive,
+    reply: Reply,
+    aside: Callable[[Callable[[], bytes]], Awaitable[bytes]],
+) -> None:
+    inbox, service, streams = _Inbox(), exchange.service, exchange.request.body.stream
+    exchange.choices = [Choice() for _ in orders]
+    jobs = [
+        Job(service.model, order, id(exchange), _sender(inbox, index, streams))
+        for index, order in enumerate(orders)
+    ]
+    watcher = asyncio.create_task(_watch(receive, inbox))
+    try:
+        for job in jobs:
+            service.engine.submit(job)
+        if streams:
+            await _stream(exchange, len(orders[0].prompt.ids), inbox, reply)
+        else:
+            while len(exchange.finishes) < len(jobs):
+                index, news = await _next(inbox)
+                for item in news:
+                    exchange.choices[index].add(item)
+            await reply.whole(await aside(lambda: json.dumps(exchange.whole()).encode()))
+        reply.note = _counts(exchange.finishes)
+    finally:
+        watcher.cancel()
+        for job in jobs:
+            job.is_wanted = False
 
 
-def _opened(pictures: Sequence[tuple[int, str]]) -> list[tuple[int, "Image"]]:
-    opened: list[tuple[int, Image]] = []
-    for place, url in pictures:
-        opened.append((place, open_pictures([url])[0]))
-        if sum(picture.width * picture.height for _, picture in opened) > limits.PICTURE_PIXELS:
-            raise MlxqError(f"The pictures are over the limit of {limits.PICTURE_PIXELS:,} pixels.")
-    return opened
+async def _stream(exchange: Exchange, prompt_tokens: int, inbox: _Inbox, reply: Reply) -> None:
+    await reply.events(exchange.opening(prompt_tokens))
+    try:
+        while len(exchange.finishes) < len(exchange.choices):
+            events: Iterable[str] = [": waiting\n\n"]
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    events = exchange.streamed(*await _next(inbox))
+            await reply.events(events)
+        await reply.events(exchange.closing(), is_last=True)
+    except (ClientDisconnect, TimeoutError):
+        raise
+    except Exception as error:
+        refusal = as_refusal(error, HTTPStatus.INTERNAL_SERVER_ERROR)
+        await reply.events(exchange.failing(refusal), is_last=True)
+        raise
+
+
+async def _next(inbox: _Inbox) -> tuple[int, list[News]]:
+    if (item := await inbox.get()) is None:
+        raise ClientDisconnect
+    return item
+
+
+async def _watch(receive: Receive, inbox: _Inbox) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    inbox.put_nowait(None)
+
+
+def _sender(inbox: _Inbox, index: int, streams: bool) -> Callable[[list[News]], None]:
+    """Return what the engine's thread calls. A whole answer wakes this thread only once."""
+    loop = asyncio.get_running_loop()
+    held: list[News] = []
+
+    def send(news: list[News]) -> None:
+        held.extend(news)
+        if streams or isinstance(news[-1], Finish | Refusal):
+            loop.call_soon_threadsafe(inbox.put_nowait, (index, held.copy()))
+            held.clear()
+
+    return send
+
+
+def _counts(finishes: Sequence[Finish]) -> str:
+    prompt, cached = sum(f.prompt_tokens for f in finishes), sum(f.cached_tokens for f in finishes)
+    return f"prompt {prompt} ({cached} cached), answer {sum(f.tokens for f in finishes)}"

@@ -3,14 +3,16 @@
 import base64
 import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlxq import limits
-from mlxq.arguments import user_path
 from mlxq.errors import MlxqError, cause_of
+from mlxq.files.paths import user_path
 from mlxq.patches import without_warnings
 
 if TYPE_CHECKING:
@@ -22,7 +24,25 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 def open_picture(name: str, folder: Path = Path(), longest: int | None = None) -> "Image":
     """Return the picture in a file or a data URL, scaled down to `longest` pixels if given."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import ImageOps
+
+    with _stored(name, folder) as stored:
+        picture = _in_rgb(ImageOps.exif_transpose(stored))
+    if longest:
+        picture.thumbnail((longest, longest))
+    return picture
+
+
+def count_pixels(name: str) -> int:
+    """Return a picture's pixels by its header alone."""
+    with _stored(name, Path()) as stored:
+        return stored.width * stored.height
+
+
+@contextmanager
+def _stored(name: str, folder: Path) -> Iterator["Image"]:
+    """Open a picture without decoding it, and word any fault in doing either."""
+    from PIL import Image, UnidentifiedImageError
 
     if re.match(r"(?i)https?://", name):
         raise MlxqError(f"{name} is a web address. Download the picture, and name the file.")
@@ -37,7 +57,7 @@ def open_picture(name: str, folder: Path = Path(), longest: int | None = None) -
         ):
             if stored.width * stored.height > limits.PICTURE_PIXELS:
                 raise too_large
-            picture = _in_rgb(ImageOps.exif_transpose(stored))
+            yield stored
     except MlxqError:
         raise
     except Image.DecompressionBombError as error:
@@ -48,9 +68,6 @@ def open_picture(name: str, folder: Path = Path(), longest: int | None = None) -
         if isinstance(error, OSError) and error.strerror:
             raise MlxqError(f"{label} cannot be read: {error.strerror}.") from error
         raise MlxqError(f"{label} is damaged ({cause_of(error)}).") from error
-    if longest:
-        picture.thumbnail((longest, longest))
-    return picture
 
 
 def _in_rgb(picture: "Image") -> "Image":

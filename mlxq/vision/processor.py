@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -39,7 +40,7 @@ class Processed:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays)
 
-    @property
+    @cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256(repr(self.ids).encode())
         for array in self._arrays:

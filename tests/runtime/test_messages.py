@@ -2,6 +2,7 @@
 
 import io
 import json
+import string
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,12 +164,42 @@ def test_a_kept_cache_runs_only_what_is_new(request, tmp_path, prefilled, path, 
 
 def test_a_cache_holds_few_chats_and_little_memory(caller, monkeypatch):
     model, cache = mlxq.load(caller), mlxq.PromptCache()
-    for letter in "abcdefgh":
+    for letter in string.ascii_lowercase[:20]:
         mlxq.generate(model, letter * 20, cache=cache)
-    assert len(cache._idle) == 5
+    assert len(cache._idle) == 17
     monkeypatch.setattr("mlxq.runtime.prompt_cache.working_set", lambda: 8)
-    mlxq.generate(model, "Hi", cache=cache)
+    cache = mlxq.PromptCache()
+    for text in ("Hi", "Other"):
+        mlxq.generate(model, text, cache=cache)
     assert len(cache._idle) == 1
+
+
+def test_a_schema_holds_the_commands_and_python_to_json_alone(cli, caller, tmp_path, monkeypatch):
+    schema = {"type": "object", "properties": {"a": {"const": [1]}}, "required": ["a"]}
+    (file := tmp_path / "schema.json").write_text(json.dumps(schema), "utf-8-sig")
+    thinking = ("--chat-template-config", '{"enable_thinking": true}')
+    result = cli("generate", caller, "-p", "Hi", "--json-schema", file, *thinking, "--json")
+    answer, model = json.loads(result.out), mlxq.load(caller)
+    assert answer["text"] == '{"a": [1]}'
+    assert model.tokenizer.decode(answer["tokens"]).startswith("Hm</think>")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nAgain\n"))
+    assert cli("chat", caller, "--json-schema", file, *thinking).out == '{"a": [1]}\n' * 2
+    assert mlxq.generate(model, "Hi", raw=True, json_schema=schema) == '{"a": [1]}'
+    with pytest.raises(mlxq.MlxqError, match="cannot be compiled"):
+        mlxq.stream(model, "Hi", json_schema={"type": "text"})
+
+
+def test_chat_starts_from_the_models_own_sampling(cli, tmp_path, monkeypatch):
+    def said(stated, *flags):
+        (folder / "generation_config.json").write_text(json.dumps(stated))
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+        return cli("chat", folder, "-m", 8, "--seed", 1, *flags)
+
+    folder = add_chat_template(random_folder(tmp_path / "m"))
+    own = {"do_sample": True, "temperature": 2, "top_k": 9}
+    assert said(own).out == said({}, "--temp", 2, "--top-k", 9).out != said({}).out
+    assert said(own, "--temp", 0).out == said(own | {"do_sample": False}).out == said({}).out
+    assert "top_p = 7, which is not valid" in said({"top_p": 7}).err
 
 
 def test_a_long_chat_keeps_a_result_with_its_call(caller, listener):
@@ -209,5 +240,5 @@ def test_a_result_in_chat_follows_a_parsed_call_or_is_refused(tmp_path, listener
         return talk
 
     assert "".join(chat_about("good", CALL).ask("sun", role="tool").pieces()) == "Ok<"
-    with pytest.raises(mlxq.MlxqError, match="no tool call that mlx-lm can read"):
+    with pytest.raises(mlxq.MlxqError, match="no tool call that mlxq can read"):
         chat_about("bad", "{oops").ask("sun", role="tool")

@@ -77,7 +77,7 @@ def test_text_ends_before_a_stop_string_however_it_is_cut(pieces, stops):
     stop_filter, shown, seen = StopFilter(stops), "", ""
     for piece in pieces:
         shown, seen = shown + stop_filter.add(piece), seen + piece
-        assert stop_filter.stopped == any(stop in seen for stop in stops)
+        assert bool(stop_filter.stopped) == any(stop in seen for stop in stops)
         if stop_filter.stopped:
             assert shown == seen[: min(seen.find(stop) for stop in stops if stop in seen)]
             return

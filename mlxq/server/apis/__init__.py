@@ -1,0 +1,1 @@
+"""Each API translates its requests in and the engine's events out."""
