@@ -62,8 +62,8 @@ class Responses(BlockExchange):
 
     def opened(self, index: int, part: Part) -> Iterator[str]:
         item = self._item(index, part) | {"status": "in_progress"}
-        item |= {"arguments": ""} if isinstance(part.start, CallStart) else {"content": []}
-        yield self._event("response.output_item.added", output_index=index, item=item)
+        empty: Json = {"arguments": ""} if isinstance(part.start, CallStart) else {"content": []}
+        yield self._event("response.output_item.added", output_index=index, item=item | empty)
         if not isinstance(part.start, CallStart):
             yield self._within(
                 "content_part.added", index, part, part=_content(part) | {"text": ""}

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 from mlx_lm.utils import load_model
 from serving import CALL, TOOLS, ask, calling_folder, send, serving, text_of, user
-from tiny_families import write_olmo, write_plain_gpt
+from tiny_families import USUAL_GPT, write_olmo, write_plain_gpt
 
 import mlxq
 
@@ -108,7 +108,8 @@ def test_a_stop_string_and_the_context_end_a_text(caller):
 
 
 @pytest.mark.parametrize(
-    ("write", "settings"), [(write_olmo, {}), (write_plain_gpt, {"num_attention_heads": 2})]
+    ("write", "settings"),
+    [(write_olmo, {}), (write_plain_gpt, {"num_attention_heads": 2, **USUAL_GPT})],
 )
 def test_our_own_networks_serve_text(tmp_path, listener, write, settings):
     (tmp_path / "source").mkdir()
