@@ -1,9 +1,10 @@
 """Mixed precision: each layer's bits and group, by what it costs the model's output."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from mlxq.conversion.budget import Budget
 from mlxq.conversion.plan import Plan
@@ -15,11 +16,9 @@ from mlxq.sensitivity.costs import Costs
 
 MOST_READ = 1.15  # the bytes that a token reads, beside a uniform model's of the same size
 _TRIAL_BITS, _TRIAL_GROUP = 4, 64
-_OWN_SAY = 0.6  # in a layer's cost; the rest is of the same layer in the blocks around it
-_NEIGHBOURS = 2  # on each side
-# An estimate that came out low by chance is the one that loses bits, and a large error costs more
-# than its square says.
-_CAUTION = 1.1  # for each bit fewer
+_OWN_SAY = 0.25  # in how a layer's formats compare
+_NEIGHBOURS = 2  # blocks on each side, toward which a low level is drawn
+_CAUTION = 1.1  # for each bit fewer: a large error costs more than its square says
 _LEAST_GAIN = 0.02  # of the KL: less is within the estimate's noise
 _HIGHEST_PRICE, _PRICE_RANGE, _BISECTIONS = 16, 1e-12, 14
 # Runtimes fuse these pairs into one product, so each pair needs one format.
@@ -88,22 +87,40 @@ def _losses(
     sizes: Mapping[str, Mapping[WeightFormat, int]], costs: Costs, order: Sequence[str]
 ) -> Costs:
     """Return the costs to allocate by. A layer without any is taken for a typical one."""
-    levels = {n: costs[n][_usual_trial(list(costs[n]))] for n in order if n in costs and n in sizes}
-    typical, alike = statistics.median(levels.values() or [1.0]), defaultdict(list)
-    losses = {n: {f: typical * typical_loss(f) for f in some} for n, some in sizes.items()}
-    for name in levels:
-        alike[in_any_block(name)].append(name)
+    alike = defaultdict[tuple[str, frozenset[WeightFormat]], list[str]](list)
+    for name in (name for name in order if name in costs and name in sizes):
+        alike[in_any_block(name), frozenset(costs[name])].append(name)
+    steady: dict[str, Mapping[WeightFormat, float]] = {}
     for names in alike.values():
-        for place, name in enumerate(names):
-            around = names[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS + 1]
-            level, usual = levels[name] or 1e-30, statistics.median(map(levels.__getitem__, around))
-            # A layer that stands out above the others is taken at its word.
-            factor = max(1, usual / level) ** (1 - _OWN_SAY)
-            losses[name] = {
-                each: factor * cost_at(costs[name], each) * _CAUTION ** (_TRIAL_BITS - each.bits)
-                for each in sizes[name]
-            }
-    return losses
+        steady |= zip(names, _steadied([costs[name] for name in names]), strict=True)
+    typical = np.median([some[_usual_trial(list(some))] for some in steady.values()] or 1)
+    return {
+        name: {
+            each: cost_at(steady[name], each) if name in steady else typical * typical_loss(each)
+            for each in some
+        }
+        for name, some in sizes.items()
+    }
+
+
+def _steadied(costs: Sequence[Mapping[WeightFormat, float]]) -> list[dict[WeightFormat, float]]:
+    """Return the costs of one kind of layer, block by block, with less of their noise.
+
+    Each comes from a few rows, and one that came out low by chance would be the one chosen. So a
+    layer's level is taken over all its formats, and a format's mostly over all the blocks.
+    """
+    formats = list(costs[0])
+    logs = np.log(np.maximum([[some[each] for each in formats] for some in costs], 1e-30))
+    levels = logs.mean(axis=1)
+    shapes = logs - levels[:, None]
+    shapes = _OWN_SAY * shapes + (1 - _OWN_SAY) * shapes.mean(axis=0)
+    around = [
+        np.median(levels[max(0, n - _NEIGHBOURS) : n + _NEIGHBOURS + 1]) for n in range(len(levels))
+    ]
+    levels = np.maximum(levels, (levels + around) / 2)  # one that stands out is taken at its word
+    caution = _CAUTION ** np.array([_TRIAL_BITS - each.bits for each in formats])
+    found = np.exp(levels[:, None] + shapes) * caution
+    return [dict(zip(formats, row, strict=True)) for row in found.tolist()]
 
 
 def _units(sizes: Mapping[str, Mapping[WeightFormat, int]]) -> list[_Unit]:
