@@ -23,15 +23,15 @@ _ARRAYS_IN_WORKING_SET = 24
 
 
 def matmul(a: mx.array, b: mx.array) -> mx.array:
-    """Return a [m, k] @ b [k, n], evaluated."""
+    """Return a [m, k] @ b [k, n], which the device has started on."""
     if on_cpu():
         fast = blas.matmul(a, b)
-        return _evaluated(a @ b if fast is None else fast)
+        return _started(a @ b if fast is None else fast)
     if 2 * a.size * b.shape[1] <= LONGEST_PRODUCT:
-        return _evaluated(a @ b)
+        return _started(a @ b)
     if len(a) >= b.shape[1]:
-        return _evaluated(mx.concatenate([matmul(half, b) for half in _halves(a)]))
-    return _evaluated(mx.concatenate([matmul(a, half.T) for half in _halves(b.T)], axis=1))
+        return _started(mx.concatenate([matmul(half, b) for half in _halves(a)]))
+    return _started(mx.concatenate([matmul(a, half.T) for half in _halves(b.T)], axis=1))
 
 
 def product(a: Floats, b: Floats) -> Floats:
@@ -86,8 +86,8 @@ def full_precision() -> Iterator[None]:
         mx.clear_cache()
 
 
-def _evaluated(array: mx.array) -> mx.array:
-    mx.eval(array)
+def _started(array: mx.array) -> mx.array:
+    (mx.eval if on_cpu() else mx.async_eval)(array)
     return array
 
 

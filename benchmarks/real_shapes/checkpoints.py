@@ -1,6 +1,6 @@
 """Write a published model's own tensor names and shapes, with random bfloat16 weights.
 
-    python -m benchmarks.real_shapes.checkpoints MODEL headers|shallow|seeing|whole FOLDER
+    python -m benchmarks.real_shapes.checkpoints MODEL headers|shallow|vision|whole FOLDER
 
 `headers` is the whole model in files that are holes but for their headers, so it takes no disk.
 `vision` is `shallow` with what a processor needs to read pictures.

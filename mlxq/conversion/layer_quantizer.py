@@ -18,6 +18,7 @@ from mlxq.network.layers import Layer
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.methods import RTN
 from mlxq.quantize.packing import Quantized, Words
+from mlxq.quantize.search import on_every_core
 from mlxq.ranks import Ranks
 from mlxq.report.record import CARRIED
 from mlxq.tensors.checkpoint import LazyTensor
@@ -153,7 +154,16 @@ class LayerQuantizer:
         """Return the rows as `weight_format.table` has them. Each rank solves some."""
 
         def solved(share: slice) -> Words:
-            return weight_format.table(solver(share))
+            found = solver(share)
+            height, width = found.codes.shape
+            table = np.empty((height, weight_format.table_width(width)), np.uint32)
+
+            def pack(rows: slice) -> None:
+                some = Quantized(found.codes[rows], found.scales[rows], found.biases[rows])
+                table[rows] = weight_format.table(some)
+
+            on_every_core(pack, height, width)
+            return table
 
         if self.ranks is None:
             return np.concatenate([solved(share) for share in shares])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +19,7 @@ from mlxq.network.gradients import Arrays, NoGradients
 from mlxq.network.layers import Weights
 from mlxq.network.replay import Replay
 from mlxq.quantize.formats import WeightFormat
-from mlxq.sensitivity.costs import Costs, CostSums, costs_from
+from mlxq.sensitivity.costs import SAMPLE_EXPERTS, Costs, CostSums, costs_from
 from mlxq.sensitivity.fisher import Fisher, FisherSums
 from mlxq.sensitivity.probe import Hook, Probe
 from mlxq.tensors.checkpoint import ALL
@@ -34,6 +35,8 @@ class Weighing:
     ) -> None:
         self._job, self._saved, self._solver, self._journal = jobs[0], saved, solver, journal
         self._formats = _formats_to_try(jobs)
+        # Layers that share their inputs come in a row, and share their Hessian's factors.
+        self._matrix_statistics = lru_cache(SAMPLE_EXPERTS)(saved.matrix)
         self._running: tuple[Probe, Weights] | None = None
         self._done, self._steps = 0, 1 if self._formats else 0
         if _PLACE in journal:
@@ -63,6 +66,7 @@ class Weighing:
             listener.warn(f"{_without_gradients(self._job)} {error}")
             return None
         finally:
+            self._matrix_statistics.cache_clear()
             listener.progress(WEIGHING, 1, 1)
 
     def costs_before_head(self) -> Costs:
@@ -105,8 +109,7 @@ class Weighing:
 
     def _quantizer(self, name: str, index: int) -> Callable[[Floats, WeightFormat], Floats]:
         streamed = self._job.streamed
-        with self._saved.open(name) as statistics:
-            seen = statistics[index] if statistics else None
+        seen = self._matrix_statistics(self._saved.first_of(name), index)
 
         def quantize(rows: Floats, weight_format: WeightFormat) -> Floats:
             matrix = Matrix(streamed.layers[name], streamed.weight(name), weight_format)

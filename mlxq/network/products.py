@@ -1,4 +1,7 @@
-"""Products with a weight that is read, and widened to float32, a piece at a time."""
+"""Products with a weight that is read, and widened to float32, a chunk at a time.
+
+A chunk is read while the device multiplies the one before it, and no more are in memory.
+"""
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +21,10 @@ def look_up(table: LazyTensor, ids: mx.array) -> mx.array:
 def linear(x: mx.array, weight: LazyTensor) -> mx.array:
     """Return x [..., in] @ weight [out, in].T."""
     inputs = x.reshape(-1, x.shape[-1])
-    parts = [matmul(inputs, _chunk(weight, span).T) for span in spans(weight)]
+    parts: list[mx.array] = []
+    for span in spans(weight):
+        parts.append(matmul(inputs, _chunk(weight, span).T))
+        mx.eval(parts[-2:-1])
     return mx.concatenate(parts, axis=1).reshape(*x.shape[:-1], weight.shape[0])
 
 
@@ -27,8 +33,8 @@ def linear_vjp(gradient: mx.array, weight: LazyTensor) -> mx.array:
     outputs, total = gradient.reshape(-1, gradient.shape[-1]), None
     for span in spans(weight):
         part = matmul(outputs[:, span], _chunk(weight, span))
-        total = part if total is None else total + part
         mx.eval(total)
+        total = part if total is None else total + part
     assert total is not None
     return total.reshape(*gradient.shape[:-1], weight.shape[1])
 
@@ -43,12 +49,13 @@ def expert_products(
     shape, sources, routes = route(x, experts)
     inputs, order = x.reshape(-1, x.shape[-1]), np.argsort(routes, kind="stable")
     starts = np.searchsorted(routes[order], np.arange(weight.shape[0] + 1))
-    products = []
+    products: list[mx.array] = []
     for span in spans(weight):
         first, stop, _ = span.indices(weight.shape[0])
         if starts[first] == starts[stop]:
             continue
         stored = weight.read(span)
+        mx.eval(products[-1:])
         for expert in range(first, stop):
             if len(rows := sources[order[starts[expert] : starts[expert + 1]]]):
                 matrix = stored[expert - first].astype(mx.float32)

@@ -117,7 +117,7 @@ class StreamedNetwork:
                 raise ReachedHead(call.inputs)
             self._read_ahead(call.layer.name)
             output = tap(call)
-            mx.eval(output)
+            mx.async_eval(output)  # the next layer waits for it
             return output
 
         def keep_stream(norm: str, x: mx.array) -> None:

@@ -71,7 +71,7 @@ class LowRankHessian:
 
     def _factor(self, group: int) -> Factor:
         """Eliminate a group at a time, the last to be rounded first, as a Kalman filter would."""
-        from scipy.linalg import cho_solve, cholesky
+        from scipy.linalg.lapack import dposv
 
         order = weakest_first(self.strengths, group)
         directions, diagonal = self.directions[order], self.diagonal[order]
@@ -81,8 +81,8 @@ class LowRankHessian:
         for start in range(0, len(order), group):
             part = slice(start, start + group)
             felt = directions[part] @ cost
-            upper = cholesky(felt @ directions[part].T + np.diag(diagonal[part]))
-            gains[part] = gain = cho_solve((upper, False), felt)
+            upper, gain, _ = dposv(felt @ directions[part].T + np.diag(diagonal[part]), felt)
+            gains[part], upper = gain, np.triu(upper)
             cost -= felt.T @ gain
             roots = upper.diagonal()
             pivots[part], spread[part] = roots * roots, (upper.T / roots)[:, ::-1]

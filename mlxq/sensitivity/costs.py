@@ -82,8 +82,7 @@ class _Trial:
         columns = np.zeros(gradient.shape[-1])
         for tokens, slopes in zip(ids, gradient, strict=True):
             rows, places = np.unique(tokens, return_inverse=True)
-            summed = np.zeros((len(rows), len(columns)))
-            np.add.at(summed, places, slopes)
+            summed = product(np.eye(len(rows), dtype=np.float32)[:, places], slopes)
             columns += np.square(self._norms[0, rows]) @ np.square(summed)
         self._add(0, np.square(self._sample_errors(0)) @ columns)
 

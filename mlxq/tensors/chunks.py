@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.arrays import Floats, floats, view, widen
+from mlxq.cpu.backend import on_cpu
 from mlxq.tensors.checkpoint import ALL, LazyTensor
 
 CHUNK_WEIGHTS = 2**24
@@ -30,7 +32,8 @@ def held_if_small(tensor: LazyTensor) -> LazyTensor:
 def float_chunks(tensor: LazyTensor) -> Iterator[Floats]:
     """Yield all of `tensor` as float32, a span at a time."""
     for span in spans(tensor):
-        yield floats(tensor.read(span))
+        chunk = tensor.read(span)
+        yield floats(chunk if on_cpu() else chunk.astype(mx.float32))
 
 
 def value_range(tensor: LazyTensor) -> tuple[np.float32, np.float32]:

@@ -42,10 +42,16 @@ class SavedStatistics:
         self, journal: ArrayJournal, groups: Sequence[Group], wanted: Collection[str]
     ) -> None:
         self.groups, self._journal, self._wanted = groups, journal, wanted
-        self._keys = {name: f"statistics {group[0]}" for group in groups for name in group}
+        self._firsts = {name: group[0] for group in groups for name in group}
+
+    def first_of(self, name: str) -> str:
+        """Return the layer under whose name this one's statistics are."""
+        return self._firsts.get(name, name)
 
     def is_due(self, name: str) -> bool:
-        return name in self._wanted and name in self._keys and self._keys[name] not in self._journal
+        return (
+            name in self._wanted and name in self._firsts and self._key(name) not in self._journal
+        )
 
     def take(self, names: Sequence[str], statistics: Statistics | None) -> None:
         """Save what the layers of one group were given. A table is given nothing."""
@@ -57,12 +63,19 @@ class SavedStatistics:
             parts |= zip(_HESSIAN, found.hessian.arrays if found.hessian else (), strict=False)
             arrays |= {f"{part} {matrix}": values for part, values in parts.items()}
             reached.append(found.was_reached)
-        self._journal.save(self._keys[names[0]], arrays | {"reached": np.array(reached)})
+        self._journal.save(self._key(names[0]), arrays | {"reached": np.array(reached)})
 
     @contextmanager
     def open(self, name: str) -> Iterator[LayerStatistics | None]:
-        if name not in self._keys or self._keys[name] not in self._journal:
+        if self._key(name) not in self._journal:
             yield None
             return
-        with self._journal.open(self._keys[name]) as arrays:
+        with self._journal.open(self._key(name)) as arrays:
             yield LayerStatistics(arrays) or None
+
+    def matrix(self, name: str, index: int) -> MatrixStatistics | None:
+        with self.open(name) as statistics:
+            return statistics[index] if statistics else None
+
+    def _key(self, name: str) -> str:
+        return f"statistics {self.first_of(name)}"
