@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from mlxq.text.tokenizer import Tokenizer
 _ASK_FOR_CAPTION = "Describe this picture."
 _PICTURES = ("image", "image_url", "input_image")
 _LLAVA_MARK = re.compile(r"\n?<image>$|<image>\n?")
+# Some templates write today's date, and the weights must not depend on the day.
+_ON_ONE_DAY = {"strftime_now": datetime(2026, 12, 30).strftime}
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def render(record: Record, tokenizer: Tokenizer) -> str:
         return record
     if tokenizer.has_chat_template:
         with suppress(MlxqError):  # many templates refuse a system or tool turn
-            return tokenizer.render_chat(record.messages, record.tools)
+            return tokenizer.render_chat(record.messages, record.tools, options=_ON_ONE_DAY)
     return "\n".join(_plain_turn(message) for message in record.messages)
 
 

@@ -101,3 +101,9 @@ def test_joined_windows_run_on_without_a_second_bos(chat_tokenizer, listener):
     assert longer.shape == (2, 1 + 3 * 63)
     assert (longer[:, 0] == 256).all()
     assert longer[:, 1:].ravel().tolist() == windows[:, 1:].ravel().tolist()
+
+
+def test_the_text_does_not_depend_on_the_day(chat_tokenizer, monkeypatch):
+    monkeypatch.setattr(chat_tokenizer.backend, "chat_template", "{{ strftime_now('%F %T') }}")
+    chat = next(r for kind in shipped_records(HELD_OUT).values() for r in kind if r != str(r))
+    assert render(chat, chat_tokenizer) == "2026-12-30 00:00:00"
