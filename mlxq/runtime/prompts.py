@@ -89,7 +89,9 @@ def chat_prompt(
         prompt = encode_prompt(model.tokenizer, model.markup.history(messages), raw, inputs)
     started = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
     stage = model.markup.stage_after(prompt.ids, started)
-    return replace(prompt, stage=stage, is_started=started is not None)
+    return replace(
+        prompt, stop_ids=model.markup.end_ids, stage=stage, is_started=started is not None
+    )
 
 
 def constraint_for(model: LoadedModel, prompt: Prompt, shape: Shape) -> Constraint | None:

@@ -69,7 +69,7 @@ class Constraints:
     @functools.cached_property
     def _vocabulary(self) -> Any:
         tokenizer = self._tokenizer
-        ends, size = tokenizer.stop_ids | tokenizer.turn_end_ids, max(self._size, len(tokenizer))
+        ends, size = self._markup.end_ids, max(self._size, len(tokenizer))
         try:
             stored = tokenizer.backend.backend_tokenizer.to_str()
             return LLTokenizer(stored, n_vocab=size, eos_token=sorted(t for t in ends if t < size))

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlxq.errors import MlxqError
 from mlxq.runtime.markup.events import Answer
-from mlxq.runtime.markup.families import FAMILIES, REASONING
+from mlxq.runtime.markup.families import CALL_ENDS, FAMILIES, REASONING
 from mlxq.runtime.markup.history import CallStyle, with_calls_styled, with_turns_joined
 from mlxq.runtime.markup.marks import Marks
 from mlxq.runtime.markup.reader import MarkupReader, Reader, Stage
@@ -97,6 +97,15 @@ class Markup:
             if id_form == [*id_forms][-1] and self._own_template_reads(prompt, answer):
                 return Calls((), replace(style, id_form=""))
         return None if is_written else self._calls_by_mark(prompt)
+
+    @functools.cached_property
+    def end_ids(self) -> frozenset[int]:
+        """Return the tokens that end an answer in a chat."""
+        tokenizer, syntax = self._tokenizer, self.reasoning
+        # The token after an answer's words may be one that also closes its reasoning.
+        turn_ends = tokenizer.turn_end_ids - {*self.marks.split(syntax.closing if syntax else "")}
+        call_ends = {token for token, text in self._added_tokens.items() if text in CALL_ENDS}
+        return tokenizer.stop_ids | turn_ends | call_ends
 
     def reader(self, prompt: Sequence[int], stage: Stage, tools: Tools) -> Reader:
         calls = self.calls if tools else None

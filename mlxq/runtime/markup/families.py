@@ -50,6 +50,8 @@ REASONING = (
     ReasoningSyntax("<|think:start|>", "<|think:end|>"),
     ReasoningSyntax("<think>", "</think>"),
 )
+# With these a model hands over to its tools. Configs often omit them from their end tokens.
+CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|eom_id|>")
 
 
 def _listed(opening: str, closing: str = "", envelope: Envelope | None = None) -> CallSyntax:
