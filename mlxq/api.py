@@ -17,7 +17,7 @@ from mlxq.conversion.request import ConversionRequest
 from mlxq.errors import MlxqError
 from mlxq.evaluation.compare import as_fields, compare_models
 from mlxq.files.paths import user_path
-from mlxq.formatting.sizes import parse_size
+from mlxq.formatting.sizes import parse_size, parse_tokens
 from mlxq.listener import Listener
 from mlxq.tensors.checkpoint import SourceOptions
 
@@ -36,6 +36,8 @@ def convert(
     method: str | None = None,
     bpw: float | None = None,
     max_size: float | str | None = None,
+    fit: str | None = None,
+    context: int | str | None = None,
     layers: Mapping[str, int | None] | None = None,
     quantize: bool = True,
     dtype: str | None = None,
@@ -74,6 +76,8 @@ def convert(
         method=method_for(method, mode),
         bpw=bpw,
         max_size=parse_size(max_size) if isinstance(max_size, str) else _whole(max_size),
+        fit=fit,
+        context=parse_tokens(context) if isinstance(context, str) else context,
         layers=layers or {},
         dtype=dtype,
         calibration=_path(calibration),

@@ -60,7 +60,7 @@ FIELDS = {
 PARAMETERS = {
     "convert": """source output bits group_size method bpw max_size layers quantize dtype
         calibration calibration_tokens adapter base tokenizer config settings revision
-        trust_remote_code force listener mode no_adapter allow_zeros""",
+        trust_remote_code force listener mode no_adapter allow_zeros fit context""",
     "evaluate": """models source text windows length adapter base tokenizer config settings revision
         trust_remote_code listener no_adapter allow_zeros answers save""",
     "upload": "model repo public private replace listener",

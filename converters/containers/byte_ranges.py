@@ -22,11 +22,13 @@ from mlxq.converters.containers.zeros import Stored
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import refuse_failed_download
 from mlxq.formatting.sizes import format_size
+from mlxq.hub.outline import remote_reader
 from mlxq.tensors.checkpoint import ALL, LazyTensor
 
 _READ_BYTES = 2**30  # macOS refuses a single read of 2 GB
 _ADVICE_BYTES = 2**17  # Linux may pass over the rest of a larger request
 _DISCARDED_BYTES = 2**23
+_SETTINGS_BYTES = 2**18  # a tensor up to this size may say how others are stored
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
@@ -131,6 +133,9 @@ class _Range:
         return np.lib.stride_tricks.as_strided(flat, self.shape, [s * size for s in steps]).copy()
 
     def _fill(self, numbers: NDArray[Any]) -> None:
+        if self.stored.nbytes > _SETTINGS_BYTES and remote_reader(self.file):
+            numbers[...] = 0  # a plan fetches no weights
+            return
         if self.checks:
             self.checks.check_unchanged()
         _read_into(numbers, self.file, self.offset)
@@ -229,6 +234,9 @@ def _is_row_major(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
 
 def _read_into(numbers: NDArray[Any], file: Path, offset: int) -> None:
     left = numbers.reshape(-1).view(np.uint8).data
+    if fetch := remote_reader(file):
+        left[:] = fetch(offset, len(left))
+        return
     try:
         with file.open("rb", buffering=0) as stream:
             stream.seek(offset, os.SEEK_SET)

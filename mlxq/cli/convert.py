@@ -1,5 +1,6 @@
 """mlxq convert"""
 
+import json
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,7 @@ from mlxq.cli import source_flags as flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.cli.upload import Private, Public, Replace, print_upload
 from mlxq.errors import MlxqError
-from mlxq.formatting.sizes import parse_size
+from mlxq.formatting.sizes import parse_size, parse_tokens
 
 if TYPE_CHECKING:
     from mlxq.conversion.request import ConversionRequest
@@ -66,6 +67,18 @@ def command(
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="The same, to fit a size such as 4GB.")
     ] = None,
+    fit: Annotated[
+        str | None,
+        Option(
+            metavar="MEMORY",
+            help="The largest model, up to 8 bits, that runs on a Mac with this memory, such as "
+            "16GB; or auto, for this machine.",
+        ),
+    ] = None,
+    context: Annotated[
+        str | None,
+        Option(metavar="N", help="The tokens to leave room for, such as 32k. [default: 8k]"),
+    ] = None,
     layer: Annotated[
         list[str] | None,
         Option(
@@ -99,8 +112,10 @@ def command(
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Show the plan, size and memory; write nothing.")
+        bool,
+        Option("--dry-run", help="Show the size, disk, memory and time; fetch no weights."),
     ] = False,
+    as_json: Annotated[bool, Option("--json", help="With --dry-run, print one object.")] = False,
     force: Annotated[bool, Option("--force", help="Replace a model at the output.")] = False,
     upload_repo: Annotated[
         str | None, Option(metavar="REPO", help="Then upload to this Hub repo.")
@@ -116,6 +131,8 @@ def command(
         raise typer.BadParameter("name one source: a Hub id, a folder or a file.")
     if no_quantize and (quantize or bits is not None):
         raise MlxqError("--no-quantize cannot go with -q or --bits.")
+    if as_json and not dry_run:
+        raise MlxqError("--json needs --dry-run. `mlxq report --json` describes a finished model.")
     if (public or private or replace) and upload_repo is None:
         raise MlxqError("--public, --private or --replace needs --upload-repo.")
 
@@ -137,6 +154,8 @@ def command(
         method=method_for(method and method.lower(), mode),
         bpw=bpw,
         max_size=None if max_size is None else parse_size(max_size),
+        fit=fit,
+        context=None if context is None else parse_tokens(context),
         layers=layers,
         dtype=dtype and dtype.lower(),
         calibration=calibration and user_path(calibration),
@@ -160,12 +179,13 @@ def command(
                 "Without -q, mlx-lm would not quantize this model. mlxq does; "
                 "--no-quantize keeps it float."
             )
-        _run(request, dry_run, upload_repo, (public, private, replace), listener)
+        _run(request, dry_run, as_json, upload_repo, (public, private, replace), listener)
 
 
 def _run(
     request: "ConversionRequest",
     dry_run: bool,
+    as_json: bool,
     repo: str | None,
     upload_flags: tuple[bool, bool, bool],
     listener: ConsoleListener,
@@ -174,10 +194,10 @@ def _run(
 
     progress = RunProgress(listener, request.recipe, writes=not dry_run)  # before the slow imports
 
-    from mlxq.cli.dry_run import print_plan
+    from mlxq.cli.dry_run import as_fields, print_forecast
     from mlxq.cli.summary import print_side_by_side, print_summary
     from mlxq.conversion.convert import run_conversion
-    from mlxq.conversion.job import prepare
+    from mlxq.conversion.forecast import forecast
     from mlxq.ranks import join_ranks
     from mlxq.uploading.destination import UploadOptions
     from mlxq.uploading.upload import check_destination, family_repos, upload_folder
@@ -187,10 +207,12 @@ def _run(
     for each in repos if ranks is None or ranks.rank == 0 else ():
         check_destination(each, options, request.command(keeps_formats=False), listener)
     if dry_run:
-        jobs = prepare(request, progress, writes=False, dry_run=True)
+        foreseen = forecast(request, progress)
         listener.clear()
-        for job in jobs:
-            print_plan(job)
+        if as_json:
+            print(json.dumps(as_fields(foreseen), indent=2))
+        else:
+            print_forecast(foreseen)
         return
     converted = run_conversion(request, progress)
     written = [(done.folder, done.report, done.command) for done in converted if done.report]

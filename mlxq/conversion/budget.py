@@ -1,9 +1,10 @@
-"""The bytes that mixed precision may share out, for --bits, --bpw or --max-size."""
+"""The bytes that mixed precision may share out, for --bits, --bpw, --max-size or --fit."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from mlxq.conversion.fit import Fit
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.vision import VisionSetup
@@ -37,13 +38,17 @@ class Budget:
 
 
 def budget_for(
-    plan: Plan, recipe: Recipe, files: Mapping[str, bytes], vision: VisionSetup | None
+    plan: Plan,
+    recipe: Recipe,
+    files: Mapping[str, bytes],
+    vision: VisionSetup | None,
+    fit: Fit | None = None,
 ) -> Budget | None:
     """Return None if the plan's formats are final. `files` are the folder's small ones."""
     if not (recipe.has_budget or plan.nominal):
         return None
     free = [n for n, each in plan.formats.items() if each and f"{n}.weight" in plan.network.weights]
-    if recipe.max_size and vision and vision.streamed and vision.chats:
+    if (recipe.max_size or recipe.fit) and vision and vision.streamed and vision.chats:
         free += (name for name in vision.layers if name in vision.streamed.towers.places)
     sizes = {name: some for name in free if name not in plan.fixed and (some := _sizes(plan, name))}
     if recipe.bpw is None and (table := plan.vision_model and plan.vision_model.copied_to_head):
@@ -53,6 +58,10 @@ def budget_for(
         return Budget(sizes, plan.size, counts_towers=True)
     budget = Budget(sizes, 0, counts_towers=recipe.bpw is None)
     floor = budget.smallest(plan)
+    if fit:
+        if floor.size > fit.weight_bytes:
+            raise fit.refusal(floor)
+        return replace(budget, limit=fit.weight_bytes)
     return replace(budget, limit=_limit(floor, budget.counted(floor), recipe, files))
 
 

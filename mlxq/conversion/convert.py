@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
+from mlxq.conversion.disk import staged_bytes
 from mlxq.conversion.draft_head import draft_output, write_draft_head
+from mlxq.conversion.forecast import check_before_download
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.reporting import reports_of
@@ -19,7 +21,7 @@ from mlxq.conversion.sweeps import sweep
 from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, is_weight_file, sampled_digest
-from mlxq.files.staging import check_free_space, staged_folder
+from mlxq.files.staging import check_free_space, measurements_of, staged_folder
 from mlxq.files.textfiles import write_files
 from mlxq.listener import Listener
 from mlxq.ranks import Ranks, join_ranks
@@ -46,6 +48,7 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
     """Write the request's folder, or its family's folders."""
     ranks = join_ranks()
     writes = ranks is None or ranks.rank == 0
+    check_before_download(request, writes, listener)
     jobs = prepare(request, listener, writes)
     fingerprint = "".join(job.fingerprint for job in jobs)
     if ranks and len(set(ranks.all_gather(fingerprint.encode()))) > 1:
@@ -56,7 +59,7 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
 
     with ExitStack() as stack:
         folders = [stack.enter_context(_staged(job, listener)) for job in jobs]
-        check_free_space(folders[0], sum(job.most_bytes for job in jobs), *folders[1:])
+        check_free_space(folders[0], staged_bytes(jobs), *folders[1:], measurements_of(folders[0]))
         for job, folder in zip(jobs, folders, strict=True):
             _write_side_files(job, folder)
         # Without calibration, the other ranks have nothing to share in.

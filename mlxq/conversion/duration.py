@@ -27,9 +27,14 @@ _TRIED_FORMATS = 8
 
 
 @full_precision()
-def seconds_for(streamed: StreamedNetwork, method: Method, tokens: int, mixed: bool) -> float:
+def seconds_for(
+    streamed: StreamedNetwork, method: Method, tokens: int, mixed: bool, folders: int = 1
+) -> float:
     """Return a rough time for a language model, less that of a download."""
-    work = _work(streamed, method, tokens, mixed)
+    work = dict(_work(streamed, method, tokens, mixed))
+    # The folders of a family share their calibration, unless each follows its own layers.
+    for kind in work if method.sequential else ("round", "search", "ldlq"):
+        work[kind] *= folders
     return sum(amount * _rates()[kind] for kind, amount in work.items())
 
 
@@ -46,6 +51,7 @@ def _work(
         size = stack * rows * columns
         work["round"] += size
         if not (method.tokens and used):
+            work["read"] += size
             work["search"] += size if method.tokens else 0
             continue
         work["round"] += 2 * size  # plain rounding, and the written model, are scored

@@ -2,16 +2,18 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from mlxq.conversion.budget import Budget, budget_for
 from mlxq.conversion.constant_logits import refuse_constant_logits
 from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
 from mlxq.conversion.dtype import choose_storage, wanted_storage
+from mlxq.conversion.fit import Fit, Kept, without_fit
 from mlxq.conversion.memory import peak_bytes, warn_if_short_of_memory
 from mlxq.conversion.passthrough import kept_packings, other_format
 from mlxq.conversion.plan import Plan, plan_layers
+from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.request import ConversionRequest
 from mlxq.conversion.texts import WINDOW_TOKENS, CalibrationText, calibration_text, evenly_spaced
 from mlxq.conversion.vision import VisionSetup, prepare_vision
@@ -21,11 +23,14 @@ from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, holds_model, is_processor_file
 from mlxq.files.staging import check_output
 from mlxq.formatting.lists import listed
+from mlxq.hub.outline import remote_reader
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
+from mlxq.network.cache_size import CacheBytes, cache_growth
 from mlxq.network.layers import Layer, quantizable_layers
 from mlxq.network.plain_rounding import nearest_stock_format, stock_formats
+from mlxq.network.run_memory import context_for
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.storage import Storage
 from mlxq.report.card import edited_card, renewed_card
@@ -59,6 +64,15 @@ class Job:
     def most_bytes(self) -> int:
         """The size of the weight files, which mixed precision may fall a little short of."""
         return self.budget.most_bytes(self.plan) if self.budget else self.plan.size
+
+    @property
+    def context(self) -> int:
+        """The tokens that the memory to run is given for."""
+        return context_for(self.plan.network, self.request.recipe.context)
+
+    @cached_property
+    def cache(self) -> CacheBytes | None:
+        return cache_growth(self.streamed, self.plan.dtype)
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -116,7 +130,10 @@ def prepare(
     origin = checkpoint.origin
     network = build_network(checkpoint, listener)
     layers = quantizable_layers(network.model)
-    packings = [kept_packings(checkpoint, network, layers, each.recipe) for each in members]
+    # Looking for a trained grid would cost an outline several requests for each layer.
+    probed = network.without_values() if any(map(remote_reader, origin.weight_files)) else network
+    network = network.without_values() if dry_run else network
+    packings = [kept_packings(checkpoint, probed, layers, without_fit(m.recipe)) for m in members]
     outputs = [
         each.output_for(origin, other_format(kept, network.weights, each.recipe))
         for each, kept in zip(members, packings, strict=True)
@@ -162,21 +179,31 @@ def prepare(
             streamed, vision_model, weights, recipe.dtype, carries, sample, listener
         )
 
-    jobs, float_only = [], streamed.wiring.float_only
-    for each, kept, output in zip(members, packings, outputs, strict=True):
-        plan = plan_layers(
-            network, streamed.layers, each.recipe, listener, float_only, vision, kept, streamed.head
+    def planned(recipe: Recipe, kept: Kept, listener: Listener) -> Plan:
+        float_only, head = streamed.wiring.float_only, streamed.head
+        found = plan_layers(
+            network, streamed.layers, recipe, listener, float_only, vision, kept, head
         )
+        return replace(found, storage=wanted_storage(streamed, recipe.dtype))
+
+    if recipe.context and (longest := network.window_length(recipe.context)) < recipe.context:
+        listener.warn(f"This model's context is {longest:,} tokens, so that is planned for.")
+    jobs = []
+    for each, own, output in zip(members, packings, outputs, strict=True):
+        command, settled, kept = each.command(keeps_formats=bool(own)), each.recipe, own
+        if fit := Fit.of(settled, streamed):
+            settled, kept = fit.settled(settled, kept, partial(planned, listener=Quiet()))
+        plan = planned(settled, kept, listener)
         _warn_of_second_loss(request, checkpoint, plan, listener)
         plan = replace(plan, storage=storage(bool(plan.carried)))
         small_files = {**checkpoint.files, CARD: renewed_card("", output)}
-        budget = budget_for(plan, each.recipe, small_files, vision)
+        budget = budget_for(plan, settled, small_files, vision, fit)
         draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
         if writes:
             check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
         jobs.append(Job(
-            each, checkpoint, streamed, tokenizer, text, plan, budget, memory, vision, draft_head,
-            output, each.command(keeps_formats=bool(kept)),
+            replace(each, recipe=settled), checkpoint, streamed, tokenizer, text, plan, budget,
+            memory, vision, draft_head, output, command,
         ))  # fmt: skip
     return jobs
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from mlxq import limits
 from mlxq.errors import MlxqError
+from mlxq.formatting.sizes import parse_memory
 from mlxq.quantize.formats import AFFINE, FLOAT_FORMATS, WeightFormat
 from mlxq.quantize.methods import GPTQ, LDLQ, METHODS, Method
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.quantize.storage import STORAGES
 
 DEFAULT = WeightFormat(4, 64)
+AUTO = "auto"  # for --fit: this machine's memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,8 @@ class Recipe:
     method: Method = LDLQ
     bpw: float | None = None
     max_size: int | None = None
+    fit: str | None = None  # a Mac's memory, such as "16GB", or AUTO
+    context: int | None = None  # the tokens whose KV cache is planned for
     layers: Mapping[str, int | None] = field(default_factory=dict)  # glob -> bits; None is float
     dtype: str | None = None
     calibration: Path | None = None
@@ -42,6 +46,7 @@ class Recipe:
         numbers = {
             "--bpw": self.bpw,
             "--max-size": self.max_size,
+            "--context": self.context,
             "--calibration-tokens": self.calibration_tokens,
         }
         for flag, value in numbers.items():
@@ -51,6 +56,10 @@ class Recipe:
             raise MlxqError(f"--calibration-pictures must be 0 to {limits.CALIBRATION_PICTURES}.")
         if self.bpw is not None and self.max_size is not None:
             raise MlxqError("Give --bpw or --max-size, not both.")
+        if self.fit is not None and self.fit.lower() != AUTO:
+            parse_memory(self.fit)
+        if self.fit and (self.bpw or self.max_size or self.uniform or not self.quantize):
+            raise MlxqError("--fit cannot go with --bpw, --max-size, --uniform or --no-quantize.")
         if not self.quantize and (self.has_budget or self.layers):
             raise MlxqError("--no-quantize cannot go with --bpw, --max-size or --layer.")
         if self.uniform and (self.has_budget or not self.quantize):
@@ -73,7 +82,7 @@ class Recipe:
                 )
             if self.has_budget or not self.quantize:
                 raise MlxqError(
-                    f"--mode {self.mode} cannot go with --bpw, --max-size or --no-quantize."
+                    f"--mode {self.mode} cannot go with --bpw, --max-size, --fit or --no-quantize."
                 )
             return
         if self.bits is not None:
@@ -96,7 +105,7 @@ class Recipe:
 
     @property
     def has_budget(self) -> bool:
-        return self.bpw is not None or self.max_size is not None
+        return self.bpw is not None or self.max_size is not None or self.fit is not None
 
     @property
     def mixes(self) -> bool:

@@ -18,7 +18,6 @@ from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import context_limit
 from mlxq.models.corrections.stock_config import stock_caveat
 from mlxq.network.build import build_network
-from mlxq.network.cache_size import cache_bytes
 from mlxq.network.vision import build_vision_model
 from mlxq.report.record import (
     CARRIED,
@@ -33,7 +32,8 @@ from mlxq.sensitivity.blame import shares_of
 from mlxq.sensitivity.costs import Costs
 from mlxq.tensors.checkpoint import SourceOptions
 
-_TYPICAL_CONTEXT = 8192  # tokens, for the card's figure of memory
+_CONTEXTS = [2**power for power in range(11, 21)]  # tokens, for the card's Macs
+_LONGEST_UNSTATED = 2**17
 
 
 def reports_of(
@@ -59,6 +59,7 @@ def _describe(job: Job, plan: Plan, layers: tuple[LayerRecord, ...]) -> Report:
         calibration = Calibration(file=file, tokens=job.text.fitted.size, pictures=pictures)
     usual, limit = plan.usual, context_limit(plan.network.model, plan.network.config)
     is_mixed_mixture = job.budget is not None and job.streamed.is_mixture
+    caches = _cache_sizes(job, limit.length if limit else _LONGEST_UNSTATED)
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
         command=published(job.command, origin),
@@ -77,15 +78,18 @@ def _describe(job: Job, plan: Plan, layers: tuple[LayerRecord, ...]) -> Report:
         head=job.streamed.head,
         context_length=limit.length if limit else None,
         stock_caveat=stock_caveat(plan.network.config),
-        cache=_cache_size(job, min(limit.length, _TYPICAL_CONTEXT) if limit else _TYPICAL_CONTEXT),
+        cache=next((each for each in caches if each.tokens == job.context), None),
+        cache_sizes=caches,
         layers=layers,
     )
 
 
-def _cache_size(job: Job, tokens: int) -> CacheSize | None:
+def _cache_sizes(job: Job, longest: int) -> tuple[CacheSize, ...]:
+    contexts = sorted({job.context, longest, *(n for n in _CONTEXTS if n < longest)})
     with suppress(Exception):  # a card can do without it, and the model must not be lost for it
-        return CacheSize(tokens=tokens, bytes=cache_bytes(job.streamed, tokens, job.plan.dtype))
-    return None
+        if cache := job.cache:
+            return tuple(CacheSize(tokens=tokens, bytes=cache(tokens)) for tokens in contexts)
+    return ()
 
 
 def _measured(

@@ -27,7 +27,7 @@ class ConversionRequest:
                 raise MlxqError(f"--bits names {bits} twice.")
             replace(self.recipe, bits=bits)  # which checks them
         if self.widths and self.recipe.has_budget:
-            raise MlxqError("Several --bits cannot go with --bpw or --max-size.")
+            raise MlxqError("Several --bits cannot go with --bpw, --max-size or --fit.")
 
     def members(self) -> list["ConversionRequest"]:
         """Return a request for each folder that is to be written."""
@@ -43,6 +43,8 @@ class ConversionRequest:
         )
         name += "-finetune" if self.options.adapter else ""
         size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
+        if recipe.fit:
+            size = "fit-" + "".join(recipe.fit.split())
         width = f"{usual.bits}bit" if usual.mode == AFFINE else usual.mode
         kind = size or (width if recipe.quantize else "mlx")
         if self.widths:
@@ -70,6 +72,8 @@ class ConversionRequest:
             ("--method", recipe.quantize and recipe.method.name),
             ("--bpw", recipe.bpw),
             ("--max-size", recipe.max_size),
+            ("--fit", recipe.fit),
+            ("--context", recipe.context),
             *(("--layer", f"{glob}={bits or 'float'}") for glob, bits in recipe.layers.items()),
             ("--no-quantize", not recipe.quantize),
             ("--dtype", recipe.dtype),

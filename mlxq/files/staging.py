@@ -18,6 +18,10 @@ from mlxq.files.mlx_folder import holds_model
 from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
 
+_SKIP_CHECK = "MLXQ_SKIP_DISK_CHECK"
+# macOS does not report as free what it would purge to make room.
+OVERRULE = f"If purgeable space makes up the rest, set {_SKIP_CHECK}=1"
+
 _JOURNAL = "journal"  # beside an unfinished folder: a line for each layer that is finished
 _MEASURED = "measured"  # there too: what calibration has found so far
 
@@ -55,14 +59,18 @@ def check_output(
         raise MlxqError(f"{output} already holds a model. Add --force to replace it.")
 
 
+def is_space_checked() -> bool:
+    return os.environ.get(_SKIP_CHECK) != "1"
+
+
 def check_free_space(folder: Path, needed: int, *others: Path) -> None:
     """What a run that resumes has already written, into `folder` and `others`, counts as free."""
     files = (file for each in (folder, *others) for file in each.rglob("*"))
     written = sum(512 * file.stat().st_blocks for file in files)
     free = shutil.disk_usage(folder).free + written
-    if needed > free:
+    if needed > free and is_space_checked():
         cause = f"it needs {format_size(needed)}, and its disk has {format_size(free)} free"
-        raise OSError(errno.ENOSPC, cause, str(folder))
+        raise OSError(errno.ENOSPC, f"{cause}. {OVERRULE}", str(folder))
 
 
 def journal_of(folder: Path) -> Path:

@@ -4,6 +4,7 @@ import glob
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import (
@@ -19,6 +20,8 @@ from huggingface_hub import (
 from mlxq.errors import MlxqError
 from mlxq.hub import client
 from mlxq.hub.checksums import is_same_file
+from mlxq.hub.outline import current_outline
+from mlxq.hub.ranges import outline_repo
 from mlxq.listener import Listener
 
 Choose = Callable[[list[str]], list[str]]
@@ -31,7 +34,8 @@ def fetch_snapshot(
     repo: str, revision: str | None, listener: Listener, choose: Choose
 ) -> tuple[str, Path]:
     """The repo's id as the Hub spells it, and its snapshot, which is named for its commit."""
-    with client.explained(lambda error: _advice(repo, revision, error), listener):
+    advice = partial(_advice, repo, revision)
+    with client.explained(advice, listener):
         client.saved_token()
         try:
             info = client.retrying(
@@ -51,6 +55,9 @@ def fetch_snapshot(
             raise MlxqError(f"{repo} on the Hub holds none of the files of a model.")
         cached = {name: try_to_load_from_cache(repo, name, revision=info.sha) for name in wanted}
         fresh = {name for name, path in cached.items() if not isinstance(path, str)}
+        if fresh and (outline := current_outline()):
+            fill = partial(outline_repo, outline, repo, str(info.sha), wanted, advice)
+            return info.id, client.retrying(fill, outline.listener)
         with client.progress_bars(bool(fresh)):
             folder = client.retrying(
                 lambda: _download(repo, revision, wanted, fresh, listener), listener

@@ -13,6 +13,7 @@ from mlxq.formatting.sizes import format_size
 from mlxq.formatting.tables import aligned
 from mlxq.inspection.facts import GROUP_SIZE, Inspection, TensorStats
 from mlxq.models.layer_names import in_any_block
+from mlxq.network.run_memory import mac_text
 
 _MOST_NAMES = 30
 _WORDS = {"mlp_width": "MLP width", "kv_heads": "KV heads"}
@@ -83,11 +84,20 @@ def _size_table(found: Inspection) -> Iterator[str]:
         [str(s.bits), format_size(s.bytes), f"{s.bytes:,}", f"{s.bytes_with_float_embedding:,}"]
         for s in found.sizes
     ]
-    for line in aligned([["Bits", "Size", "Bytes", "With a float embedding"], *rows]):
+    titles = ["Bits", "Size", "Bytes", "With a float embedding"]
+    if found.context:
+        titles += ["To run", "Smallest Mac"]
+        for row, s in zip(rows, found.sizes, strict=True):
+            row += [format_size(s.run_memory_bytes or 0), mac_text(s.smallest_mac_gb)]
+    for line in aligned([titles, *rows]):
         yield f"  {line}"
     if found.vision_parameters:
         size = format_size(2 * found.vision_parameters)
-        yield f"  That is with --text-only. Its towers add about {size}."
+        yield f"  The sizes are with --text-only. Its towers add about {size}."
+    if found.context:
+        towers = "the towers and " if found.vision_parameters else ""
+        cache = f"a KV cache of {format_size(found.cache_bytes or 0)}"
+        yield f"  To run counts {towers}{cache}, for {found.context:,} tokens."
 
 
 def _stats(stats: Iterable[TensorStats]) -> Iterator[str]:

@@ -3,16 +3,23 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+import mlx.core as mx
 
 from mlxq.converters.padding import UNPADDED_WIDTH
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, layer_count
+from mlxq.errors import MlxqError
 from mlxq.inspection.examine import Findings, examine
 from mlxq.listener import Listener
 from mlxq.models.layer_names import block_number, in_any_block
 from mlxq.network.build import Network
+from mlxq.network.cache_size import cache_growth
+from mlxq.network.run_memory import context_for, run_bytes, smallest_mac
+from mlxq.network.streaming import StreamedNetwork
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import towers_of
 from mlxq.quantize.formats import WeightFormat
@@ -40,6 +47,8 @@ class Size:
     bits: int
     bytes: int
     bytes_with_float_embedding: int
+    run_memory_bytes: int | None  # with any towers, and the KV cache
+    smallest_mac_gb: int | None
 
 
 @dataclass(frozen=True)
@@ -71,13 +80,21 @@ class Inspection:
     partial: bool  # whether `parameters` and `sizes` leave out the missing tensors
     stats: tuple[TensorStats, ...] | None
     vision_parameters: int  # in the towers, which `sizes` leave out
+    context: int | None  # the tokens that the memory to run is for
+    cache_bytes: int | None  # of the KV cache at that length
 
 
-def inspect_source(source: Source, planner: Planner, with_stats: bool = False) -> Inspection:
+def inspect_source(
+    source: Source, planner: Planner, with_stats: bool = False, context: int | None = None
+) -> Inspection:
     findings = examine(source)
     survey, entries = findings.survey, findings.survey.entries
     config = _text_config(survey.config)
     quantized = _quantized(entries)
+    network = findings.network
+    towers = sum(tensor.size for tensor in towers_of(network).values()) if network else 0
+    context = context_for(network, context) if network and not survey.problems else None
+    cache = _cache_bytes(network, context) if network and context else None
     return Inspection(
         family=survey.family,
         model_type=kind if isinstance(kind := survey.config.get("model_type"), str) else None,
@@ -90,13 +107,20 @@ def inspect_source(source: Source, planner: Planner, with_stats: bool = False) -
         quantized=quantized,
         missing=(*survey.missing, *_missing_grids(entries)),
         problems=survey.problems,
-        sizes=_sizes(findings, planner),
+        sizes=_sizes(findings, planner, None if cache is None else cache + 2 * towers),
         partial=bool(survey.missing) and findings.network is None,
         stats=_stats(entries, source.listener) if with_stats else None,
-        vision_parameters=sum(t.size for t in towers_of(findings.network).values())
-        if findings.network
-        else 0,
+        vision_parameters=towers,
+        context=None if cache is None else context,
+        cache_bytes=cache,
     )
+
+
+def _cache_bytes(network: Network, tokens: int) -> int | None:
+    with suppress(MlxqError):
+        growth = cache_growth(StreamedNetwork(network.without_values()), mx.float16)
+        return growth(tokens) if growth else None
+    return None
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -154,7 +178,8 @@ def _stored_bytes(entries: Mapping[str, Entry]) -> int | None:
     return sum(sizes) if len(sizes) == len(entries) else None
 
 
-def _sizes(findings: Findings, planner: Planner) -> tuple[Size, ...]:
+def _sizes(findings: Findings, planner: Planner, beside: int | None) -> tuple[Size, ...]:
+    """`beside` is what generation holds beside the language model, if that is known."""
     network, shapes = findings.network, _shapes(findings.survey.entries)
 
     def size(bits: int, float_embedding: bool) -> int:
@@ -165,9 +190,13 @@ def _sizes(findings: Findings, planner: Planner) -> tuple[Size, ...]:
             for name, shape in (shapes or {}).items()
         )
 
-    if not network and not shapes:
-        return ()
-    return tuple(Size(bits, size(bits, False), size(bits, True)) for bits in (*BITS, 16))
+    def row(bits: int) -> Size:
+        sizes = size(bits, False), size(bits, True)
+        if beside is None:
+            return Size(bits, *sizes, None, None)
+        return Size(bits, *sizes, run_bytes(sizes[0] + beside), smallest_mac(sizes[0] + beside))
+
+    return tuple(map(row, (*BITS, 16))) if network or shapes else ()
 
 
 def _tensor_bytes(shape: tuple[int, ...], bits: int) -> int:

@@ -18,7 +18,7 @@ from mlxq.listener import Listener
 from mlxq.models.context_limit import context_limit
 from mlxq.models.layer_names import BLOCK_NUMBER, is_bound
 from mlxq.models.mlx_lm_bridge import build_model
-from mlxq.tensors.checkpoint import Checkpoint, LazyTensor
+from mlxq.tensors.checkpoint import ALL, Checkpoint, LazyTensor
 
 # Masks and tables that older transformers saved beside the weights; every class makes its own.
 _BUFFER = re.compile(
@@ -39,6 +39,21 @@ class Network:
         """Return `wanted`, or the model's context if that is shorter."""
         limit = context_limit(self.model, self.config)
         return min(wanted, limit.length) if limit else wanted
+
+    def without_values(self) -> "Network":
+        """Return the network with zeros for its weights, for a plan, which need read none."""
+        weights, unused = (
+            {n: _zeros(t) for n, t in s.items()} for s in (self.weights, self.unused)
+        )
+        return replace(self, weights=weights, unused=unused)
+
+
+def _zeros(tensor: LazyTensor) -> LazyTensor:
+    def read(rows: slice) -> mx.array:
+        shape = tensor.shape if rows == ALL else (rows.stop - rows.start, *tensor.shape[1:])
+        return mx.zeros(shape, tensor.dtype)
+
+    return replace(tensor, read=read, read_ahead=lambda: None).packed_as(tensor.packing)
 
 
 def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:

@@ -126,6 +126,8 @@ class _Estimate:
         report = self.report
         if report.carried or any(layer.mode != AFFINE for layer in self.layers.values()):
             return None
+        if command.has("--fit"):  # more bits would no longer fit
+            return None
         is_mixed = report.mixed or command.has("--bpw", "--max-size")
         globs = [rule.partition("=")[0] for rule in command.values("--layer")]
         return [
@@ -139,7 +141,7 @@ class _Estimate:
 
 def _for_a_layer(estimate: _Estimate, command: Command) -> _Offer | None:
     """Return the best --layer rule for a layer or a kind. Mixed precision has made those."""
-    if estimate.report.mixed or command.has("--bpw", "--max-size"):
+    if estimate.report.mixed or command.has("--bpw", "--max-size", "--fit"):
         return None
     named = defaultdict(list)
     for name in estimate.layers:

@@ -15,6 +15,7 @@ from mlxq.files.textfiles import read_text
 from mlxq.formatting.sizes import format_size
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER, is_as_written, stamped
 from mlxq.models.mlx_lm_bridge import is_in_mlx_lm
+from mlxq.network.run_memory import smallest_mac
 from mlxq.report.card_edits import with_new_figures
 from mlxq.report.command import Command
 from mlxq.report.markdown import TITLES, as_text, model_cells, one_line, table
@@ -196,6 +197,8 @@ def _table(report: Report) -> str:
             f"{cache.tokens:,} tokens of context. A Mac's GPU may use about "
             "two thirds of its memory"
         )
+    if macs := _macs(report):
+        rows["Smallest Mac"] = macs
     if report.context_length:
         rows["Context length"] = f"{report.context_length:,} tokens"
     if report.stock_caveat:
@@ -219,6 +222,12 @@ def _table(report: Report) -> str:
         if calibration.pictures:
             rows["Calibration"] += f", and {calibration.pictures:,} chats about pictures"
     return table(["", ""], list(rows.items()))
+
+
+def _macs(report: Report) -> str:
+    """Return each Mac that holds a longer context than a smaller one does, with that context."""
+    longest = {smallest_mac(report.bytes_after + c.bytes): c.tokens for c in report.cache_sizes}
+    return "; ".join(f"{mac} GB for up to {n:,} tokens" for mac, n in longest.items() if mac)
 
 
 def _quality(report: Report) -> str:

@@ -45,7 +45,7 @@ _FIGURES = tuple(
 _OUR_ROW = re.compile(
     r"\| *(?:At \d|[*\[]*\d-bit|.* nats \||(?:Memory|Context length|Towers|Layers|From the source"
     r"|Calibration|Size|Parameters|Bits per weight|Method|\*\*This model\*\*|Plain rounding"
-    r"|Model|Against the source|Answers|This model|The source|[-:]*) *\|)"
+    r"|Model|Against the source|Answers|This model|The source|Smallest Mac|[-:]*) *\|)"
 )
 _WIDTH_TAG = re.compile(r"\d-bit|mixed-precision|[mn][xv]fp\d")
 _OUR_KEYS = ("base_model_relation", "base_model_revision", "pipeline_tag")

@@ -27,6 +27,7 @@ _SWITCHES = (
 _VALUED = (
     *FILE_FLAGS, "--revision", "--bits", "--group-size", "--mode", "--method", "--bpw",
     "--max-size", "--layer", "--dtype", "--calibration-tokens", "--calibration-pictures", "--set",
+    "--fit", "--context",
 )  # fmt: skip
 
 

@@ -170,6 +170,7 @@ class Report:
     context_length: Positive | None = None  # None if the model states none
     stock_caveat: str | None = None  # where stock mlx-lm computes something else than mlxq
     cache: CacheSize | None = None
+    cache_sizes: tuple[CacheSize, ...] = ()  # up to the longest context, for the card's Macs
     # Of samples of the weight files, as training may change them and not their size.
     weights_digest: str | None = field(default=None, compare=False)
     # The towers' quantized layers, then all the language model's.

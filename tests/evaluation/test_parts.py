@@ -17,7 +17,7 @@ from tiny_runners import reciting_folder
 
 import mlxq
 from mlxq.evaluation.folders import open_model
-from mlxq.network.cache_size import cache_bytes
+from mlxq.network.cache_size import cache_growth
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.tensors.checkpoint import SourceOptions
 from mlxq.text.scoring import scoring_text
@@ -180,4 +180,4 @@ def test_the_cache_s_size_is_that_of_stock_mlx_lm_s(kind, tmp_path, listener):
     for tokens in (255, 1):  # a whole step of its buffers, and a window's is cut on the next call
         model(mx.zeros((1, tokens), mx.int32), cache=cache)
     streamed = StreamedNetwork(open_model(str(folder), SourceOptions(), listener).network)
-    assert cache_bytes(streamed, 256, mx.float32) == sum(layer.nbytes for layer in cache)
+    assert cache_growth(streamed, mx.float32)(256) == sum(layer.nbytes for layer in cache)

@@ -78,6 +78,7 @@ class FakeHub(ThreadingHTTPServer):
         self.repos, self.large, self.parts = {}, {}, {}
         self.xet_hashes = {}  # by SHA-256, for the files that hf_xet has stored
         self.faults, self.log = [], []
+        self.sent, self.serves_ranges = 0, True  # the bytes of files that were served
         self.part_size, self.role, self.xet_shards = None, "write", 0
         self.lock = threading.Lock()
 
@@ -270,7 +271,14 @@ class Handler(BaseHTTPRequestHandler):
             headers["X-Linked-Size"], headers["X-Xet-Hash"] = file.size, hub.xet_hashes[file.oid]
             headers["X-Xet-Refresh-Route"] = f"{hub.url}/api/models/{self.name}/xet-read-token/main"
             return 200, b"", headers
-        return 200, hub.large[file.oid] if file.data is None else file.data, headers
+        status, data = 200, hub.large[file.oid] if file.data is None else file.data
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if wanted and hub.serves_ranges:
+            first, last = int(wanted[1]), min(int(wanted[2]), len(data) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            status, data = 206, data[first : last + 1]
+        hub.sent += len(data) * (self.command == "GET")
+        return status, data, headers
 
     def on_preupload(self, hub, repo):
         paths = [file["path"] for file in json.loads(self.body)["files"]]

@@ -19,7 +19,7 @@ from mlxq.quantize.moments import Moments, Tokens
 _CHUNK_VALUES = 2**24  # at a time, to keep temporaries small
 _JOINED_ROWS = 2048  # adding fewer to the moments would take nearly as long
 _POOLED_ROWS = 16  # how many rows' worth of all experts' statistics each expert starts with
-_EXAMPLES = 128  # tokens on which a layer's output error is measured
+EXAMPLES = 128  # tokens on which a layer's output error is measured
 
 _Kept = tuple[Stored, ...]  # some tokens' inputs, and for gptq their targets
 
@@ -89,7 +89,7 @@ class Statistics:
         if clean.stream is not None and clean.output is not None:
             summed = clean.stream + clean.output
         weights = token_weights(inputs if summed is None else summed)
-        count = -(-_EXAMPLES // self.observed.batches)
+        count = -(-EXAMPLES // self.observed.batches)
         for example in np.linspace(0, len(inputs) - 1, count + 2)[1:-1].astype(int):
             self._examples[0 if routes is None else routes[example]].append(inputs[example].copy())
         firsts = np.linspace(0, len(inputs), clean.windows, endpoint=False, dtype=int)

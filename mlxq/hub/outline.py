@@ -1,0 +1,65 @@
+"""A Hub repo's outline: its small files in a temporary folder, and a stand-in for each large one.
+
+A stand-in is an empty file of the right size, whose reads become requests for byte ranges. So every
+format's own reader can plan from headers, and nothing is added to the Hub's cache.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxq.errors import MlxqError
+from mlxq.listener import Listener
+
+Read = Callable[[int, int], bytes]  # from an offset, so many bytes
+
+_current: ContextVar["Outline | None"] = ContextVar("outline", default=None)
+
+
+class NoHeaders(MlxqError):
+    """The weights cannot be described without downloading them."""
+
+
+@dataclass
+class Outline:
+    root: Path
+    is_weights: Callable[[str], bool]  # by a file's name
+    listener: Listener
+    stand_ins: dict[Path, Read] = field(default_factory=dict)
+    missing: dict[Path, int] = field(default_factory=dict)  # the sizes of what the cache lacks
+    cache: Path | None = None  # where that would go
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(self.missing.values())
+
+    def named(self, message: str) -> str:
+        """Return `message` with each file as REPO/COMMIT/FILE, not as its temporary path."""
+        return message.replace(f"{self.root}/", "")
+
+
+@contextmanager
+def outlining(is_weights: Callable[[str], bool], listener: Listener) -> Iterator[Outline]:
+    """Inside, a Hub repo that is not yet downloaded is opened as an outline."""
+    with tempfile.TemporaryDirectory(prefix="mlxq-") as root:
+        token = _current.set(outline := Outline(Path(root).resolve(), is_weights, listener))
+        try:
+            yield outline
+        except MlxqError as error:
+            error.args = (outline.named(str(error)),)
+            raise
+        finally:
+            _current.reset(token)
+
+
+def current_outline() -> Outline | None:
+    return _current.get()
+
+
+def remote_reader(file: Path) -> Read | None:
+    """Return what reads `file` from the Hub, if it is a stand-in."""
+    outline = _current.get()
+    return outline.stand_ins.get(file.resolve()) if outline and outline.stand_ins else None
