@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from mlxq.arguments import user_path
 from mlxq.cli import source_flags as flags
 from mlxq.cli.console import ConsoleListener
 from mlxq.cli.upload import Private, Public, Replace, print_upload
 from mlxq.errors import MlxqError
+from mlxq.files.paths import user_path
 from mlxq.formatting.sizes import parse_size, parse_tokens
 
 if TYPE_CHECKING:
