@@ -1,4 +1,4 @@
-"""Finds the MLX class for a config. mlx-lm's private names are here and in server_bridge.py."""
+"""Finds the MLX class for a config. mlx-lm's private names are here."""
 
 import importlib.util
 import re

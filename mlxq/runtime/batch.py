@@ -104,18 +104,17 @@ class Batch:
     def _merging_works(self, model: LoadedModel) -> bool:
         """Whether texts of two lengths get their own logits. Some classes take one position."""
         self.is_possible = True
-        with contextlib.suppress(MlxqError):
+        with contextlib.suppress(MlxqError, *MODEL_FAULTS):
             contexts = [model.new_context() for _ in _PROBES]
             for context, tokens in zip(contexts, _PROBES, strict=True):
                 context.prefill([token % model.vocabulary for token in tokens])
             alone = {context: context.fork(context.tokens).run([0]) for context in contexts}
-            try:
-                for group in self.groups(contexts):
-                    rows = zip(self.step(group, [0, 0]), group, strict=True)
-                    return all(_agree(logits, alone[context]) for logits, context in rows)
-            finally:
-                self._merged.clear()
+            for group in self.groups(contexts):
+                rows = zip(self.step(group, [0, 0]), group, strict=True)
                 self.release()
+                return all(_agree(logits, alone[context]) for logits, context in rows)
+        self._merged.clear()
+        self.release()
         return False
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
@@ -49,6 +50,7 @@ class Conversation:
         self._inputs.check(model.tokenizer, listener)
         self._opening = opening_messages(system_prompt)
         self._turns: list[tuple[_Question, Generation]] = []
+        self._read = WeakKeyDictionary[Generation, Message]()
         self._context = model.new_context()
         # A template that fails does so now, before the user has typed.
         self._prompt(_Question("Hello"))
@@ -105,7 +107,9 @@ class Conversation:
                 messages[-1], message = self._as_call(previous, message, len(messages))
             messages.append(message)
             if answer:
-                messages.append(self._as_message(previous := answer, ()))
+                if answer not in self._read:
+                    self._read[answer] = self._as_message(answer, ())
+                messages.append(self._read[previous := answer])
         return chat_prompt(self._model, messages, pictures, self._inputs)
 
     def _as_message(self, answer: Generation, tools: Tools, place: int = 0) -> Message:

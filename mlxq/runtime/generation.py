@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Generator
+from dataclasses import replace
 
 from mlxq.errors import MlxqError
 from mlxq.formatting.lists import listed
@@ -41,6 +42,7 @@ class Generation:
             steering = Steering(
                 constraint=constraint_for(model, prompt, Shape(options.json_schema))
             )
+            prompt = replace(prompt, stop_ids=model.markup.end_ids)  # the grammar's, if raw too
             self._reader = model.markup.reader(prompt.ids, prompt.stage, ())
         self.stage = prompt.stage if steering is None else Stage.ANSWERING  # where `text` starts
         self.text = ""

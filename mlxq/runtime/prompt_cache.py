@@ -10,7 +10,7 @@ from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.prompts import Prompt
 from mlxq.runtime.vision import PictureContext
 
-_MOST_IDLE = 16
+_MOST_CHATS, _MOST_STARTS = 16, 4
 _SHARE_OF_MEMORY = 1 / 8
 _REWRITTEN_TOKENS = 8  # at a prompt's end, such as <think>, which its next turn may lack
 LEAST_SHARED = 32  # tokens; fewer are not worth a copy
@@ -74,9 +74,13 @@ class PromptCache:
 
     def shrink(self, room: float) -> None:
         """Drop the least recently used contexts until the rest take no more than `room` bytes."""
-        idle, self._room = self._idle, room
-        while idle and (len(idle) > _MOST_IDLE or sum(e.context.nbytes for e in idle) > room):
-            del idle[0]
+        self._room = room
+        chats = [entry for entry in self._idle if entry.prompt_tokens is not None]
+        starts = [entry for entry in self._idle if entry.prompt_tokens is None]
+        recent = {*chats[-_MOST_CHATS:], *starts[-_MOST_STARTS:]}
+        self._idle = [entry for entry in self._idle if entry in recent]
+        while self._idle and sum(entry.context.nbytes for entry in self._idle) > room:
+            del self._idle[0]
 
     def _related(self, prompt: Prompt, busy: Sequence[Context]) -> list[_Entry]:
         """Return the entries with the prompt's own pictures. Other pictures have the same ids."""

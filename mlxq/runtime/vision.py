@@ -41,6 +41,11 @@ class PictureContext(Context):
         super().__init__(vision.reader, vision.kv_bits)
         self._towers, self.opening, self.digest = vision.towers, opening, opening.digest
 
+    @property
+    def nbytes(self) -> int:
+        seen = dict(tree_flatten(vars(self).get("_seen", {}))).values()
+        return super().nbytes + self.opening.nbytes + sum(getattr(a, "nbytes", 0) for a in seen)
+
     def start_reading(self, tokens: Sequence[int], length: int) -> int:
         is_new = not self.tokens
         reused = super().start_reading(tokens, length)

@@ -36,7 +36,8 @@ class Engine:
     def __init__(self, model: LoadedModel) -> None:
         self.memory = memory = measure_cache_memory(model)
         self._batch = Batch(model, memory.room * _PADDING_SHARE / max(memory.position_bytes, 1))
-        self._room = memory.room * (1 - _PADDING_SHARE * self._batch.pads)
+        pads = self._batch.pads and self._batch.is_possible
+        self._room = memory.room * (1 - _PADDING_SHARE * pads)
         self._cache = PromptCache()
         self.can_cut_caches = model.new_context().can_be_cut
         self._inbox: queue.SimpleQueue[Job | tuple[Callable[[], Any], Future[Any]] | None] = (
@@ -85,7 +86,11 @@ class Engine:
     def _receive(self) -> bool:
         """Take in what has come, or wait for something if idle. Return False to stop."""
         while not (self._running or self._waiting) or not self._inbox.empty():
-            if (item := self._inbox.get()) is None:
+            try:
+                item = self._inbox.get(timeout=1)
+            except queue.Empty:  # a signal that another thread caught is handled only when awake
+                continue
+            if item is None:
                 return False
             if isinstance(item, Job):
                 self._waiting.append(item)

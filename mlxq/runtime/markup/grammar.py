@@ -73,7 +73,8 @@ class Grammar:
             thought = self._text_before(reasoning.closing + reasoning.resumption)
             thought += "" if reasoning.resumption else f" {_BLANK_LINE}"
             if stage is Stage.FRESH:
-                thought = f"({_BLANK_LINE} {self._text(reasoning.opening)} {thought})?"
+                thought = f"({self._text(reasoning.opening)} {thought})?"
+                thought = thought if reasoning.resumption else f"{_BLANK_LINE} {thought}"
             start = f"{thought} {start}"
         return "\n".join([f"start: {start}", *self._rules])
 

@@ -33,6 +33,8 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+# Claude Code starts with this block, which changes with each request and would defeat the cache.
+_BILLING = "x-anthropic-billing-header:"
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
 
 
@@ -172,6 +174,8 @@ def _turns(message: _Message) -> list[Json]:
             case {"type": "thinking", "thinking": str(thought)}:
                 turn["reasoning"] = turn.get("reasoning", "") + thought
             case {"type": "redacted_thinking"}:
+                continue
+            case {"text": str(text)} if message.role == "system" and text.startswith(_BILLING):
                 continue
             case {"type": "tool_use", "id": str(call_id), "name": name}:
                 function = {"name": name, "arguments": block.get("input")}
