@@ -1,13 +1,14 @@
 """`mlxq serve` as its clients see it, over HTTP on this machine.
 
-    python -m benchmarks.serving clients MODEL [--gguf FILE] [--release DIR] [--rounds 3]
+    python -m benchmarks.serving clients MODEL [--gguf FILE] [--release DIR] [--alone 8]
     python -m benchmarks.serving schemas MODEL
     python -m benchmarks.serving soak MODEL [--requests 1000]
 
-`clients` streams eight greedy answers, in turn and then at once, and compares their texts. Its
-rates are tokens over the whole time, prompts included. llama.cpp runs the same prompts in process,
-with no HTTP. `--release` is a checkout of another version of mlxq. `schemas` checks 100 answers
-at temperature 1 with jsonschema, and times each beside a free answer that may be as long.
+`clients` streams eight greedy answers at once, and the first `--alone` of them in turn, and compares
+their texts. Its rates are tokens over the whole time, with the prompts but for the start that they
+share. llama.cpp runs the same in process, with no HTTP. `--release` is a checkout of another
+version of mlxq. `schemas` checks 100 answers at temperature 1 with jsonschema, and times each
+beside a free answer that may be as long.
 `soak` drops a third of its requests, and reads the server's memory and threads in Linux's /proc.
 """
 
@@ -32,7 +33,7 @@ from urllib.parse import urlsplit
 
 import jsonschema
 
-CLIENTS, TOKENS = 8, 64
+CLIENTS, TOKENS = 8, 128
 TOPICS = ("bees", "tides", "glass", "Rome", "chess", "bread", "comets", "maps")
 CHAT = "/v1/chat/completions"
 
@@ -124,7 +125,7 @@ def question_of(topic: str) -> str:
     return f"Write a long essay about {topic}."
 
 
-def time_clients(served: Served, at_once: int) -> tuple[float, list[str]]:
+def time_clients(served: Served, count: int, at_once: int) -> tuple[float, list[str]]:
     """Return the tokens a second over all the answers, and their texts."""
 
     def answer(topic: str) -> tuple[str, int]:
@@ -136,13 +137,14 @@ def time_clients(served: Served, at_once: int) -> tuple[float, list[str]]:
     # Other chats push these out of the prefix cache, so each round reads its prompts.
     for number in range(16):
         served.ask("/v1/completions", {"prompt": chr(97 + number) * 2 + " x y", "max_tokens": 1})
+    served.ask(CHAT, chat("Hi", max_tokens=1))
     start = time.perf_counter()
     with ThreadPoolExecutor(at_once) as threads:
-        texts, counts = zip(*threads.map(answer, TOPICS), strict=True)
+        texts, counts = zip(*threads.map(answer, TOPICS[:count]), strict=True)
     return sum(counts) / (time.perf_counter() - start), [*texts]
 
 
-def clients(model: Path, gguf: Path | None, release: Path | None, rounds: int) -> None:
+def clients(model: Path, gguf: Path | None, release: Path | None, alone: int, rounds: int) -> None:
     rates, texts = defaultdict(list), {}
     with contextlib.ExitStack() as stack:
         servers = {"mlxq": stack.enter_context(serve(model))}
@@ -157,18 +159,19 @@ def clients(model: Path, gguf: Path | None, release: Path | None, rounds: int) -
             peer = LlamaCppBatches(gguf, thread_count(), CLIENTS)
             tokenizer = load_folder_tokenizer(model, read_json_object(model / "config.json"))
             prompts = [tokenizer.encode_chat(chat(question_of(t))["messages"]) for t in TOPICS]
+            prompts = [each[len(os.path.commonprefix(prompts)) :] for each in prompts]
         for _ in range(rounds):
-            for at_once in (1, CLIENTS):
+            for count, at_once in ((alone, 1), (CLIENTS, CLIENTS)):
                 for name, served in servers.items():
                     if name == "mlxq" or at_once == 1:
-                        rate, texts[name, at_once] = time_clients(served, at_once)
+                        rate, texts[name, at_once] = time_clients(served, count, at_once)
                         rates[name, at_once].append(rate)
                 if gguf:
-                    rates["llama.cpp", at_once].append(peer.rate(prompts, at_once, TOKENS))
+                    rates["llama.cpp", at_once].append(peer.rate(prompts[:count], at_once, TOKENS))
     for (name, at_once), each in sorted(rates.items()):
         print(f"{name}, {at_once} at once: {statistics.median(each):.1f} tokens/s")
     same = sum(map(str.__eq__, texts["mlxq", 1], texts["mlxq", CLIENTS]))
-    print(f"{same} of {CLIENTS} clients got the text that they get alone")
+    print(f"{same} of {alone} clients got the text that they get alone")
 
 
 def schemas(model: Path) -> None:
@@ -254,11 +257,12 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--gguf", type=Path)
     parser.add_argument("--release", type=Path)
+    parser.add_argument("--alone", type=int, default=CLIENTS, choices=range(1, CLIENTS + 1))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=1000)
     given = parser.parse_args()
     if given.part == "clients":
-        clients(given.model, given.gguf, given.release, given.rounds)
+        clients(given.model, given.gguf, given.release, given.alone, given.rounds)
     elif given.part == "schemas":
         schemas(given.model)
     else:

@@ -46,10 +46,9 @@ class Decoder:
         self._slides = limit is not None and limit.overflow is Overflow.SLIDES
 
     def tokens(self, prompt: list[int]) -> Generator[int, None, None]:
-        try:
-            yield from self._tokens(prompt)
-        except RuntimeError as error:  # a GPU reports a lack of memory when a token is read
-            raise self._context.failure(error) from error
+        self._history, end = list(prompt), len(prompt) + self._max_tokens
+        self._cached_end = min(end, self._positions + 1)  # the last position predicts one more
+        return self._guarded(self._tokens(self._history, end, self._cached_end))
 
     def waiting_token(self) -> int | None:
         """Return the token whose logits give the next, if a batch may run it and `supply` them."""
@@ -65,12 +64,14 @@ class Decoder:
         if self._draft:
             self._draft.context.settle()
 
-    def _tokens(self, prompt: list[int]) -> Iterator[int]:
-        history = self._history = list(prompt)
-        end = len(prompt) + self._max_tokens
-        # The last position predicts one token more.
-        cached_end = self._cached_end = min(end, self._positions + 1)
-        if len(history) < cached_end:
+    def _guarded(self, tokens: Iterator[int]) -> Generator[int, None, None]:
+        try:
+            yield from tokens
+        except RuntimeError as error:  # a GPU reports a lack of memory when a token is read
+            raise self._context.failure(error) from error
+
+    def _tokens(self, history: list[int], end: int, cached_end: int) -> Iterator[int]:
+        if len(history) < cached_end and self._supplied is None:
             self._context.move_to(history[:-1])
         while len(history) < (end if self._slides else cached_end):
             fits = len(history) < cached_end

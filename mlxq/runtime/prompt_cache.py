@@ -13,7 +13,7 @@ from mlxq.runtime.vision import PictureContext
 _MOST_CHATS, _MOST_STARTS = 16, 4
 _SHARE_OF_MEMORY = 1 / 8
 _REWRITTEN_TOKENS = 8  # at a prompt's end, such as <think>, which its next turn may lack
-LEAST_SHARED = 32  # tokens; fewer are not worth a copy
+_LEAST_SHARED = 8  # tokens; fewer are not worth a copy
 _COPY_SPEED = 32  # a cache is copied at least this many times as fast as it is computed
 
 
@@ -45,7 +45,7 @@ class PromptCache:
         if best and reused[best] and self._may_take(best, ids):
             self._idle.remove(best)
             context = best.context
-        elif best and reused[best] >= max(LEAST_SHARED, len(best.context.tokens) / _COPY_SPEED):
+        elif best and reused[best] >= max(_LEAST_SHARED, len(best.context.tokens) / _COPY_SPEED):
             if best.prompt_tokens is None and best in self._idle:
                 self._idle.sort(key=lambda entry: entry is best)
             context = best.context.fork(ids)

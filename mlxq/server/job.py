@@ -11,13 +11,14 @@ from mlxq.runtime.markup.events import CallEnd, CallStart, Event, Reasoning, Tex
 from mlxq.runtime.markup.reader import Reader
 from mlxq.runtime.model import LoadedModel
 from mlxq.runtime.options import GenerationOptions
-from mlxq.runtime.prompt_cache import LEAST_SHARED, PromptCache, context_for
+from mlxq.runtime.prompt_cache import PromptCache, context_for
 from mlxq.runtime.prompts import Prompt
 from mlxq.runtime.sampling import check_finite
 from mlxq.runtime.steering import Score, Steering, score
 from mlxq.runtime.text_stream import Detokenizer, StopFilter
 from mlxq.server.refusals import Refusal
 
+_LEAST_KEPT_START = 32  # tokens
 _SCORED_AT_ONCE = 128  # tokens of a prompt, each with a whole vocabulary's logits
 
 
@@ -87,7 +88,7 @@ class Job:
         if not (context.can_be_cut or self._scores_prompt):  # it could not come back to these
             point = len(context.tokens)
             for length in sorted((order.system_tokens, shared)):
-                if point + LEAST_SHARED <= length < len(self._head):
+                if point + _LEAST_KEPT_START <= length < len(self._head):
                     self._branch_points.append(point := length)
         if order.echo:
             self.send([Text(order.echo)])
