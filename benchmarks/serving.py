@@ -4,11 +4,11 @@
     python -m benchmarks.serving schemas MODEL
     python -m benchmarks.serving soak MODEL [--requests 1000]
 
-`clients` streams eight greedy answers at once, and the first `--alone` of them in turn, and compares
-their texts. Its rates are tokens over the whole time, with the prompts but for the start that they
-share. llama.cpp runs the same in process, with no HTTP. `--release` is a checkout of another
-version of mlxq. `schemas` checks 100 answers at temperature 1 with jsonschema, and times each
-beside a free answer that may be as long.
+`clients` streams eight greedy answers at once, and the first `--alone` of them in turn, and
+compares their texts. Its rates are tokens over the whole time, with the prompts but for the start
+that they share. llama.cpp runs the same in process, with no HTTP. `--release` is a checkout of
+another version of mlxq. `schemas` checks 100 answers at temperature 1 with jsonschema, and times
+each beside a free answer that may be as long.
 `soak` drops a third of its requests, and reads the server's memory and threads in Linux's /proc.
 """
 
@@ -154,12 +154,14 @@ def clients(model: Path, gguf: Path | None, release: Path | None, alone: int, ro
             from benchmarks.llama_cpp_batches import LlamaCppBatches
             from mlxq.cpu.threads import thread_count
             from mlxq.files.textfiles import read_json_object
+            from mlxq.runtime.kv_cache import shared_length
             from mlxq.text.tokenizer import load_folder_tokenizer
 
             peer = LlamaCppBatches(gguf, thread_count(), CLIENTS)
             tokenizer = load_folder_tokenizer(model, read_json_object(model / "config.json"))
             prompts = [tokenizer.encode_chat(chat(question_of(t))["messages"]) for t in TOPICS]
-            prompts = [each[len(os.path.commonprefix(prompts)) :] for each in prompts]
+            shared = min(shared_length(prompts[0], each) for each in prompts)
+            prompts = [each[shared:] for each in prompts]
         for _ in range(rounds):
             for count, at_once in ((alone, 1), (CLIENTS, CLIENTS)):
                 for name, served in servers.items():
