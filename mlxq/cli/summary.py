@@ -12,14 +12,16 @@ from mlxq.quantize.methods import RTN
 from mlxq.report.advice import advice_for
 from mlxq.report.command import Command
 from mlxq.report.markdown import model_cells
-from mlxq.report.record import UNWEIGHTED, Quality, Report, Score, counted
-from mlxq.report.verdict import against_plain, grade, worst_layers
+from mlxq.report.record import UNWEIGHTED, OwnTextScore, Quality, Report, Score, counted
+from mlxq.report.verdict import against_plain, grade, own_text_note, worst_layers
 
 _NOTABLY_LARGER = 0.02
 
 
 def print_summary(report: Report, folder: Path | str, command: Command) -> None:
     facts = headline_facts(report) + worst_facts(report) + advice_facts(report, command, 1)
+    if report.bits and command.has("--adapter") and not command.has("--calibration"):
+        facts.append(("Adapter", "its training data is the best calibration: --calibration FILE"))
     model = shlex.quote(str(folder))
     asked = (
         '--image FILE --prompt "Describe it."' if report.vision_parameters else '--prompt "Hello"'
@@ -30,7 +32,9 @@ def print_summary(report: Report, folder: Path | str, command: Command) -> None:
 
 def print_side_by_side(reports: Sequence[tuple[str, Report]]) -> None:
     rows = [["size", "bits", "KL", "plain KL", "top-1", "verdict"]]
-    rows += [model_cells(r.bytes_after, r.bits_per_weight, r.quality) for _, r in reports]
+    rows += [
+        model_cells(r.bytes_after, r.bits_per_weight, r.quality, r.own_quality) for _, r in reports
+    ]
     header, *lines = aligned(rows)
     print(f"\n  {header}")
     for (name, _), line in zip(reports, lines, strict=True):
@@ -68,7 +72,9 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
             ("", f"of {methods.total():,} matrices of experts and heads: {counted(methods)}")
         )
     if quality := report.quality:
-        facts.append(("Quality", quality_text(quality)))
+        if own := report.own_quality:
+            facts += listed_facts("Own text", _own_text_lines(own))
+        facts.append(("Other" if own else "Quality", quality_text(quality)))
         facts += _more_of_quality(quality, report.other_plain_bytes)
     elif report.bits is not None:
         facts.append(("Quality", "not measured; `mlxq eval` scores it against its source"))
@@ -83,6 +89,13 @@ def _above_its_bits(report: Report) -> float:
     more = sum(each.parameters * ((each.bits or 0) - (report.bits or 0)) / 8 for each in layers)
     share = more / max(1, report.bytes_after - more)
     return share if share > _NOTABLY_LARGER else 0
+
+
+def _own_text_lines(own: OwnTextScore) -> list[str]:
+    lines = [quality_text(own), f"on {own_text_note(own)}"]
+    if compared := against_plain(own):
+        lines.append(f"plain rounding has KL {own.plain_kl:.4f}; this loses {compared}")
+    return lines
 
 
 def _more_of_quality(quality: Quality, plain_bytes: int | None) -> list[tuple[str, str]]:

@@ -19,21 +19,28 @@ from mlxq.network.plain_rounding import plainly_rounded
 from mlxq.network.replay import Replay
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.report.record import Quality
+from mlxq.text.scoring import ScoringText
 
-_ENTRY, _SOURCE = "held-out", "source"
+_SOURCE = "source"
 
 
 class HeldOut:
     """`open` it before the first sweep and `finish` it after. Then it can `score` the folders."""
 
-    def __init__(self, jobs: Sequence[Job], journal: ArrayJournal, listener: Listener) -> None:
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        entry: str,
+        text: ScoringText,
+        journal: ArrayJournal,
+        listener: Listener,
+    ) -> None:
         self._jobs, self._journal, self._listener = jobs, journal, listener
-        self._source = jobs[0].streamed
-        self._text = text_to_score(self._source, jobs[0].tokenizer, None, listener)
+        self._source, self._entry, self._text = jobs[0].streamed, entry, text
         self._replays: dict[str, Replay] = {}
 
     def open(self, stack: ExitStack, parts: Parts, weights: Weights) -> list[Replay]:
-        if _ENTRY not in self._journal:
+        if self._entry not in self._journal:
             batches = self._source.batches(self._text.windows)
             plain = {key: each.weight for key, each in self._baselines(weights).items()}
             for key, some in ({_SOURCE: weights} | plain).items():
@@ -44,11 +51,11 @@ class HeldOut:
         replays, self._replays = self._replays, {}
         if replays:
             states = {k: np.concatenate([*map(rows, each.finish())]) for k, each in replays.items()}
-            self._journal.save(_ENTRY, states)
+            self._journal.save(self._entry, states)
 
     def score(self, written: Sequence[Network]) -> list[tuple[Quality, float]]:
         """Return each folder's quality, and the fraction of its KL that is the head's."""
-        states, baselines = self._journal.load(_ENTRY), self._baselines(self._source.weight)
+        states, baselines = self._journal.load(self._entry), self._baselines(self._source.weight)
         models: list[Finished] = []
         for network in written:
             self._listener.progress(RUNNING_MODEL, len(models), len(written))
@@ -76,6 +83,15 @@ class HeldOut:
             formats = {n: each for n, each in changed if each and n not in job.plan.carried}
             found[_key(job)] = plainly_rounded(self._source, formats, job.plan.dtype, weights)
         return {key: each for key, each in found.items() if each}
+
+
+def held_out_texts(jobs: Sequence[Job], journal: ArrayJournal, listener: Listener) -> list[HeldOut]:
+    """Return the shipped text to score on, and then any of the user's own."""
+    job = jobs[0]
+    texts = {"held-out": text_to_score(job.streamed, job.tokenizer, None, listener)}
+    if job.text and job.text.scored is not None:
+        texts["own text"] = ScoringText(job.text.scored)
+    return [HeldOut(jobs, entry, text, journal, listener) for entry, text in texts.items()]
 
 
 def _key(job: Job) -> str:

@@ -113,7 +113,8 @@ class Job:
             self.most_bytes,
             shapes,
         )
-        text = self.text.fitted.tobytes() + self.text.probed.tobytes() if self.text else b""
+        parts = (self.text.fitted, self.text.probed, self.text.scored) if self.text else ()
+        text = b"".join(part.tobytes() for part in parts if part is not None)
         pictures = [chat.digest for chat in self.vision.chats] if self.vision else []
         return hashlib.sha256(b"".join([repr(facts).encode(), text, *pictures])).hexdigest()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from mlxq.conversion.job import Job
@@ -24,8 +24,10 @@ from mlxq.report.record import (
     CacheSize,
     Calibration,
     LayerRecord,
+    OwnTextScore,
     Quality,
     Report,
+    Score,
     SourceRecord,
 )
 from mlxq.sensitivity.blame import shares_of
@@ -100,15 +102,26 @@ def _measured(
     options = SourceOptions(trust_remote_code=trusted, allow_zeros=True)
     quiet = Quiet(listener)
     written = [build_network(open_checkpoint(str(f), options, quiet), quiet) for f in folders]
-    assert swept.held_out is not None
-    scored = zip(reports, swept.plans, swept.held_out.score(written), strict=True)
+    shipped, *own = swept.held_out
+    scored = zip(reports, swept.plans, shipped.score(written), strict=True)
     measured = [_blamed(report, plan, job, swept.costs, *score) for report, plan, score in scored]
+    for text in own:
+        pairs = zip(measured, text.score(written), strict=True)
+        measured = [_with_own_text(report, job, quality) for report, (quality, _) in pairs]
     if not ((vision := job.vision) and vision.streamed and vision.processor):
         return measured
     chats = chats_to_score(vision.processor, SCORED_TOKENS)
     vision_models = [build_vision_model(network, quiet) for network in written]
     scores = evaluate_pictures(vision.streamed, vision_models, chats, listener)
     return [replace(r, picture_quality=score) for r, score in zip(measured, scores, strict=True)]
+
+
+def _with_own_text(report: Report, job: Job, quality: Quality) -> Report:
+    if report.calibration is None or job.text is None:  # every layer is carried, and none fitted
+        return report
+    score = {each.name: getattr(quality, each.name) for each in fields(Score)}
+    own = OwnTextScore(**score, is_fitted=job.text.scored_is_fitted, plain_kl=quality.plain_kl)
+    return replace(report, own_quality=own)
 
 
 def _blamed(

@@ -12,7 +12,7 @@ from mlxq.conversion.calibration.feeds import Feeds
 from mlxq.conversion.calibration.forward import ForwardSweep, Recipient
 from mlxq.conversion.calibration.saved import SavedStatistics
 from mlxq.conversion.calibration.stages import groups_of
-from mlxq.conversion.held_out import HeldOut
+from mlxq.conversion.held_out import HeldOut, held_out_texts
 from mlxq.conversion.job import Job
 from mlxq.conversion.layer_quantizer import LayerQuantizer
 from mlxq.conversion.layer_writer import LayerWriter
@@ -43,7 +43,7 @@ class Swept:
     plans: Sequence[Plan]  # with each layer's format as it was chosen
     layers: Sequence[tuple[LayerRecord, ...]]
     costs: Costs | None = None  # but for the head's
-    held_out: HeldOut | None = None
+    held_out: Sequence[HeldOut] = ()
 
 
 def sweep(
@@ -62,7 +62,7 @@ def sweep(
     saved = SavedStatistics(journal, [g for each in networks for g in groups_of(each)], wanted)
     # A sequential method's layers are weighed as the default's, which needs no layer before them.
     first_solver = (LdlqSolver if method.sequential else SOLVERS[method])(job.plan.storage)
-    held_out = None if ranks and ranks.rank else HeldOut(jobs, journal, listener)
+    held_out = [] if ranks and ranks.rank else held_out_texts(jobs, journal, listener)
     weighing = Weighing(jobs, saved, first_solver, journal)
 
     with ExitStack() as stack:
@@ -71,15 +71,15 @@ def sweep(
 
         # 1. Forward: each layer's statistics, and the held-out text through the source.
         riders = weighing.open(stack, parts, source)
-        riders += held_out.open(stack, parts, source) if held_out else []
+        riders += [rider for text in held_out for rider in text.open(stack, parts, source)]
         with ExitStack() as feeds:
             _calibrate(
                 job, job.text.first, Feeds(feeds, source), first_solver, saved, listener,
                 pictures=not method.sequential, riders=riders,
                 progress=partial(listener.progress, CALIBRATING),
             )  # fmt: skip
-        if held_out:
-            held_out.finish()
+        for text in held_out:
+            text.finish()
 
         # 2. Backward: each layer's cost in each format.
         costs = weighing.costs(listener)

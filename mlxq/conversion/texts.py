@@ -1,11 +1,13 @@
 """The calibration text, and which part of it each sweep takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlxq.conversion.recipe import Recipe
-from mlxq.listener import Listener
+from mlxq.evaluation.quality import SCORED_TOKENS
+from mlxq.listener import Listener, Quiet
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import LDLQ, Method
+from mlxq.text.set_aside import set_aside
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.unseen import unseen_windows
 from mlxq.text.user_file import UserText
@@ -23,6 +25,8 @@ class CalibrationText:
     fitted: Windows
     first: Windows  # those of them that the first sweep takes
     probed: Windows  # others, for the backward sweep: on its own text a fit looks too good
+    scored: Windows | None = None  # of a user's text, for the report
+    scored_is_fitted: bool = False  # as it had none to spare
 
 
 def probed_tokens(method: Method, fitted: int, mixed: bool) -> int:
@@ -42,6 +46,9 @@ def calibration_text(
     listener: Listener,
 ) -> CalibrationText:
     method, fitting = recipe.method, streamed.network.window_length
+    spare = None
+    if file is not None:
+        file, spare = set_aside(tokenizer, file, tokens, SCORED_TOKENS)
     first = fitted = calibration_windows(tokenizer, file, tokens, fitting(WINDOW_TOKENS), listener)
     if method.sequential:
         first = evenly_spaced(fitted, FIRST_TOKENS)
@@ -49,7 +56,13 @@ def calibration_text(
             fitted = with_unseen_validation(fitted, tokenizer, file.path, listener)
     probed = probed_tokens(method, tokens, recipe.mixes or recipe.has_budget)
     length = fitting(WINDOW_TOKENS if method.sequential else _PROBE_WINDOW)
-    return CalibrationText(fitted, first, unseen_windows(tokenizer, file, first, probed, length))
+    text = CalibrationText(fitted, first, unseen_windows(tokenizer, file, first, probed, length))
+    if file is None:
+        return text
+    if spare is None:
+        return replace(text, scored=evenly_spaced(fitted, SCORED_TOKENS), scored_is_fitted=True)
+    scored = calibration_windows(tokenizer, spare, SCORED_TOKENS, fitting(WINDOW_TOKENS), Quiet())
+    return replace(text, scored=scored)
 
 
 def evenly_spaced(windows: Windows, tokens: int) -> Windows:

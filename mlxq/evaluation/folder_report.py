@@ -54,7 +54,8 @@ def measured_reports(
         if report.picture_quality is None:
             (on_pictures,) = picture_scores(source, [model], None, SCORED_TOKENS, listener)
             report = replace(report, picture_quality=on_pictures)
-        reports.append(report)
+        # The verdict on the text that is asked about is not that on the calibration text.
+        reports.append(replace(report, own_quality=None) if file else report)
     networks = [model.network for model in models]
     return assessed(reports, networks, streamed, source.tokenizer, file, listener)
 

@@ -14,7 +14,7 @@ from mlxq.quantize.methods import BEST, METHODS, RTN
 from mlxq.quantize.packing import BITS, GROUP_SIZES
 from mlxq.report.command import Command, Flag
 from mlxq.report.record import CARRIED, LayerRecord, Report
-from mlxq.report.verdict import GRADES, grade
+from mlxq.report.verdict import GRADES, overall_grade
 
 _LEAST_GAIN = 0.15  # of the KL: less is not worth converting again
 _LIKE_PLAIN = 0.85  # of plain rounding's KL
@@ -42,7 +42,7 @@ class Advice:
 def advice_for(report: Report, command: Command | None) -> list[Advice]:
     """Return changes to `command`, which made the model: the best gain per byte first."""
     quality = report.quality
-    if command is None or quality is None or report.bits is None or grade(quality) == GRADES[0]:
+    if command is None or quality is None or not report.bits or overall_grade(report) == GRADES[0]:
         return []
     name = command.source.rstrip("/").rpartition("/")[2]
     method = METHODS.get(report.method or "", RTN)

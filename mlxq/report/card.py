@@ -20,7 +20,7 @@ from mlxq.report.card_edits import with_new_figures
 from mlxq.report.command import Command
 from mlxq.report.markdown import TITLES, as_text, model_cells, one_line, table
 from mlxq.report.record import Report, Score
-from mlxq.report.verdict import against_plain, grade, kind_title
+from mlxq.report.verdict import against_plain, grade, kind_title, overall_grade
 from mlxq.tensors.checkpoint import Origin
 
 _LINK = re.compile(r"https?://[\w./%#?=&:~+-]+|\w[\w.-]*", re.ASCII)
@@ -236,9 +236,10 @@ def _quality(report: Report) -> str:
     layers = f"`{REPORT_FILE}` has the error of each layer."
     if (quality := report.quality) is None:
         return f"## Quality\n\nNot measured: `mlxq eval` scores it against its source. {layers}"
-    verdict = grade(quality)
+    verdict, own = overall_grade(report) or grade(quality), report.own_quality
     scores: dict[str, Score | None] = {"All the text": quality}
     scores |= {as_text(kind_title(kind)): score for kind, score in quality.kinds.items()}
+    scores[f"Its calibration text{', as fitted' if own and own.is_fitted else ', held out'}"] = own
     scores["Answers about pictures"] = report.picture_quality
     rows = [
         [
@@ -254,6 +255,10 @@ def _quality(report: Report) -> str:
     material = "mixed text and drawn pictures that come" if sees else "mixed text that comes"
     titles = ["Against the source", "Mean KL divergence", "Top-1 agreement", "Tokens"]
     meaning = verdict.meaning
+    if own:
+        meaning += (
+            f" It is {grade(own).name} on its own text, and {grade(quality).name} on other text."
+        )
     if report.carried:
         meaning += " That source was itself quantized, and what it had lost is not measured here."
     return (

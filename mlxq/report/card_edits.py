@@ -34,7 +34,8 @@ _FIGURES = tuple(
         r"Plain rounding is what .*? closer to the source\.",
         rf"^\| +\| +\|{_ROWS}",
         rf"(?:## Other sizes\n\n)?^\| Model \| Size {_ROWS}",
-        rf"(?:## Quality\n\n)?(?:(?:{_VERDICTS})(?: That source was .*? measured here\.)?"
+        rf"(?:## Quality\n\n)?(?:(?:{_VERDICTS})(?: It is .*? on other text\.)?"
+        r"(?: That source was .*? measured here\.)?"
         r"|Not measured: .*? of each layer\.)",
         rf"^\| Against the source {_ROWS}",
         r"Both compare the two .*? of each layer\.",

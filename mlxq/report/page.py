@@ -61,7 +61,9 @@ def _details(title: str, model: str, report: Report, source: str | None) -> dict
         "title": title,
         "report": report,
         "stale": why_stale_here(model, report),
-        "cells": model_cells(report.bytes_after, report.bits_per_weight, quality),
+        "cells": model_cells(
+            report.bytes_after, report.bits_per_weight, quality, report.own_quality
+        ),
         "grade": verdict.overall_grade(report),
         "against_plain": quality and verdict.against_plain(quality),
         "worst": verdict.worst_layers(report, 6),

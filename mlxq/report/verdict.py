@@ -44,12 +44,15 @@ def grade(score: Score) -> Grade:
     return next(grade for grade in GRADES if score.kl < grade.below and score.top1 >= grade.top1)
 
 
+def deciding_score(report: Report) -> Score | None:
+    """Return the verdict's score: that on the user's own text, unless other text is damaged."""
+    if report.quality and report.own_quality and grade(report.quality) != GRADES[-1]:
+        return report.own_quality
+    return report.quality
+
+
 def overall_grade(report: Report) -> Grade | None:
-    """Return the verdict: on the user's own text if there is any, unless other text is damaged."""
-    if report.quality is None:
-        return None
-    general = grade(report.quality)
-    return grade(report.own_quality) if report.own_quality and general != GRADES[-1] else general
+    return grade(score) if (score := deciding_score(report)) else None
 
 
 def own_text_note(score: OwnTextScore) -> str:
@@ -58,7 +61,7 @@ def own_text_note(score: OwnTextScore) -> str:
     return f"{score.tokens:,} tokens that no fit saw"
 
 
-def against_plain(quality: Quality) -> str | None:
+def against_plain(quality: Quality | OwnTextScore) -> str | None:
     """Return how the KL compares with plain rounding's, such as '55% less'."""
     if not quality.plain_kl:
         return None
@@ -104,11 +107,14 @@ def why_not_comparable(reports: Sequence[Report]) -> str | None:
 
 def damage_warning(report: Report) -> str | None:
     """What to tell the user if the model is damaged, else None."""
-    if report.quality is None or grade(report.quality) != GRADES[-1]:
+    if (score := deciding_score(report)) is None or grade(score) != GRADES[-1]:
         return None
+    where = ""
+    if own := report.own_quality:
+        where = " on your text" if score is own else " on other text than yours"
     warning = (
-        f"This model is damaged: its KL from the source is {report.quality.kl:.3g}, and it picks "
-        f"the same next token {report.quality.top1:.0%} of the time."
+        f"This model is damaged{where}: its KL from the source is {score.kl:.3g}, and it picks "
+        f"the same next token {score.top1:.0%} of the time."
     )
     worst = ", ".join(f"{name} ({loss})" for name, loss in worst_layers(report, 3))
     return f"{warning} Most to blame: {worst}." if worst else warning

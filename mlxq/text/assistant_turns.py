@@ -51,7 +51,7 @@ def turns_to_score(tokenizer: Tokenizer, file: UserText | None, tokens: int, lon
     order = sorted(
         (turn, not calls, index)
         for calls, some in turns.items()
-        for turn, index in zip(range(_MOST_TURNS), _spread(len(some)), strict=False)
+        for turn, index in zip(range(_MOST_TURNS), spread(len(some)), strict=False)
     )
     found, too_long, refused = [], 0, 0
     for _, is_plain, index in order:
@@ -71,7 +71,7 @@ def turns_to_score(tokenizer: Tokenizer, file: UserText | None, tokens: int, lon
     return Turns(found, too_long, refused)
 
 
-def _spread(size: int) -> Iterator[int]:
+def spread(size: int) -> Iterator[int]:
     """Yield 0 to `size`, in an order of which any start is spread over them all."""
     width = max(1, (size - 1).bit_length())
     backwards = (int(f"{number:0{width}b}"[::-1], 2) for number in range(2**width))
