@@ -107,7 +107,8 @@ class _Reader:
             raise MlxqError(f"{self.fields.file} lacks token_embd.weight.")
         return self.tensors["token_embd.weight"].shape[0]
 
-    def rope(self) -> Config:
+    def rope(self, truncates: bool = True) -> Config:
+        """`truncates` is whether YaRN rounds its ramp's ends, if the file does not say."""
         fields = self.fields
         rope: Config = {"rope_type": "default", "rope_theta": fields.number("rope.freq_base", 1e4)}
         rotated = fields.count("rope.dimension_count", self.head_size)
@@ -141,9 +142,8 @@ class _Reader:
         rope |= {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
         keys = {ours: f"rope.scaling.{theirs}" for ours, theirs in _YARN.items()}
         rope |= {ours: fields.number(key) for ours, key in keys.items() if fields.has(key)}
-        return rope | (
-            {} if fields.flag("rope.scaling.yarn_truncate", True) else {"truncate": False}
-        )
+        truncates = fields.flag("rope.scaling.yarn_truncate", truncates)
+        return rope if truncates else rope | {"truncate": False}
 
     def _by_factors(self, factors: Floats, theta: float) -> Config:
         """Find the settings from which llama.cpp's converter worked out these factors."""
@@ -320,6 +320,7 @@ def _gpt_oss(read: _Reader) -> Config:
         "intermediate_size": read.expert_width(),
         "sliding_window": read.fields.count("attention.sliding_window"),
         "layer_types": read.every_nth_full(2, _SLIDING),
+        "rope_parameters": read.rope(truncates=False),  # the published files do not say so
     }
 
 
