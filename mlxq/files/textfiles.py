@@ -30,10 +30,10 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(data)
 
 
-def decode_text(data: bytes, name: Path | str) -> str:
-    """Return UTF-8 as text with plain newlines. `name` is for the message."""
+def decode_text(data: bytes, name: Path | str, encoding: str = "utf-8-sig") -> str:
+    """Return `data` as text with plain newlines. `name` is for the message."""
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise MlxqError(
             f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
@@ -45,7 +45,7 @@ def plain_utf8(data: bytes, path: Path) -> bytes:
     """Return a file as it is, or as UTF-8 with no BOM if it is text that loaders could not read."""
     if path.suffix not in (".json", ".txt", ".jinja"):
         return data
-    text = decode_text(data, path)
+    text = decode_text(data, path, json.detect_encoding(data))
     if path.suffix == ".json" and not isinstance(parse_json(text, path), dict):
         raise MlxqError(f"{path} must hold a JSON object.")
     clean = text.encode(errors="replace")

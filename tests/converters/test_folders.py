@@ -117,6 +117,16 @@ def test_json_files_read_the_same_with_a_bom(saved, listener):
     assert odd.tensors.keys() == plain.tensors.keys()
 
 
+def test_files_that_are_copied_become_utf8(saved, listener):
+    source = saved()
+    tiny.write_json(source / "generation_config.json", {"eos_token_id": [1, 2]})
+    (source / "chat_template.jinja").write_text("Zoë: {{ messages[0].content }}", "utf-8")
+    plain = open_checkpoint(str(source), SourceOptions(), listener).files
+    for name in plain:
+        (source / name).write_bytes(plain[name].decode().encode("utf-16"))
+    assert open_checkpoint(str(source), SourceOptions(), listener).files == plain
+
+
 def test_every_stop_token_reaches_the_config(saved, read):
     source = saved(llama(eos_token_id=[7, 8]))
     tiny.write_json(source / "generation_config.json", {"eos_token_id": [8, 9]})
