@@ -204,8 +204,9 @@ def _run(
 
     ranks, options = join_ranks(), UploadOptions(*upload_flags)
     repos = family_repos(repo, request.widths) if repo is not None else []
-    for each in repos if ranks is None or ranks.rank == 0 else ():
-        check_destination(each, options, request.command(keeps_formats=False), listener)
+    if ranks is None or ranks.rank == 0:
+        for member, each in zip(request.members(), repos, strict=False):
+            check_destination(each, options, member.command(keeps_formats=True), listener)
     if dry_run:
         foreseen = forecast(request, progress)
         listener.clear()

@@ -14,33 +14,52 @@ from mlxq.hub import card_stamp
 from mlxq.hub.checksums import is_same_file
 from mlxq.report.card import edited_card
 from mlxq.report.card_edits import with_new_figures
+from mlxq.report.command import Command
 from mlxq.report.record import Report, read_report
 from mlxq.uploading.destination import Destination
 from mlxq.uploading.payload import Payload
 from mlxq.uploading.redaction import redacted_card
 
 _ANY_WEIGHTS = re.compile(r"[^/]*\.(safetensors|gguf|bin|pth|pt|npz)")
+_UNKNOWN = "a model that no report shows to be this one"
 _SAME_SIZE = 0.02  # another method or release moves a few layers' bits
 
 
 def refuse_other_model(model: Payload, repo: Destination, held: Mapping[str, RepoFile]) -> None:
     """Refuse unless the repo holds no model, these weights, or the same source at this size."""
-    weights = [name for name in held if _ANY_WEIGHTS.fullmatch(name)]
-    shared = [name for name in weights if name in model.files]
-    if not (weights or CONFIG in held):
+    if not _holds_a_model(held):
         return
+    shared = [name for name in held if _ANY_WEIGHTS.fullmatch(name) and name in model.files]
     if shared and all(is_same_file(model.files[name], held[name]) for name in shared):
         return
     old, new = _report_in(repo, held), model.report
     if old is None or new is None:
-        other = "a model that no report shows to be this one"
+        other = _UNKNOWN
     elif not _has_same_source(old, new):
         other = "a model of another source"
     elif old.width != new.width or abs(old.bytes_after / new.bytes_after - 1) > _SAME_SIZE:
         other = f"this model at another size ({_size(old)}; this one is {_size(new)})"
     else:
         return
-    raise MlxqError(f"{repo.repo} holds {other}. Choose another name, or add --replace.")
+    raise _refusal(repo, other)
+
+
+def refuse_other_command(
+    command: Command, hub_id: str | None, repo: Destination, held: Mapping[str, RepoFile]
+) -> None:
+    """Refuse a repo whose model `command`, which converts the repo `hub_id`, will not write."""
+    if not _holds_a_model(held):
+        return
+    if (old := _report_in(repo, held)) is None:
+        raise _refusal(repo, _UNKNOWN)
+    if hub_id and old.source.hub_id:
+        made_by = Command.parse(old.command) or command
+        same_tuning = made_by.has("--adapter") == command.has("--adapter")
+        if hub_id.lower() != old.source.hub_id.lower() or not same_tuning:
+            raise _refusal(repo, "a model of another source")
+    bits = [] if command.has("--mode", "--layer") else command.values("--bits")
+    if bits and old.width not in (None, f"{bits[0]}-bit"):
+        raise _refusal(repo, f"a model of another size ({_size(old)})")
 
 
 def card_for(card: str, repo: Destination, held: Mapping[str, RepoFile], replace: bool) -> str:
@@ -66,6 +85,14 @@ def card_for(card: str, repo: Destination, held: Mapping[str, RepoFile], replace
             f"{min(lost)[:60]!r}. Copy them over, or add --replace."
         )
     return sent
+
+
+def _holds_a_model(held: Mapping[str, RepoFile]) -> bool:
+    return CONFIG in held or any(map(_ANY_WEIGHTS.fullmatch, held))
+
+
+def _refusal(repo: Destination, other: str) -> MlxqError:
+    return MlxqError(f"{repo.repo} holds {other}. Choose another name, or add --replace.")
 
 
 def _fetch(repo: Destination, name: str) -> Path:

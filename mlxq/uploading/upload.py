@@ -1,12 +1,14 @@
 """Publishing a model folder on the Hub, in one commit that holds only what has changed."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD
@@ -26,9 +28,11 @@ from mlxq.uploading.destination import (
 )
 from mlxq.uploading.payload import Payload, is_model_file, read_payload
 from mlxq.uploading.redaction import redacted_card
-from mlxq.uploading.replacing import card_for, refuse_other_model
-from mlxq.uploading.visibility import ingredients_of, why_private
+from mlxq.uploading.replacing import card_for, refuse_other_command, refuse_other_model
+from mlxq.uploading.visibility import Ingredients, ingredients_of, why_private
 from mlxq.version import __version__
+
+_REPO = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)  # a GGUF file's name or type may follow
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,36 @@ def check_destination(
 ) -> None:
     """Refuse a repo that could not take what `command` will write. It makes nothing."""
     check_repo_id(repo)
-    hub_id = None if user_path(command.source).exists() else command.source
+    named = None if user_path(command.source).exists() else _REPO.match(command.source)
+    hub_id = named[0] if named else None
     with client.explained(partial(_advice, repo), listener):
-        find_destination(repo, options, ingredients_of(command, hub_id).own, listener)
+        found = find_destination(repo, options, ingredients_of(command, hub_id).own, listener)
+        if found.commit is not None:
+            client.retrying(lambda: _check_existing(found, options, command, hub_id), listener)
+
+
+def _check_existing(
+    destination: Destination, options: UploadOptions, command: Command, hub_id: str | None
+) -> None:
+    """Refuse what shows without the weights. The upload checks again, by the weights themselves."""
+    if hub_id is not None:
+        try:
+            hub_id = HfApi().model_info(hub_id, timeout=client.TIMEOUT).id  # it may have moved
+        except (RepositoryNotFoundError, HFValidationError):
+            return  # the conversion says what is wrong with its source
+        _refuse_own_source(destination, hub_id)
+        look_up(destination.repo, options, why_private(Ingredients(None, (hub_id,))))
+    if not options.replace:
+        held = client.files_in(destination.repo, destination.commit)
+        refuse_other_command(command, hub_id, destination, held)
+
+
+def _refuse_own_source(destination: Destination, source_id: str | None) -> None:
+    if destination.repo.lower() == (source_id or "").lower():
+        raise MlxqError(
+            f"{destination.repo} is this model's source, whose weights the upload would replace. "
+            "Choose another name."
+        )
 
 
 def family_repos(repo: str, widths: Sequence[int]) -> list[str]:
@@ -128,11 +159,7 @@ def _checked(
             raise
         listener.warn(f"{client.why(error)} {unchecked}")
         return new_repo(repo, options, ingredients.own), ingredients.own
-    if destination.repo.lower() == (model.source_id or "").lower():
-        raise MlxqError(
-            f"{destination.repo} is this model's source, whose weights the upload would replace. "
-            "Choose another name."
-        )
+    _refuse_own_source(destination, model.source_id)
     card = redacted_card(model.card, destination.repo)
     client.retrying(lambda: _validate_card(card, folder / CARD), listener)
     return destination, reason

@@ -105,6 +105,34 @@ def test_an_existing_repo_never_changes_who_sees_a_model(cli, hub, source, model
     assert cli("upload", model, "me/public", "--public").status == 0
 
 
+def test_convert_refuses_a_repo_before_it_downloads_or_converts(
+    cli, hub, source, of_open_source, adapter, tmp_path
+):
+    def convert(name, repo, *flags):
+        output = ("-o", tmp_path / "new", "--method", "rtn", "--force")
+        return cli("convert", name, *output, "--upload-repo", repo, *flags)
+
+    mlxq.upload(of_open_source, "me/held")
+    publish(hub, "them/gated", source, gated=True)
+    publish(hub, "them/other", source)
+    hub.put("me/public", {})
+    hub.put("me/foreign", {"model.safetensors": b"theirs"}, private=True)
+    for arguments, cause in (
+        (("them/gated", "me/public"), "them/gated is gated"),
+        (("them/gated:Q8_0", "me/public"), "them/gated is gated"),
+        (("them/other", "me/held"), "another source"),
+        (("them/open", "me/held", "--adapter", adapter, "--public"), "another source"),
+        (("them/open", "me/held", "--bits", 8), "another size"),
+        ((source, "me/foreign"), "no report"),
+        (("them/open", "them/open", "--replace"), "this model's source"),
+        (("./nowhere", "me/foreign", "--replace"), "does not exist"),
+    ):
+        assert cause in convert(*arguments).err
+        assert not (tmp_path / "new").exists()
+    assert convert("them/open", "me/held", "--bits", 4).status == 0
+    assert convert("them/other", "me/held", "--replace").status == 0
+
+
 def test_a_fine_tune_has_its_own_name_and_names_no_file(hub, source, adapter, monkeypatch):
     monkeypatch.chdir(adapter.parent)
     publish(hub, "them/open", source)
