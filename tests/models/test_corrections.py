@@ -11,6 +11,7 @@ import torch
 from loopback_ranks import run_ranks
 from mlx_lm.generate import BatchGenerator
 from stock_mlx_lm import distance, stock_logits
+from tiny_checkpoints import update_json
 from tiny_transformers import save_model, tiny_model
 
 import mlxq
@@ -109,6 +110,16 @@ def folder_of(source_of, tmp_path_factory):
     return convert
 
 
+@pytest.fixture
+def read_network(listener):
+    def read(source):
+        network = build_network(open_checkpoint(str(source), SourceOptions(), listener), listener)
+        network.model.load_weights([(key, each.load()) for key, each in network.weights.items()])
+        return network
+
+    return read
+
+
 def generated(model, prompt, count, context=None, **options):
     context = context or model.new_context()
     return list(
@@ -117,10 +128,8 @@ def generated(model, prompt, count, context=None, **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_network_that_is_calibrated_is_transformers(name, source_of, listener):
-    checkpoint = open_checkpoint(str(source_of(name)), SourceOptions(), listener)
-    network = build_network(checkpoint, listener)
-    network.model.load_weights([(key, each.load()) for key, each in network.weights.items()])
+def test_the_network_that_is_calibrated_is_transformers(name, source_of, read_network, listener):
+    network = read_network(source_of(name))
     for ids in (TEXT[:SWITCH], TEXT[: SWITCH + 1], TEXT):
         assert distance(np.asarray(network.model(mx.array([ids]))), expected(name, ids)) < 1e-3
     assert network.window_length(200) == 200
@@ -174,6 +183,26 @@ def test_each_text_of_a_batch_has_its_own_window(name, folder_of):
     batch.close()
     for prompt, answer in zip(prompts, tokens.values(), strict=True):
         assert gaps(name, prompt, answer).max() < 1e-3
+
+
+def test_a_llama_with_sliding_layers_has_their_window(read_network, tmp_path):
+    settings = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+    model = tiny_model("ministral", **settings)  # transformers' Llama with windows
+    source = save_model(model, tmp_path)
+    update_json(source / "config.json", model_type="llama", architectures=["LlamaForCausalLM"])
+    with torch.no_grad():
+        right = model(torch.tensor([TEXT]), use_cache=False).logits.numpy()
+    assert distance(np.asarray(read_network(source).model(mx.array([TEXT]))), right) < 1e-3
+
+
+def test_phimoe_takes_its_long_factors_past_the_limit(read_network, tmp_path):
+    long = {side: np.linspace(1, 40, 8).tolist() for side in ("short_factor", "long_factor")}
+    model = tiny_model("phimoe", **long_rope(**long, **MSCALES), **BIASES)  # it reads the short
+    source = save_model(model, tmp_path)
+    update_json(source / "config.json", **long_rope(**MSCALES))
+    with torch.no_grad():
+        right = model(torch.tensor([TEXT]), use_cache=False).logits.numpy()
+    assert distance(np.asarray(read_network(source).model(mx.array([TEXT]))), right) < 1e-3
 
 
 def test_the_config_states_the_length_up_to_which_stock_mlx_lm_is_right(folder_of, cli, tmp_path):
