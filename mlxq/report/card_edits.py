@@ -29,7 +29,7 @@ ANSWERS = re.compile(
 _FIGURES = tuple(
     re.compile(pattern, re.MULTILINE)
     for pattern in (
-        r"\*\*It loses .*? at the same size\.\*\*",
+        r"\*\*It loses .*? plain rounding at .*?\.\*\*",
         rf"^\| At .*\| KL from the source {_ROWS}",
         r"Plain rounding is what .*? closer to the source\.",
         rf"^\| +\| +\|{_ROWS}",
@@ -44,7 +44,8 @@ _FIGURES = tuple(
     )
 )
 _OUR_ROW = re.compile(
-    r"\| *(?:At \d|[*\[]*\d-bit|.* nats \||(?:Memory|Context length|Towers|Layers|From the source"
+    r"\| *(?:At \d|[*\[]*\d-bit|.* nats \||Plain rounding, at \d|Speed *\| *A token reads"
+    r"|(?:Memory|Context length|In other programs|Towers|Layers|From the source"
     r"|Calibration|Size|Parameters|Bits per weight|Method|\*\*This model\*\*|Plain rounding"
     r"|Model|Against the source|Answers|This model|The source|Smallest Mac|[-:]*) *\|)"
 )

@@ -2,6 +2,7 @@ import dataclasses
 import re
 import shlex
 from html.parser import HTMLParser
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from markdown_it import MarkdownIt
 import mlxq
 from mlxq.hub.card_stamp import REPO_PLACEHOLDER
 from mlxq.report.card import edited_card, model_card
-from mlxq.report.card_edits import with_new_figures
+from mlxq.report.card_edits import with_new_figures, without_figures
 from mlxq.report.record import CacheSize, Calibration, Quality, Report, SourceRecord, read_report
 from mlxq.tensors.checkpoint import Origin
 
@@ -194,9 +195,16 @@ SCORED = dataclasses.replace(
 UNSCORED = dataclasses.replace(
     REPORT, quality=None, calibration=None, bytes_after=9_000_000, command="mlxq convert them/new"
 )
+MIXED = dataclasses.replace(
+    SCORED,
+    quality=dataclasses.replace(SCORED.quality, plain_bytes=5_800_000),
+    read_ratio=1.06,
+    stock_caveat="Stock mlx-lm is right up to 1,024 tokens.",
+    cache_sizes=(SCORED.cache,),
+)
 
 
-@pytest.mark.parametrize(("old", "new"), [(SCORED, UNSCORED), (UNSCORED, SCORED)])
+@pytest.mark.parametrize(("old", "new"), [*permutations((SCORED, UNSCORED, MIXED), 2)])
 def test_an_edited_card_has_every_new_figure_and_no_old_one(old, new):
     def edit(card):
         card = card.replace("- mlxq\n", "- mlxq\n- cats\n").replace("tags:", "author: Zoe\ntags:")
@@ -211,6 +219,11 @@ def test_an_edited_card_has_every_new_figure_and_no_old_one(old, new):
     before = model_card(old, ORIGIN, CONFIG, {"a-4bit": old, "a-8bit": REPORT})
     after = model_card(new, other, CONFIG)
     assert lines(with_new_figures(edit(before), after)) == lines(edit(after))
+
+
+def test_a_card_of_changed_weights_claims_no_loss():
+    card = without_figures(model_card(MIXED, ORIGIN, CONFIG))
+    assert not re.search(r"loses|rounding|KL|\|", card)
 
 
 def test_a_title_or_a_whole_card_of_the_users_own_stays():
