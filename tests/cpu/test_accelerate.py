@@ -231,7 +231,9 @@ def test_prefill_and_trim_leave_the_cache_as_plain_steps_do(settings, whole_step
     assert_agree(resumed, logits_in_steps(fast, tokens, [30])[20:], 1e-6)
 
 
-@pytest.mark.parametrize("name", ["granite", "qwen3.5 experts", "gemma4 experts", "gemma2"])
+@pytest.mark.parametrize(
+    "name", ["granite", "qwen3.5 experts", "gemma4 experts", "long rope", "gemma2"]
+)
 def test_texts_in_one_step_get_the_very_logits_that_each_gets_alone(name):
     fast = accelerate(random_model((WHOLE_STEP | SWAPPED)[name]))
     texts = [text(300, seed) for seed in range(9)]

@@ -28,7 +28,7 @@ INLINE words load_bytes(const void *p) { return (words)_mm256_cvtepu8_epi32(_mm_
 
 INLINE streams fp4_levels(streams codes) {
     __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)FP4_LEVELS));
-    return (streams)_mm256_shuffle_epi8(table, (__m256i)codes) & 0xff;
+    return (streams)_mm256_shuffle_epi8(table, (__m256i)codes);
 }
 
 typedef ints dot;

@@ -30,7 +30,8 @@ INLINE words load_bytes(const void *p) {
 }
 
 INLINE streams fp4_levels(streams codes) {
-    for (int i = 0; i < 2 * LANES; i++) codes[i] = FP4_LEVELS[codes[i]];
+    for (int i = 0; i < 2 * LANES; i++)
+        codes[i] = FP4_LEVELS[codes[i] & 0xff] | FP4_LEVELS[codes[i] >> 8] << 8;
     return codes;
 }
 

@@ -16,7 +16,7 @@ enum {
     LEAST_CLAIM_NS = 1000,
     MOST_CLAIM_NS = 30000,
     SPINS_PER_YIELD = 256,
-    PATIENCE_NS = 100000,  // a yield can lose the core for milliseconds, so the caller waits first
+    PATIENCE_NS = 250000,  // a yield can lose the core for milliseconds, so a thread waits first
     STAY_AWAKE_NS = 500000,  // longer than the pause between two tokens
     LINE = 128,
 };
@@ -71,12 +71,12 @@ static void work(int thread) {
 }
 
 static void wait_for_change(unsigned seen) {
-    int64_t deadline = now() + STAY_AWAKE_NS;
+    const int64_t start = now();
     for (unsigned spins = 1; pool.epoch == seen; spins++) {
         relax();
-        if (spins % SPINS_PER_YIELD) continue;
+        if (spins % SPINS_PER_YIELD || now() < start + PATIENCE_NS) continue;
         sched_yield();
-        if (now() < deadline) continue;
+        if (now() < start + STAY_AWAKE_NS) continue;
         pthread_mutex_lock(&sleep_lock);
         pool.asleep++;
         while (pool.epoch == seen) pthread_cond_wait(&wake, &sleep_lock);

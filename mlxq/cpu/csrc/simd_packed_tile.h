@@ -14,13 +14,16 @@ INLINE streams codes_at(const char *block, int packing, int step) {
     const int shift = step * bits % STREAM_BITS, first_bits = smaller(bits, STREAM_BITS - shift);
     const stream mask = (1 << bits) - 1, first_mask = (1 << first_bits) - 1;
     streams codes = (streams)load(block + word * 4 * TILE);
+    if (packing >= MXFP4) {  // looked up a byte at a time, so in a wider stream two steps share it
+        const streams levels = fp4_levels((streams)((shorts)codes >> shift % 8 & 0x0f0f));
+        return shift < 8 ? levels & 0xff : levels >> shift / 8 * 8;
+    }
     if (LANES < 16 && shift + bits >= STREAM_BITS) codes >>= shift;
     else codes = (streams)((shorts)codes >> shift) & first_mask;
     if (first_bits < bits) {
         shorts rest = (shorts)load(block + (word + 1) * 4 * TILE) << first_bits;
         codes |= (streams)rest & (stream)(mask - first_mask);
     }
-    if (packing >= MXFP4) return fp4_levels(codes);
     return SIGNED_CODES && bits == 8 ? codes ^ 0x80 : codes;
 }
 

@@ -126,21 +126,39 @@ static float softmax(float *scores, long first, long end, const struct query *qu
     return total(sums) + exponential(splat(query->sink - peak))[0];
 }
 
-static void delta_step(const struct delta_token *token, const float *before, float *after) {
-    const struct delta_token t = *token;
-    for (long row = 0; row < t.value_width; row++, before += t.key_width, after += t.key_width) {
-        floats recalled = {0}, read = {0};
-        for (long i = 0, left = t.key_width; left > 0; i += LANES, left -= LANES) {
-            floats kept = load_some(before + i, left) * load_some(t.decay + i, left);
-            recalled = multiply_add(kept, load_some(t.key + i, left), recalled);
+enum { DELTA_ROWS = 4 };  // at once, as each row's sums would otherwise wait for one another
+
+INLINE void delta_rows(struct delta_token t, const float *before, float *after, long first,
+                       int rows) {
+    floats recalled[DELTA_ROWS] = {0}, read[DELTA_ROWS] = {0}, update[DELTA_ROWS];
+    const long width = t.key_width;
+    before += first * width, after += first * width;
+    for (long i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+        const floats decay = load_some(t.decay + i, left), key = load_some(t.key + i, left);
+        UNROLL for (int row = 0; row < rows; row++) {
+            const floats kept = load_some(before + row * width + i, left) * decay;
+            recalled[row] = multiply_add(kept, key, recalled[row]);
+            __builtin_prefetch(before + (row + 2 * rows) * width + i);
         }
-        const floats update = splat((t.value[row] - total(recalled)) * t.beta);
-        for (long i = 0, left = t.key_width; left > 0; i += LANES, left -= LANES) {
-            floats kept = load_some(before + i, left) * load_some(t.decay + i, left);
-            floats state = multiply_add(load_some(t.key + i, left), update, kept);
-            store_some(after + i, left, state);
-            read = multiply_add(state, load_some(t.query + i, left), read);
-        }
-        t.out[row] = total(read);
     }
+    UNROLL for (int row = 0; row < rows; row++)
+        update[row] = splat((t.value[first + row] - total(recalled[row])) * t.beta);
+    for (long i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+        const floats decay = load_some(t.decay + i, left), key = load_some(t.key + i, left);
+        const floats query = load_some(t.query + i, left);
+        UNROLL for (int row = 0; row < rows; row++) {
+            const floats kept = load_some(before + row * width + i, left) * decay;
+            const floats state = multiply_add(key, update[row], kept);
+            store_some(after + row * width + i, left, state);
+            read[row] = multiply_add(state, query, read[row]);
+        }
+    }
+    UNROLL for (int row = 0; row < rows; row++) t.out[first + row] = total(read[row]);
+}
+
+static void delta_step(const struct delta_token *token, const float *before, float *after) {
+    long row = 0;
+    for (; row + DELTA_ROWS <= token->value_width; row += DELTA_ROWS)
+        delta_rows(*token, before, after, row, DELTA_ROWS);
+    for (; row < token->value_width; row++) delta_rows(*token, before, after, row, 1);
 }
