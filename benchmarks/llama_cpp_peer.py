@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: GGUF copies of SmolLM2, and the timing of a pure Q4_0 one (4.5 bits).
+"""llama.cpp as a peer: GGUF copies of SmolLM2 and Granite, and the timing of pure Q4_0 ones.
 
 Needs gguf, and llama-cpp-python compiled on this machine: a generic build is several times slower.
 """
@@ -76,15 +76,21 @@ def quantize(
 
 
 def write_float16(source: Path, output: Path) -> None:
-    """`source` is a Hugging Face folder of a Llama with a byte-level BPE tokenizer."""
+    """`source` is a Hugging Face folder of a Llama or a Granite mixture, with byte-level BPE."""
     config = json.loads((source / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(output, "llama")
+    writer = gguf.GGUFWriter(output, config["model_type"])
     _describe_network(writer, config)
     _describe_tokenizer(writer, config, json.loads((source / "tokenizer.json").read_bytes()))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    architecture = gguf.MODEL_ARCH.GRANITE_MOE if _is_mixture(config) else gguf.MODEL_ARCH.LLAMA
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     pairs = config["hidden_size"] // config["num_attention_heads"] // 2
     for name, stored in mx.load(str(source / "model.safetensors")).items():
-        tensor = np.array(stored.astype(mx.float16 if stored.ndim == 2 else mx.float32))
+        is_wide = stored.ndim == 1 or "router" in name
+        tensor = np.array(stored.astype(mx.float32 if is_wide else mx.float16))
+        if "input_linear" in name:  # each expert's gate, and then its up
+            for part, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
+                writer.add_tensor(f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half.copy())
+            continue
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent pairs
             halves = tensor.reshape(-1, 2, pairs, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
@@ -93,6 +99,10 @@ def write_float16(source: Path, output: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _is_mixture(config: dict[str, Any]) -> bool:
+    return config["model_type"] == "granitemoe"
 
 
 def _describe_network(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -104,16 +114,24 @@ def _describe_network(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
+    if _is_mixture(config):
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
 
 def _describe_tokenizer(
     writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]
 ) -> None:
-    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
-    special = {token["id"] for token in tokenizer["added_tokens"]}
+    added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary, merges = tokenizer["model"]["vocab"] | added, tokenizer["model"]["merges"]
+    special = set(added.values())
     kinds = gguf.TokenType
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("refact" if _is_mixture(config) else "smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types(
         [kinds.CONTROL if index in special else kinds.NORMAL for index in range(len(vocabulary))]

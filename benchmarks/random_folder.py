@@ -14,20 +14,32 @@ from benchmarks.real_shapes.checkpoints import write_tokenizer
 from benchmarks.real_shapes.published import MODELS
 from mlxq.models.mlx_lm_bridge import build_model
 
+VOCABULARY = 512
+
 
 def write_folder(model: str, blocks: int, folder: Path) -> None:
-    """The layers have the bits that mlx-lm would give them. No float weight is ever made."""
-    shallow = replace(MODELS[model], shallow={"num_hidden_layers": blocks})
-    config = shallow.config(whole=False) | {"quantization": {"bits": 4, "group_size": 64}}
+    """The layers have the bits that mlx-lm would give them. No float weight is ever made.
+
+    The vocabulary is tiny, or at this depth the head would be most of the work.
+    """
+    shallow = {"num_hidden_layers": blocks, "vocab_size": VOCABULARY}
+    if kinds := MODELS[model].text.get("layer_types"):
+        shallow["layer_types"] = kinds[:blocks]
+    config = replace(MODELS[model], shallow=shallow).config(whole=False)
     config.pop("vision_config", None)
+    config |= {"vocab_size": VOCABULARY, "quantization": {"bits": 4, "group_size": 64}}
     network = build_model(config)
-    nn.quantize(
-        network,
-        **config["quantization"],
-        class_predicate=lambda path, layer: (
-            hasattr(layer, "to_quantized") and network.quant_predicate(path, layer)
-        ),
-    )
+    rule = getattr(network, "language_model", network).quant_predicate
+
+    def layer_format(path: str, layer: nn.Module) -> bool | dict:
+        chosen = hasattr(layer, "to_quantized") and rule(path, layer)
+        if chosen and config["model_type"] == "gpt_oss" and ".experts." in path:
+            chosen = {"bits": 4, "group_size": 32, "mode": "mxfp4"}  # as they are published
+        if isinstance(chosen, dict):
+            config["quantization"][path] = chosen
+        return chosen
+
+    nn.quantize(network, bits=4, group_size=64, class_predicate=layer_format)
     random, weights = np.random.default_rng(0), dict(tree_flatten(network.parameters()))
     for name, layer in network.named_modules():
         if "scales" in layer:
@@ -35,6 +47,10 @@ def write_folder(model: str, blocks: int, folder: Path) -> None:
             step = 3 / top / math.sqrt(layer.scales.shape[-1] * layer.group_size)
             words = random.bit_generator.random_raw(math.prod(shape) // 2).view(np.uint32)
             weights[f"{name}.weight"] = mx.array(words.reshape(shape))
+            if layer.mode == "mxfp4":
+                exponent = 127 + round(math.log2(step))
+                weights[f"{name}.scales"] = mx.full(layer.scales.shape, exponent, mx.uint8)
+                continue
             weights[f"{name}.scales"] = mx.full(layer.scales.shape, step, mx.bfloat16)
             weights[f"{name}.biases"] = mx.full(layer.scales.shape, -step * top / 2, mx.bfloat16)
     folder.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ Stock mlx-lm, which uses one core, is timed once.
 import argparse
 import difflib
 import functools
+import json
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
@@ -27,6 +29,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear
 from scipy.special import log_softmax
 
 from benchmarks.real_shapes.published import MODELS
@@ -42,11 +45,14 @@ from mlxq.runtime.prompts import Prompt, encode_prompt
 from mlxq.text.scoring import scoring_text
 
 SMOLS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
-MIXTURES, BLOCKS = ("qwen3-30b", "qwen3.5-35b"), 4
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HUB_IDS = SMOLS | {"granite": GRANITE}
+MIXTURES, BLOCKS, MIXTURE_TOKENS = ("qwen3.5-35b", "gemma4-26b", "gpt-oss-20b"), 8, 128
 GPT2 = "openai-community/gpt2"
 TOKENS = 256
 LONG_CONTEXT, TOKENS_AFTER_LONG_CONTEXT = 2048, 64
 STOCK_TOKENS = 10
+TEXTS_AT_ONCE, TOKENS_OF_EACH = 8, 32
 
 PASSAGE = (
     "The ferry leaves the north pier at seven every morning, unless the wind is too strong. "
@@ -66,11 +72,13 @@ class Bench:
     rounds: int
     models: list[str]
 
-    def folder(self, hub_id: str) -> Path:
-        folder = self.work / f"{hub_id.partition('/')[2]}-4bit"
+    def folder(self, hub_id: str, is_default: bool = False) -> Path:
+        """Return a plain, uniform 4-bit conversion, or the one that `convert` makes unasked."""
+        folder = self.work / f"{hub_id.partition('/')[2]}-{'default' if is_default else '4bit'}"
         if not folder.exists():
             command = [sys.executable, "-m", "mlxq", "convert", hub_id, "-o", folder]
-            subprocess.run([*command, "--method", "rtn"], check=True, stdout=sys.stderr)
+            options = [] if is_default else ["--method", "rtn", "--uniform"]
+            subprocess.run([*command, *options], check=True, stdout=sys.stderr)
         return folder
 
     def medians(self, *contenders: Callable[[], float]) -> list[float]:
@@ -109,6 +117,20 @@ def show_reading(what: str, rate: float, size: float, bandwidth: float) -> None:
     print(f"  {what:<28}{rate:8.1f} tokens/s, {read:.1f} GB/s of weights: {share}")
 
 
+def bytes_per_token(folder: Path) -> float:
+    """Return the bytes of weights that one token reads, counting only its own experts."""
+    config = json.loads((folder / "config.json").read_bytes())
+    text = config.get("text_config", config)
+    chosen = text.get("num_experts_per_tok") or text.get("top_k_experts")
+    tensors = {k: v for file in folder.glob("*.safetensors") for k, v in mx.load(str(file)).items()}
+    is_tied = not any("lm_head" in name for name in tensors)
+    return sum(
+        tensor.nbytes * (chosen / len(tensor) if "switch_" in name or ".experts." in name else 1)
+        for name, tensor in tensors.items()
+        if is_tied or "embed_tokens" not in name
+    )
+
+
 def beside_llama_cpp(race: Callable[..., None], bench: Bench) -> None:
     from benchmarks import llama_cpp_peer
 
@@ -137,7 +159,7 @@ def _short_race(bench: Bench, model: LoadedModel, peers: Sequence) -> None:
         *(functools.partial(peer.decode, 0, text) for peer in peers),
     )
     show(f"decode of {TOKENS}", ours, "llama.cpp", max(theirs))
-    size = sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
+    size = bytes_per_token(model.path)
     show_reading("mlxq's decode", ours, size, bandwidth)
     show_reading("llama.cpp's", max(theirs), size, bandwidth)
 
@@ -166,36 +188,63 @@ def mixtures(bench: Bench) -> None:
 
             write_folder(name, BLOCKS, folder)
         print(f"{MODELS[name].title}, {BLOCKS} blocks, random weights")
-        _time_mixture(bench, load(folder), MODELS[name].text)
+        _time_mixture(bench, load(folder))
 
 
-def _time_mixture(bench: Bench, model: LoadedModel, config: dict) -> None:
-    def without_head() -> float:
+def _time_mixture(bench: Bench, model: LoadedModel) -> None:
+    def decode() -> float:
+        """Of given tokens: left to itself, a random model repeats one, and with it its experts."""
         context, start = model.new_context(), time.perf_counter()
-        for token in range(TOKENS):
-            context.prefill([token])
-        return TOKENS / (time.perf_counter() - start)
+        for token in range(MIXTURE_TOKENS):
+            context.run([token])
+        return MIXTURE_TOKENS / (time.perf_counter() - start)
 
-    sizes = {k: v.nbytes for k, v in mx.load(str(model.path / "model.safetensors")).items()}
-    in_use = config["num_experts_per_tok"] / config["num_experts"]
-    blocks = sum(
-        n * (in_use if "switch_mlp" in k else 1) for k, n in sizes.items() if "layers" in k
+    prefill = generated(model, list(range(TOKENS)), 1).prefill_tps
+    print(f"  {f'prefill of {TOKENS}, once':<28}{prefill:8.1f} tokens/s")
+    bandwidth, decoded = bench.medians(memory_bandwidth, decode)
+    show_reading(f"decode of {MIXTURE_TOKENS}", decoded, bytes_per_token(model.path), bandwidth)
+
+
+def mixed_precision(bench: Bench) -> None:
+    print(f"{GRANITE}, as converted by default")
+    models = [load(bench.folder(GRANITE, is_default)) for is_default in (True, False)]
+    text = sample_text(models[0], TOKENS)
+    mixed, uniform = bench.medians(
+        *(lambda model=model: generated(model, text, 1).prefill_tps for model in models)
     )
-    head = sum(size for name, size in sizes.items() if "lm_head" in name)
-    bandwidth, whole, alone, prefill = bench.medians(
-        memory_bandwidth,
-        lambda: generated(model, [0], TOKENS).decode_tps,
-        without_head,
-        lambda: generated(model, list(range(TOKENS)), 1).prefill_tps,
+    show(f"prefill of {TOKENS}", mixed, "uniform", uniform)
+    mixed, uniform = bench.medians(
+        *(lambda model=model: generated(model, text[:1], TOKENS).decode_tps for model in models)
     )
-    print(f"  {f'prefill of {TOKENS}':<28}{prefill:8.1f} tokens/s")
-    show_reading(f"decode of {TOKENS}", whole, blocks + head, bandwidth)
-    show_reading("the same, without the head", alone, blocks, bandwidth)
+    show(f"decode of {TOKENS}", mixed, "uniform", uniform)
+
+
+def in_a_batch(bench: Bench) -> None:
+    for hub_id in bench.models:
+        print(hub_id)
+        _time_batch(bench, load(bench.folder(hub_id)))
+
+
+def _time_batch(bench: Bench, model: LoadedModel) -> None:
+    def rate(count: int) -> float:
+        caches, start = [model.network.make_cache() for _ in range(count)], time.perf_counter()
+        for tokens in texts[:count].T:
+            model.network.step(tokens[:, None], caches)
+        return count * TOKENS_OF_EACH / (time.perf_counter() - start)
+
+    texts = np.reshape(sample_text(model, TEXTS_AT_ONCE * TOKENS_OF_EACH), (TEXTS_AT_ONCE, -1))
+    together, alone = bench.medians(lambda: rate(TEXTS_AT_ONCE), lambda: rate(1))
+    show(f"decode of {TEXTS_AT_ONCE} texts at once", together, "one", alone)
+
+
+@functools.cache
+def _gigabyte() -> np.ndarray:
+    return np.ones((2**18, 2**10), np.float32)
 
 
 def memory_bandwidth() -> float:
     """GB/s at which the threads read 1 GB: the best of a vectorized maximum and BLAS's product."""
-    data, threads = np.ones((2**18, 2**10), np.float32), thread_count()
+    data, threads = _gigabyte(), thread_count()
     parts, best = np.array_split(data.view(np.uint32), threads), 0.0
     with ThreadPoolExecutor(threads) as pool:
         for read in [lambda: list(pool.map(np.max, parts))] * 5 + [lambda: data @ data[0]] * 5:
@@ -252,6 +301,17 @@ def _time_mlx_lm(bench: Bench, folder: Path, with_prefill: bool) -> None:
         show(f"prefill of {TOKENS}", prefill, "mlx-lm", TOKENS / (end - start))
 
 
+def _experts(layer: QuantizedSwitchLinear, x: mx.array, indices: mx.array, **_: bool) -> mx.array:
+    """A prompt's sorted rows through their experts, in NumPy: MLX's product would take minutes."""
+    stored = layer.weight, layer.scales, layer.biases
+    weights = np.asarray(mx.dequantize(*stored, layer.group_size, layer.bits))
+    inputs, experts = np.asarray(x)[:, 0], np.asarray(indices)
+    out = np.empty((len(inputs), weights.shape[1]), np.float32)
+    for expert in np.unique(experts):
+        out[experts == expert] = inputs[experts == expert] @ weights[expert].T
+    return mx.array(out[:, None])
+
+
 def added_kl(bench: Bench) -> None:
     from benchmarks.judge import through_torch
 
@@ -261,7 +321,7 @@ def added_kl(bench: Bench) -> None:
         model, stock = load(folder), mlx_lm.load(str(folder))[0]
         stock.set_dtype(mx.float32)
         text = sample_text(model, TOKENS)
-        with through_torch():
+        with through_torch(), mock.patch.object(QuantizedSwitchLinear, "__call__", _experts):
             theirs = log_softmax(np.array(stock(mx.array([text]))[0], np.float64), axis=1)
         cache, half = make_prompt_cache(model.network), TOKENS // 2
         steps = [text[:half], *([token] for token in text[half:])]
@@ -275,6 +335,8 @@ PARTS = {
     "llama.cpp": functools.partial(beside_llama_cpp, _short_race),
     "long": functools.partial(beside_llama_cpp, _long_race),
     "mixtures": mixtures,
+    "mixed": mixed_precision,
+    "batch": in_a_batch,
     "lookup": with_lookup,
     "mlx-lm": beside_mlx_lm,
     "kl": added_kl,
@@ -286,7 +348,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--work", type=Path, default=Path("build/speed"), help="keeps the models")
-    parser.add_argument("--models", nargs="+", choices=SMOLS, default=["135M", "1.7B"])
+    parser.add_argument("--models", nargs="+", choices=HUB_IDS, default=["135M", "1.7B", "granite"])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -296,7 +358,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     print(backend.describe())
     for part in args.parts:
-        PARTS[part](Bench(args.work, args.rounds, [SMOLS[size] for size in args.models]))
+        PARTS[part](Bench(args.work, args.rounds, [HUB_IDS[name] for name in args.models]))
 
 
 if __name__ == "__main__":
