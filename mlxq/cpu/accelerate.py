@@ -27,6 +27,8 @@ _NATIVE_STAND_INS: list[tuple[object, str, StandIn]] = [
 # Rounding moves the logits by about 0.001 of their spread. Now and then it also tips a near tie
 # between two experts, which moves them by 0.1. So one text that agrees will do: a fault is in all.
 _CHECKED_TEXTS, _CHECKED_TOKENS, _LARGEST_DIFFERENCE = 8, 3, 0.05
+_FLOAT16_ROUNDING = 2e-4  # its root mean square, as a share of the value
+_LARGEST_SCORE_ERROR = 0.02  # most layers are under a tenth of this, but Pythia's last are far over
 
 
 def accelerate(model: nn.Module, whole_step: bool = True) -> Any:
@@ -51,10 +53,27 @@ def _checked_whole_step(model: nn.Module) -> WholeStep | None:
         decoder = WholeStep(model)
         shape = (_CHECKED_TEXTS, 1, _CHECKED_TOKENS)
         texts = np.random.default_rng(0).integers(decoder.vocabulary, size=shape)
+        errors = _float16_score_errors(model, mx.array(texts[0]))
+        decoder.widen_caches([error > _LARGEST_SCORE_ERROR for error in errors])
         fast, swapped = CpuModel(model, decoder), CpuModel(model, None)
         return decoder if any(_agree(fast, swapped, mx.array(text)) for text in texts) else None
     except Exception:  # a class may fail in any way at a symbol; its real faults show when it runs
         return None
+
+
+def _float16_score_errors(model: nn.Module, tokens: mx.array) -> list[float]:
+    """Return, for each attention in turn, how far keys in float16 would move a typical score."""
+    errors = []
+
+    def watch(q: mx.array, k: mx.array, v: mx.array, *, scale: float, **_: Any) -> None:
+        queries, keys = floats(q).reshape(k.shape[1], -1, k.shape[3]), floats(k)[0]
+        with np.errstate(all="ignore"):
+            squares = np.square(queries) @ np.square(keys).swapaxes(1, 2)
+            errors.append(scale * float(np.sqrt(squares.mean())) * _FLOAT16_ROUNDING)
+
+    with _stand_ins(), patched((mx.fast, "scaled_dot_product_attention", watch)):
+        model(tokens, cache=make_prompt_cache(model))
+    return errors
 
 
 def _agree(fast: "CpuModel", swapped: "CpuModel", tokens: mx.array) -> bool:

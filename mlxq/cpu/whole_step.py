@@ -1,5 +1,6 @@
 """Runs a model's whole step in C, outside MLX's graph, for one text or for several at once."""
 
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.arrays import Floats, output
-from mlxq.cpu.instructions import Trace
+from mlxq.cpu.instructions import Op, Trace
 from mlxq.cpu.program import Program
 from mlxq.cpu.symbols import require
 from mlxq.cpu.tracing import trace_step
@@ -40,13 +41,21 @@ class WholeStep:
                 short = _steady_trace(model, self._switch - 1)
             self._short = Program(short)
         self._shapes, self._windows = trace.head_shapes, trace.windows()
+        self._attended = [each.sizes[0] for each in trace.instructions if each.op is Op.ATTEND]
+        self._wide: set[int] = set()
         self._state_width, self.vocabulary = trace.state_width, self._long.vocabulary
+
+    def widen_caches(self, needs_float32: Sequence[bool]) -> None:
+        """Keep some caches in float32, given a flag for each attention in the model's order."""
+        self._wide = set(itertools.compress(self._attended, needs_float32))
 
     def make_cache(self) -> list[Any]:
         """Return one cache for each size of window, and one for any recurrent state."""
         layers = list(enumerate(zip(self._shapes, self._windows, strict=True)))
         attention = [
-            AttentionCache({index: shape for index, (shape, w) in layers if w == window}, window)
+            AttentionCache(
+                {index: shape for index, (shape, w) in layers if w == window}, window, self._wide
+            )
             for window in sorted(set(self._windows))
         ]
         return [*attention, *([RecurrentCache(self._state_width)] if self._state_width else [])]

@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,10 +17,10 @@ _PAST_THE_WINDOW = 1024  # positions that a short text keeps, so that it can be 
 
 
 class Layer(NamedTuple):
-    """One layer's float16 tiles. A tuple, because C reads it by position."""
+    """One layer's tiles. A tuple, because C reads it by position."""
 
-    keys: NDArray[np.float16]  # [heads, positions / TILE, key width, TILE]
-    values: NDArray[np.float16]  # [heads, value width / TILE, positions, TILE]
+    keys: NDArray[Any]  # [heads, positions / TILE, key width, TILE]
+    values: NDArray[Any]  # [heads, value width / TILE, positions, TILE]
     start: int  # the first position held, a multiple of TILE
 
 
@@ -35,18 +35,17 @@ class AttentionCache(WholeStepCache):
     A copy shares its arrays, until one of the two would write where the other has tokens.
     """
 
-    def __init__(self, shapes: Mapping[int, HeadShape], window: int) -> None:
+    def __init__(self, shapes: Mapping[int, HeadShape], window: int, wide: Container[int]) -> None:
+        """The layers in `wide` are kept in float32, and the others in float16."""
         self._window, self._start, self._capacity = window, 0, 0
         self.max_size = window + _PAST_THE_WINDOW if window else None
         self._sharers = weakref.WeakSet([self])
-        self.layers = {
-            index: Layer(
-                np.empty((heads, 0, key_width, TILE), np.float16),
-                np.empty((heads, -(-value_width // TILE), 0, TILE), np.float16),
-                0,
-            )
-            for index, (heads, key_width, value_width) in shapes.items()
-        }
+        self.layers: dict[int, Layer] = {}
+        for index, (heads, key_width, value_width) in shapes.items():
+            dtype = np.float32 if index in wide else np.float16
+            keys = np.empty((heads, 0, key_width, TILE), dtype)
+            values = np.empty((heads, -(-value_width // TILE), 0, TILE), dtype)
+            self.layers[index] = Layer(keys, values, 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)

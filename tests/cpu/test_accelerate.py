@@ -38,6 +38,7 @@ LINEAR_ATTENTION = {
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4},
     **{"linear_key_head_dim": 24, "linear_value_head_dim": 16, "full_attention_interval": 2},
 }
+NO_ROPE = {"type": "proportional", "partial_rotary_factor": 0}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 8}
 
 
@@ -288,6 +289,15 @@ def test_a_wrong_guess_is_taken_back(name):
     assert len(context.tokens) == len(tokens) - 3
     plain.move_to(tokens[:-3])
     np.testing.assert_array_equal(context.run(tokens[-3:]), plain.run(tokens[-3:]))
+
+
+def test_keys_that_float16_would_blur_are_kept_in_float32(native):
+    model = random_model(llama(attention_bias=True, rope_scaling=NO_ROPE), mx.float32, [None])
+    model.layers[1].self_attn.k_proj.bias += 3000  # which moves all of a query's scores alike
+    stock, fast = copy.deepcopy(model), accelerate(model)
+    cache = fast.make_cache()
+    assert [layer.keys.dtype for layer in cache[0].layers.values()] == [np.float16, np.float32]
+    assert_agree(logits_in_steps(fast, text(30), [29, 1], cache), np.array(stock(text(30)))[0])
 
 
 QUIRKS = {

@@ -33,6 +33,11 @@ long last_width(const struct views *views) {
     return views->held[views->count - 1].shape[views->held[views->count - 1].ndim - 1];
 }
 
+enum float_type last_type(const struct views *views) {
+    const char format = PyErr_Occurred() ? 'f' : *views->held[views->count - 1].format;
+    return format == 'f' ? FLOAT32 : format == 'e' ? FLOAT16 : BFLOAT16;
+}
+
 void *take_array(struct views *views, PyObject *object, const char *formats, long count,
                  int access) {
     Py_buffer *view = take(views, object, formats, PyBUF_C_CONTIGUOUS, access);

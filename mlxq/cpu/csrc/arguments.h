@@ -30,6 +30,9 @@ void *take_array(struct views *views, PyObject *object, const char *formats, lon
 long last_count(const struct views *views);
 long last_width(const struct views *views);
 
+// Of the array taken last, which was one of "feH". NumPy holds bfloat16 as the last of these.
+enum float_type last_type(const struct views *views);
+
 struct tensor take_tensor(struct views *views, PyObject *object, int access);
 struct matrix take_matrix(struct views *views, PyObject *tuple, int access);
 bool require_packing(int bits, int group);

@@ -113,12 +113,6 @@ static PyObject *bind_attention(PyObject *module, PyObject *arguments) {
     return finish(&views, had_memory);
 }
 
-// Of the array taken last, which was one of "feH". NumPy holds bfloat16 as the last of these.
-static enum float_type last_type(const struct views *views) {
-    const char format = PyErr_Occurred() ? 'f' : *views->held[views->count - 1].format;
-    return format == 'f' ? FLOAT32 : format == 'e' ? FLOAT16 : BFLOAT16;
-}
-
 static PyObject *bind_round_plainly(PyObject *module, PyObject *arguments) {
     PyObject *values, *words, *scales, *biases;
     struct plain_rounding op;

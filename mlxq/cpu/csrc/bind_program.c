@@ -171,13 +171,15 @@ static void take_cache(struct kv_cache *cache, struct views *views, PyObject *tu
                        struct head_shape shape, const struct sequence *sequence) {
     PyObject *keys, *values;
     if (!parse_tuple(tuple, "OOl", &keys, &values, &cache->start)) return;
-    cache->keys = take_array(views, keys, "e", ANY, WRITE);
+    cache->keys = take_array(views, keys, "ef", ANY, WRITE);
+    cache->type = last_type(views);
     cache->capacity = last_count(views) / shape.heads / shape.key_width;
     require(cache->capacity % TILE == 0 && is_within(cache->start, 0, sequence->offset) &&
                 sequence->offset - cache->start <= cache->capacity - sequence->count,
             "the cache has no room");
     const long padded = shape.heads * pieces(shape.value_width, TILE) * TILE;
-    cache->values = take_array(views, values, "e", cache->capacity * padded, WRITE);
+    const char *format = cache->type == FLOAT16 ? "e" : "f";
+    cache->values = take_array(views, values, format, cache->capacity * padded, WRITE);
 }
 
 // It has `views` for its state, and then for each of its caches.

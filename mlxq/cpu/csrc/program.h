@@ -37,9 +37,10 @@ struct head_shape {
     long heads, key_width, value_width;
 };
 
-// One layer's float16 keys and values, with each head as in `struct head_tiles`.
+// One layer's keys and values, with each head as in `struct head_tiles`.
 struct kv_cache {
-    uint16_t *keys, *values;
+    char *keys, *values;
+    enum float_type type;  // FLOAT16 or FLOAT32
     long capacity, start;  // multiples of TILE: the positions that fit, and the first one held
 };
 

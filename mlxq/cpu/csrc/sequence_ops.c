@@ -26,11 +26,15 @@ static uint16_t to_half(float x) {
 }
 
 static struct head_tiles cached_head(struct kv_cache cache, struct head_shape shape, long head) {
-    const long before = head * cache.capacity;
-    return (struct head_tiles){
-        (char *)(cache.keys + before * shape.key_width),
-        (char *)(cache.values + before * pieces(shape.value_width, TILE) * TILE),
-        cache.capacity, shape.key_width, shape.value_width, FLOAT16};
+    const long before = head * cache.capacity * float_bytes(cache.type);
+    return (struct head_tiles){cache.keys + before * shape.key_width,
+                               cache.values + before * pieces(shape.value_width, TILE) * TILE,
+                               cache.capacity, shape.key_width, shape.value_width, cache.type};
+}
+
+INLINE void put(char *array, enum float_type type, long index, float x) {
+    if (type == FLOAT16) ((uint16_t *)array)[index] = to_half(x);
+    else ((float *)array)[index] = x;
 }
 
 void store_token(const struct instruction *op, const struct batch *batch, long token) {
@@ -43,11 +47,12 @@ void store_token(const struct instruction *op, const struct batch *batch, long t
     const float *value = floats_of(batch, op->in[1], token);
     for (long head = 0; head < shape.heads; head++) {
         const struct head_tiles tiles = cached_head(cache, shape, head);
-        uint16_t *keys = (uint16_t *)tiles.keys + at / TILE * shape.key_width * TILE + at % TILE;
-        uint16_t *values = (uint16_t *)tiles.values + at * TILE;
-        for (long i = 0; i < shape.key_width; i++) keys[i * TILE] = to_half(*key++);
+        const long lane = at / TILE * shape.key_width * TILE + at % TILE;
+        for (long i = 0; i < shape.key_width; i++)
+            put(tiles.keys, cache.type, lane + i * TILE, *key++);
         for (long i = 0; i < shape.value_width; i++)
-            values[i / TILE * cache.capacity * TILE + i % TILE] = to_half(*value++);
+            put(tiles.values, cache.type, (i / TILE * cache.capacity + at) * TILE + i % TILE,
+                *value++);
     }
 }
 
