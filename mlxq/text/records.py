@@ -23,8 +23,8 @@ from mlxq.text.tokenizer import Tokenizer
 _ASK_FOR_CAPTION = "Describe this picture."
 _PICTURES = ("image", "image_url", "input_image")
 _LLAVA_MARK = re.compile(r"\n?<image>$|<image>\n?")
-# Some templates write today's date, and the weights must not depend on the day.
-_ON_ONE_DAY = {"strftime_now": datetime(2026, 12, 30).strftime}
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])([ -~]*?)\1\s*\)""")
+_ONE_DAY = datetime(2026, 12, 30)
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,16 @@ def render(record: Record, tokenizer: Tokenizer) -> str:
         return record
     if tokenizer.has_chat_template:
         with suppress(MlxqError):  # many templates refuse a system or tool turn
-            return tokenizer.render_chat(record.messages, record.tools, options=_ON_ONE_DAY)
+            options = _on_one_day(tokenizer.backend.chat_template)
+            return tokenizer.render_chat(record.messages, record.tools, options=options)
     return "\n".join(_plain_turn(message) for message in record.messages)
+
+
+def _on_one_day(template: object) -> dict[str, str]:
+    """Return options that put a fixed date in place of today's, on which no weight may depend."""
+    if not (isinstance(template, str) and _TODAY.search(template)):
+        return {}
+    return {"chat_template": _TODAY.sub(lambda m: json.dumps(_ONE_DAY.strftime(m[2])), template)}
 
 
 def with_tool_turns_shown(record: Record, tokenizer: Tokenizer) -> Record:
