@@ -33,7 +33,12 @@ class Budget:
 
     def most_bytes(self, plan: Plan) -> int:
         """Return a size that the weight files will not pass, and will nearly reach."""
-        widest = {n: max(some, key=some.__getitem__) for n, some in self.sizes.items()}
+        widest = {  # a tower's layers may stay float
+            name: max(some, key=some.__getitem__)
+            if f"{name}.weight" in plan.network.weights
+            else None
+            for name, some in self.sizes.items()
+        }
         return min(self.limit + plan.size - self.counted(plan), plan.with_formats(widest).size)
 
 

@@ -58,7 +58,7 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
         return [Converted(job.output, None, job.command) for job in jobs]
 
     with ExitStack() as stack:
-        folders = [stack.enter_context(_staged(job, listener)) for job in jobs]
+        folders = [stack.enter_context(_staged(job, fingerprint, listener)) for job in jobs]
         check_free_space(folders[0], staged_bytes(jobs), *folders[1:], measurements_of(folders[0]))
         for job, folder in zip(jobs, folders, strict=True):
             _write_side_files(job, folder)
@@ -84,10 +84,10 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
 
 
 @contextmanager
-def _staged(job: Job, listener: Listener) -> Iterator[Path]:
+def _staged(job: Job, fingerprint: str, listener: Listener) -> Iterator[Path]:
     request = job.request
     sources = request.inputs(job.checkpoint.origin)
-    key = _journal_key(job, sources) if request.recipe.calibrates else None
+    key = _journal_key(job, fingerprint, sources) if request.recipe.calibrates else None
     with (
         _draft_head_beside(job, sources, listener),
         staged_folder(
@@ -124,7 +124,7 @@ def _assist(jobs: Sequence[Job], ranks: Ranks, listener: RunProgress) -> None:
             folders = [work / str(place) / "new" for place in range(len(jobs))]
             for folder in folders:
                 folder.mkdir(parents=True)
-            check_free_space(work, sum(each.most_bytes for each in jobs))
+            check_free_space(work, staged_bytes(jobs))
             sweep(jobs, folders, ranks, listener)
         finally:
             shutil.rmtree(work, ignore_errors=True)
@@ -137,8 +137,11 @@ def _meet(ranks: Ranks | None) -> None:
         ranks.all_gather(b"")
 
 
-def _journal_key(job: Job, sources: list[Path]) -> str:
-    """Return a name for the job, which also changes with any file that the job reads."""
+def _journal_key(job: Job, fingerprint: str, sources: list[Path]) -> str:
+    """Return a name for the job, which also changes with any file that the job reads.
+
+    `fingerprint` is its whole family's, as they share what is measured.
+    """
     origin, adapter = job.checkpoint.origin, job.request.options.adapter
     # Configs and manifests say how the weights are decoded.
     folders = {file.parent for file in origin.weight_files} | set(filter(Path.is_dir, sources))
@@ -146,7 +149,7 @@ def _journal_key(job: Job, sources: list[Path]) -> str:
     files = [f for f in (*sources, *(adapter.glob("*") if adapter else ())) if f.is_file()]
     stamps = [(file.name, file.stat().st_mtime_ns) for file in files]
     content = sampled_digest([*files, *filter(Path.is_file, beside)])
-    facts = (job.fingerprint, published(job.command, origin), stamps, content)
+    facts = (fingerprint, published(job.command, origin), stamps, content)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

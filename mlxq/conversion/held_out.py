@@ -51,7 +51,7 @@ class HeldOut:
         replays, self._replays = self._replays, {}
         if replays:
             states = {k: np.concatenate([*map(rows, each.finish())]) for k, each in replays.items()}
-            self._journal.save(self._entry, states)
+            self._journal.save(self._entry, states.items())
 
     def score(self, written: Sequence[Network]) -> list[tuple[Quality, float]]:
         """Return each folder's quality, and the fraction of its KL that is the head's."""

@@ -32,6 +32,7 @@ from mlxq.network.layers import Layer, quantizable_layers
 from mlxq.network.plain_rounding import nearest_stock_format, stock_formats
 from mlxq.network.run_memory import context_for
 from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.storage import Storage
 from mlxq.report.card import edited_card, renewed_card
 from mlxq.report.command import Command
@@ -95,9 +96,7 @@ class Job:
         """What `mlx_lm.convert -q` would write at these bits, or for a budget at the nearest."""
         plan, usual = self.plan, self.plan.nominal or self.request.recipe.format
         if self.request.recipe.has_budget:
-            usual = nearest_stock_format(
-                8 * (self.most_bytes - plan.vision_bytes) / plan.parameters
-            )
+            usual = _nearest_format(plan, self.budget)
         carried = {name: plan.formats[name] for name in plan.carried}
         formats = dict.fromkeys(self.streamed.layers) | stock_formats(self.streamed, usual)
         return plan.with_formats(formats | carried)
@@ -199,7 +198,8 @@ def prepare(
         plan = replace(plan, storage=storage(bool(plan.carried)))
         small_files = {**checkpoint.files, CARD: renewed_card("", output)}
         budget = budget_for(plan, settled, small_files, vision, fit)
-        draft_head = plan_draft_head(checkpoint.draft_tensors, plan, listener)
+        about = replace(plan, nominal=_nearest_format(plan, budget)) if settled.has_budget else plan
+        draft_head = plan_draft_head(checkpoint.draft_tensors, about, listener)
         if writes:
             check_draft_output(draft_head, output, request.force, request.inputs(origin), listener)
         jobs.append(Job(
@@ -207,6 +207,12 @@ def prepare(
             memory, vision, draft_head, output, command,
         ))  # fmt: skip
     return jobs
+
+
+def _nearest_format(plan: Plan, budget: Budget | None) -> WeightFormat:
+    """Return the uniform format of about the size that a budget will give."""
+    size = budget.most_bytes(plan) if budget else plan.size
+    return nearest_stock_format(8 * (size - plan.vision_bytes) / plan.parameters)
 
 
 def _warn_of_second_loss(

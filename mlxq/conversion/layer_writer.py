@@ -78,10 +78,6 @@ class LayerWriter:
     def is_due(self, name: str) -> bool:
         return self._plan.formats.get(name) is not None and name not in self.written
 
-    @property
-    def is_complete(self) -> bool:
-        return not any(map(self.is_due, self._plan.formats))
-
     def part_names(self, layer: str) -> list[str]:
         weight_format = self._plan.formats[layer]
         return [f"{layer}.{part}" for part in (weight_format.parts if weight_format else ())]

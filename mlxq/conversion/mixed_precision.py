@@ -19,6 +19,7 @@ _TRIAL_BITS, _TRIAL_GROUP = 4, 64
 _OWN_SAY = 0.25  # in how a layer's formats compare
 _NEIGHBOURS = 2  # blocks on each side, toward which a low level is drawn
 _CAUTION = 1.1  # for each bit fewer: a large error costs more than its square says
+_GROUP_SPREAD = 1.5  # how far a group size's effect may be from the typical one
 _LEAST_GAIN = 0.02  # of the KL: less is within the estimate's noise
 _HIGHEST_PRICE, _PRICE_RANGE, _BISECTIONS = 16, 1e-12, 14
 # Runtimes fuse these pairs into one product, so each pair needs one format.
@@ -74,7 +75,13 @@ def cost_at(costs: Mapping[WeightFormat, float], wanted: WeightFormat) -> float:
     if wanted in costs:
         return costs[wanted]
     usual = _usual_trial(list(costs))
-    by_group = costs[replace(usual, group_size=wanted.group_size)] / (costs[usual] or 1)
+    regrouped = replace(usual, group_size=wanted.group_size)
+    by_group, typical = (
+        costs[regrouped] / (costs[usual] or 1),
+        typical_loss(regrouped) / typical_loss(usual),
+    )
+    # A quantized source costs nothing on its own grid, which says nothing of other widths.
+    by_group = min(max(by_group, typical / _GROUP_SPREAD), typical * _GROUP_SPREAD)
     return costs[replace(usual, bits=wanted.bits)] * by_group
 
 

@@ -1,6 +1,7 @@
 """Each layer's format, and from that every tensor that will be written."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,8 @@ from mlxq.network.vision import VisionModel
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.storage import Storage
 from mlxq.tensors.checkpoint import LazyTensor, Packing
+
+_SMALL = 0.02  # of the largest layer
 
 
 @dataclass(frozen=True)
@@ -218,10 +221,17 @@ def _fixed_formats(
         # A gradient cannot see a token go to another expert, so routers are not weighed.
         is_mixture = any(layer.kind == "experts" for layer in layers.values())
         routers = filter(is_router, layers if is_mixture else ())
-        rules = {name: rules.get(name, recipe.affine(8)) for name in routers}
+        # A class may multiply by a small layer's weight itself, and then has it left float.
+        floats = (name for name, rule in rules.items() if not rule and _is_small(name, layers))
+        rules = {name: rules.get(name, recipe.affine(8)) for name in (*routers, *floats)}
     # A table of positions is small, and every error in it reaches each layer after it.
     tables = (name for name, layer in layers.items() if layer.kind == "embedding")
     return dict.fromkeys(filter(POSITION_TABLE.search, tables), recipe.affine(8)) | rules
+
+
+def _is_small(name: str, layers: Mapping[str, Layer]) -> bool:
+    largest = max(math.prod(layer.shape) for layer in layers.values())
+    return math.prod(layers[name].shape) < _SMALL * largest
 
 
 def _user_rules(

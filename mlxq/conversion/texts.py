@@ -56,7 +56,10 @@ def calibration_text(
             fitted = with_unseen_validation(fitted, tokenizer, file.path, listener)
     probed = probed_tokens(method, tokens, recipe.mixes or recipe.has_budget)
     length = fitting(WINDOW_TOKENS if method.sequential else _PROBE_WINDOW)
-    text = CalibrationText(fitted, first, unseen_windows(tokenizer, file, first, probed, length))
+    others = unseen_windows(tokenizer, file, first, probed, length)
+    if others.size < probed // 2:  # on a few tokens of a user's, chance would choose the bits
+        others = unseen_windows(tokenizer, None, first, probed, length)
+    text = CalibrationText(fitted, first, others)
     if file is None:
         return text
     if spare is None:

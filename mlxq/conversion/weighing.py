@@ -1,6 +1,6 @@
 """The backward sweep of a conversion, with each block's result in the journal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 
@@ -12,6 +12,7 @@ from mlxq.conversion.calibration.saved import SavedStatistics
 from mlxq.conversion.job import Job
 from mlxq.conversion.mixed_precision import trial_formats
 from mlxq.conversion.solvers import Matrix, Solver
+from mlxq.errors import MlxqError
 from mlxq.files.array_journal import ArrayJournal
 from mlxq.listener import WEIGHING, Listener
 from mlxq.network.blocks import Parts
@@ -22,6 +23,7 @@ from mlxq.quantize.formats import WeightFormat
 from mlxq.sensitivity.costs import SAMPLE_EXPERTS, Costs, CostSums, costs_from
 from mlxq.sensitivity.fisher import Fisher, FisherSums
 from mlxq.sensitivity.probe import Hook, Probe
+from mlxq.sensitivity.shared_keys import blocks_sharing_keys, with_shared_keys
 from mlxq.tensors.checkpoint import ALL
 
 _PLACE = "backward"  # the entry that has how far the sweep is, and the gradients there
@@ -37,6 +39,7 @@ class Weighing:
         self._formats = _formats_to_try(jobs)
         # Layers that share their inputs come in a row, and share their Hessian's factors.
         self._matrix_statistics = lru_cache(SAMPLE_EXPERTS)(saved.matrix)
+        self._sharing: Mapping[str, int] = {}
         self._running: tuple[Probe, Weights] | None = None
         self._done, self._steps = 0, 1 if self._formats else 0
         if _PLACE in journal:
@@ -45,6 +48,7 @@ class Weighing:
                 self._done, self._steps = done, steps
 
     def open(self, stack: ExitStack, parts: Parts, weights: Weights) -> list[Replay]:
+        self._sharing = blocks_sharing_keys(parts)
         if self._done == self._steps:
             return []
         assert self._job.text is not None
@@ -60,10 +64,13 @@ class Weighing:
         try:
             if self._running:
                 self._sweep(*self._running, listener)
-            return self._summed(with_head=True)
-        except NoGradients as error:
+            return with_shared_keys(self._summed(with_head=True), self._sharing)
+        except Exception as error:  # even a bug here must not hold back the model
+            if isinstance(error, MlxqError | OSError) and not isinstance(error, NoGradients):
+                raise
             self._done = 0
-            listener.warn(f"{_without_gradients(self._job)} {error}")
+            cause = error if isinstance(error, NoGradients) else f"mlxq failed with {error!r}."
+            listener.warn(f"{_without_gradients(self._job)} {cause}")
             return None
         finally:
             self._matrix_statistics.cache_clear()
@@ -89,15 +96,17 @@ class Weighing:
         fisher = FisherSums(streamed.wiring.called_once, bands=method.across_rows)
         hooks: list[Hook] = [costs, fisher] if method.sequential else [costs]
         for gradients in probe.backward(hooks, self._done, self._saved_gradients()):
-            self._journal.save(f"costs {self._done}", costs.take())
-            self._journal.save(f"fisher {self._done}", fisher.take())
+            self._journal.save(f"costs {self._done}", costs.take().items())
+            self._journal.save(f"fisher {self._done}", fisher.take().items())
             self._done, self._steps = self._done + 1, probe.steps
             arrays = {
                 f"{batch} {place}": view(array)
                 for batch, some in enumerate(gradients)
                 for place, array in enumerate(some)
             }
-            self._journal.save(_PLACE, arrays | {"steps": np.array([self._done, self._steps])})
+            self._journal.save(
+                _PLACE, [*arrays.items(), ("steps", np.array([self._done, self._steps]))]
+            )
             listener.progress(WEIGHING, self._done, self._steps + 1)
 
     def _saved_gradients(self) -> list[Arrays]:

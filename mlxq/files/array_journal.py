@@ -1,7 +1,7 @@
 """Arrays that a run saves as it goes, so that the next need not compute them again."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,13 @@ class ArrayJournal:
     def __contains__(self, key: str) -> bool:
         return self._file(key).exists()
 
-    def save(self, key: str, arrays: NamedArrays) -> None:
+    def save(self, key: str, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:
+        """Write an entry, with only one of its arrays in memory at a time."""
         draft = self._folder / "unfinished.npz"
-        np.savez(draft, allow_pickle=False, **arrays)
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, values in arrays:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, values, allow_pickle=False)
         draft.replace(self._file(key))
 
     @contextmanager
@@ -40,9 +44,6 @@ class ArrayJournal:
     def load(self, key: str) -> NamedArrays:
         with self.open(key) as arrays:
             return dict(arrays)
-
-    def drop(self, key: str) -> None:
-        self._file(key).unlink(missing_ok=True)
 
     def _file(self, key: str) -> Path:
         return self._folder / f"{quote(key, safe='')}.npz"

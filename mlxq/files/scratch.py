@@ -1,6 +1,5 @@
 """Arrays that wait on disk, so that memory does not follow the length of a text."""
 
-import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -46,20 +45,6 @@ class Scratch:
             self._file.write(np.ascontiguousarray(values).data)
             self._file.flush()
         return Stored(offset, values.shape, values.dtype)
-
-    def reserve(self, shape: tuple[int, ...]) -> Stored:
-        """Make room for float32 zeros."""
-        with _writing():
-            offset = self._file.seek(0, 2)
-            self._file.truncate(offset + 4 * math.prod(shape))
-        return Stored(offset, shape, np.dtype(np.float32))
-
-    def overwrite(self, stored: Stored, values: NDArray[Any]) -> None:
-        assert (values.shape, values.dtype) == (stored.shape, stored.dtype)
-        with _writing():
-            self._file.seek(stored.offset)
-            self._file.write(np.ascontiguousarray(values).data)
-            self._file.flush()
 
     def get(self, stored: Stored) -> NDArray[Any]:
         values = np.empty(stored.shape, stored.dtype)

@@ -59,7 +59,8 @@ def differentiable_ops() -> Iterator[None]:
     """What `fast_ops` is to a forward pass. Its own stand-ins have no derivatives."""
     times = _custom(_times, _times_backward) if on_cpu() else mx.matmul
     attention = _attention_on_blas() if on_cpu() else nullcontext()
-    with delta_rule_replaced(partial(chunked_delta_rule, times)), attention:
+    waits = patched((mx, "async_eval", lambda *arrays: mx.eval(*arrays) or True))  # as MLX demands
+    with delta_rule_replaced(partial(chunked_delta_rule, times)), attention, waits:
         yield
 
 

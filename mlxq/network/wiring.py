@@ -24,7 +24,6 @@ class Wiring:
     order: tuple[str, ...]  # the layers that are called, by first call
     called_once: frozenset[str]  # on the inputs of all windows; a tied head's lookup aside
     shares_inputs: frozenset[str]  # with the layer before, as k_proj and v_proj do
-    transposed: frozenset[str]  # called with inputs that meet the weight's rows
     head: str | None
     plain_head: bool  # the head's output is the logits, with no scaling or cap after it
     streams: Mapping[str, str]  # a layer whose output is added to a norm's input -> that norm
@@ -83,7 +82,6 @@ class _Traced:
     name: str
     role: LayerKind
     by_window: bool
-    transposed: bool
     shares_inputs: bool
     size: int
     filling: int
@@ -118,7 +116,7 @@ def trace(
         *matrices, _, filling = call.layer.shape
         if call.experts is not None:
             filling = filling * matrices[0] * tokens.size // max(1, call.experts.size)
-        facts = call.layer.name, call.role, call.by_window, call.transposed
+        facts = call.layer.name, call.role, call.by_window
         calls.append(_Traced(*facts, shares, size, filling, math.prod(call.inputs.shape[:-1])))
         return last_output
 
@@ -144,7 +142,6 @@ def trace(
         order=tuple(dict.fromkeys(call.name for call in calls)),
         called_once=frozenset(c.name for c in products if c.by_window and counts[c.name] == 1),
         shares_inputs=frozenset(call.name for call in products if call.shares_inputs),
-        transposed=frozenset(call.name for call in products if call.transposed),
         head=calls[-1].name if is_head else None,
         plain_head=last_output is logits or not calls,
         streams=streams,

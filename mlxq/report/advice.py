@@ -52,7 +52,7 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
         plain = command.changed(["--method"], ("-o", f"{name}-calibrated"))
         return [Advice(str(plain), report.bytes_after, None)]
     estimate, found = _Estimate(report), []
-    if not (report.mixed or report.carried or command.has("--mode", *_WIDTH_FLAGS[1:])):
+    if not (report.mixed or report.carried or command.has("--mode", "--fit", *_WIDTH_FLAGS[1:])):
         command = command.changed((), ("--uniform", None))  # as the folder is
     offers = (
         _for_a_layer(estimate, command),

@@ -6,12 +6,21 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 from converted import layers, tensors, weight_bytes
+from hybrid_folders import hybrid_folder
+from mlx_lm.models import llama
 from stock_mlx_lm import stock_error
 from tiny_checkpoints import HEAD
 from tiny_runners import random_folder
 
 import mlxq
+from mlxq.conversion.mixed_precision import cost_at
+from mlxq.evaluation.folders import open_model
 from mlxq.listener import Quiet
+from mlxq.network.blocks import find_parts
+from mlxq.network.streaming import StreamedNetwork
+from mlxq.quantize.formats import WeightFormat
+from mlxq.sensitivity.shared_keys import blocks_sharing_keys
+from mlxq.tensors.checkpoint import SourceOptions
 
 TEXT = {"calibration_tokens": 512, "listener": Quiet()}
 GRANITE = {
@@ -132,3 +141,27 @@ def test_a_token_of_a_mixture_reads_little_more(granite, out, monkeypatch):
     assert f"reads {ratio:.2f} times the bytes" in (mixed / "README.md").read_text()
     monkeypatch.setattr("mlxq.conversion.mixed_precision.MOST_READ", 10)
     assert read(mlxq.convert(source, out, **TEXT)) > 1.15 * read(uniform)
+
+
+def test_a_small_layer_that_its_class_leaves_float_stays_so(tmp_path, out, monkeypatch):
+    source = random_folder(tmp_path / "source", num_hidden_layers=1, intermediate_size=2048)
+    rule = staticmethod(lambda name, module: not name.endswith(("k_proj", "down_proj")))
+    monkeypatch.setattr(llama.Model, "quant_predicate", rule, raising=False)
+    found = formats(mlxq.convert(source, out, uniform=True, **TEXT))
+    assert [name for name, (bits, _) in found.items() if not bits] == [
+        "model.layers.0.self_attn.k_proj"
+    ]
+
+
+def test_a_source_s_own_grid_does_not_make_fewer_bits_look_free():
+    costs = {WeightFormat(4, 32): 0.0, WeightFormat(4, 64): 1.0, WeightFormat(2, 64): 16.0}
+    assert cost_at(costs, WeightFormat(4, 32)) == 0
+    assert cost_at(costs, WeightFormat(2, 32)) > 8
+
+
+def test_keys_that_later_blocks_share_count_for_those_too(tmp_path):
+    model = open_model(str(hybrid_folder(tmp_path / "m", "gemma4_text")), SourceOptions(), Quiet())
+    sharing = blocks_sharing_keys(find_parts(StreamedNetwork(model.network)))
+    assert sharing == {
+        f"model.layers.{n}.self_attn.{kind}_proj": 3 for n in (0, 1) for kind in "kv"
+    }

@@ -82,3 +82,18 @@ def test_measurements_that_a_power_cut_damaged_are_made_again(source, out, tmp_p
         file.write_bytes(file.read_bytes()[:200].ljust(file.stat().st_size, b"\0"))
     whole = mlxq.convert(source, tmp_path / "whole", **TEXT)
     assert weight_bytes(mlxq.convert(source, out, **TEXT)) == weight_bytes(whole)
+
+
+def test_one_member_does_not_take_up_its_family_s_measurements(source, out):
+    options = {"uniform": True, **TEXT}
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.convert(source, out, bits=(3, 4), listener=Stopper(("Quantizing", 1)), **options)
+    alone = mlxq.convert(source, out / "source-3bit", bits=3, listener=Stopper(None), **options)
+    assert all(layer["kl"] is not None for layer in layers(alone).values())
+
+
+def test_a_fault_in_the_backward_sweep_leaves_a_uniform_model(source, out, listener, monkeypatch):
+    monkeypatch.setattr(BackwardPass, "carry", None)
+    mlxq.convert(source, out, listener=listener, **TEXT)
+    assert {layer["bits"] for layer in layers(out).values()} == {4}
+    assert "all layers get the same bits. mlxq failed with TypeError" in listener.warnings[0]

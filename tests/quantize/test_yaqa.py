@@ -25,7 +25,7 @@ def fisher_of(tmp_path):
         sums = FisherSums((), bands=True)
         for name, gradient in batches:
             sums.add(name, gradient)
-        (journal := ArrayJournal(tmp_path)).save("block", sums.take())
+        (journal := ArrayJournal(tmp_path)).save("block", sums.take().items())
         return Fisher(journal, ["block"])
 
     return summed

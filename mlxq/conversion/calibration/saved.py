@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mlxq.arrays import Floats
 from mlxq.conversion.calibration.stages import Group
 from mlxq.conversion.calibration.statistics import MatrixStatistics, Statistics
 from mlxq.files.array_journal import ArrayJournal, NamedArrays
@@ -55,15 +56,7 @@ class SavedStatistics:
 
     def take(self, names: Sequence[str], statistics: Statistics | None) -> None:
         """Save what the layers of one group were given. A table is given nothing."""
-        arrays, reached = dict[str, Floats](), []
-        for matrix in range(len(statistics) if statistics else 0):
-            assert statistics is not None
-            found = statistics[matrix]
-            parts = {"importance": found.importance, "examples": found.examples}
-            parts |= zip(_HESSIAN, found.hessian.arrays if found.hessian else (), strict=False)
-            arrays |= {f"{part} {matrix}": values for part, values in parts.items()}
-            reached.append(found.was_reached)
-        self._journal.save(self._key(names[0]), arrays | {"reached": np.array(reached)})
+        self._journal.save(self._key(names[0]), _named_arrays(statistics))
 
     @contextmanager
     def open(self, name: str) -> Iterator[LayerStatistics | None]:
@@ -79,3 +72,15 @@ class SavedStatistics:
 
     def _key(self, name: str) -> str:
         return f"statistics {self.first_of(name)}"
+
+
+def _named_arrays(statistics: Statistics | None) -> Iterator[tuple[str, NDArray[Any]]]:
+    reached = []
+    for matrix, found in enumerate(
+        map(statistics.__getitem__, range(len(statistics))) if statistics else ()
+    ):
+        parts = {"importance": found.importance, "examples": found.examples}
+        parts |= zip(_HESSIAN, found.hessian.arrays if found.hessian else (), strict=False)
+        yield from ((f"{part} {matrix}", values) for part, values in parts.items())
+        reached.append(found.was_reached)
+    yield "reached", np.array(reached)
