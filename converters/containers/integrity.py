@@ -18,7 +18,7 @@ from typing import NoReturn
 import numpy as np
 
 from mlxq.converters.containers.zeros import Bytes, Stored, zero_matrix, zero_tail
-from mlxq.errors import DamagedModel
+from mlxq.errors import DamagedModel, MlxqError
 
 _PIECE_BYTES = 2**24
 _SHA256 = re.compile(r"\b[0-9a-f]{64}\b")
@@ -66,7 +66,9 @@ class CheckedFile:
             self._refuse_zeros(f"{what} is all zeros")
 
     def check_unchanged(self) -> None:
-        if self._fault is None and _stamp(self.path) != self._stamp:
+        if self._fault is None and (stamp := _stamp(self.path)) != self._stamp:
+            if stamp is None:  # as when its disk is unplugged: the work so far is sound
+                raise MlxqError(f"{self.path} cannot be read: it is no longer there.")
             self._refuse("changed while it was being read. Try again once nothing writes to it.")
         if self._fault is not None:
             raise DamagedModel(self._fault)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from mlxq.conversion.request import ConversionRequest
 
 REFUSED = {
-    "--quant-predicate": "mlxq measures where the bits should go. Give any size, such as "
-    "--bpw 3.5; or set layers yourself with --layer GLOB=BITS.",
+    "--quant-predicate": "Use the default, which measures where the bits should go, or any size "
+    "such as --bpw 3.5; or set layers yourself with --layer GLOB=BITS.",
 }
 
 

@@ -11,6 +11,7 @@ from mlxq.conversion.plan import Plan
 from mlxq.conversion.request import published
 from mlxq.conversion.sweeps import Swept
 from mlxq.converters.source import open_checkpoint
+from mlxq.device import full_precision
 from mlxq.errors import MlxqError
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.evaluation.vision import chats_to_score, evaluate_pictures
@@ -94,6 +95,7 @@ def _cache_sizes(job: Job, longest: int) -> tuple[CacheSize, ...]:
     return ()
 
 
+@full_precision()
 def _measured(
     reports: Sequence[Report], job: Job, swept: Swept, folders: Sequence[Path], listener: Listener
 ) -> list[Report]:

@@ -57,7 +57,7 @@ def calibration_text(
     probed = probed_tokens(method, tokens, recipe.mixes or recipe.has_budget)
     length = fitting(WINDOW_TOKENS if method.sequential else _PROBE_WINDOW)
     others = unseen_windows(tokenizer, file, first, probed, length)
-    if others.size < probed // 2:  # on a few tokens of a user's, chance would choose the bits
+    if others.size < probed // 2:  # on so little of a user's text, chance would choose the bits
         others = unseen_windows(tokenizer, None, first, probed, length)
     text = CalibrationText(fitted, first, others)
     if file is None:

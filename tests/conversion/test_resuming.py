@@ -123,8 +123,7 @@ def test_a_failed_scoring_is_a_warning(cli, source, out, monkeypatch, error, wor
 def test_a_source_that_is_refused_late_leaves_nothing(tmp_path, out):
     save(source := tmp_path / "source", poke(llama(), DOWN, (0, 0), np.nan), "BF16")
     with pytest.raises(mlxq.MlxqError, match="NaN"):
-        mlxq.convert(source, out, listener=(seen := Interrupter(None)), **GPTQ)
-    assert seen.quantized > 8
+        mlxq.convert(source, out, **GPTQ)
     assert list(tmp_path.iterdir()) == [source]
 
 

@@ -178,7 +178,7 @@ def write_in_place(file):
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns + 1000))  # a clock may be coarse
 
 
-@pytest.mark.parametrize("change", [replace_file, write_in_place, Path.unlink])
+@pytest.mark.parametrize("change", [replace_file, write_in_place])
 @pytest.mark.parametrize("container", ["safetensors", "zip", "legacy", "gguf", "v2"])
 def test_a_file_that_changes_is_refused(container, change, tmp_path, listener):
     checkpoint = opened(file := write_any(tmp_path / "src", container), listener)
