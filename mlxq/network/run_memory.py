@@ -4,7 +4,7 @@ from mlxq.network.build import Network
 
 USUAL_CONTEXT = 8192  # tokens
 MAC_GB = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)  # as sold, which is in GiB
-_PROGRAM_BYTES = 500 * 10**6  # Python, its libraries, and one step's activations
+_PROGRAM_BYTES = 300 * 10**6  # Python and the libraries
 _MOST_SPARE = 10**9
 
 
@@ -14,8 +14,11 @@ def context_for(network: Network, asked: int | None) -> int:
 
 
 def run_bytes(held: int) -> int:
-    """Return the memory of a program that holds so many bytes of weights and KV cache."""
-    return held + _PROGRAM_BYTES
+    """Return the memory of a program that holds so many bytes of weights and KV cache.
+
+    The activations' share is fitted to the runs in docs/benchmarks.md.
+    """
+    return held + _PROGRAM_BYTES + min(held // 20, _MOST_SPARE)
 
 
 def gpu_share(memory: int) -> int:

@@ -217,6 +217,14 @@ def test_budgets(family, convert, circle):
         assert stock_vlm_logits(folder, stock_inputs(folder, circle)).std() > 0
 
 
+def test_fit_counts_the_towers_and_the_cache(cli, source_of, tmp_path):
+    flags = ("-o", tmp_path / "out", *QUICK, "--fit", "600kB", "--context", 64)
+    assert cli("convert", source_of("idefics3"), *flags).status == 0
+    report = read(tmp_path / "out")
+    held = report["bytes_after"] + report["cache"]["bytes"]
+    assert report["vision_bytes"] and 0.75 < held / (600 * 1024 * 2 / 3) <= 0.9
+
+
 def test_a_report_from_the_source_on_mlx_vlms_own_folder(cli, source_of, tmp_path):
     from mlx_vlm.convert import convert
 
