@@ -39,6 +39,8 @@ def test_a_short_file_is_all_fitted_and_its_figure_says_so(cli, tiny, tmp_path):
     assert own.tokens == report.calibration.tokens == len(SHORT)
     assert f"on {len(SHORT)} tokens that were fitted" in shown
     assert "| Its calibration text, as fitted |" in (out / "README.md").read_text()
+    cli("report", out, "--html", page := tmp_path / "page.html")
+    assert f"on {len(SHORT)} tokens that were fitted" in page.read_text()
 
     def with_kl(shipped, mine):
         quality = replace(report.quality, kl=shipped, top1=1)
