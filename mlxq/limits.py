@@ -39,6 +39,7 @@ REQUESTS_AT_ONCE = 32
 STORED_RESPONSE_BYTES = 64 * 2**20
 
 SCHEMA_BYTES = 256 * 2**10  # of what an answer is held to
+SCHEMA_PARTS = 1000  # in the schema of an answer, or of one tool
 
 WINDOWS, WINDOW_TOKENS = 2**16, 2**20  # that `eval` takes
 QUESTIONS = 2**17  # in the file of `eval --answers`

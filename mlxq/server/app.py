@@ -61,8 +61,10 @@ class App:
             reply.note = str(refusal)
             if reply.status is None:
                 await reply.json(_APIS.get(route, Exchange).error(refusal), refusal.status)
-        line = f"{request.method} {scope['path']!r:.200} {reply.status or '-'} {reply.note:.600}"
-        self._service.listener.note(line.replace("'", "", 2).rstrip())
+        path, note = scope["raw_path"].decode("latin-1"), " ".join(reply.note[:600].split())
+        self._service.listener.note(
+            f"{request.method} {path:.200} {reply.status or '-'} {note}".rstrip()
+        )
 
     async def _dispatch(self, request: Request, route: str, reply: Reply) -> None:
         reply.headers |= self._cors_headers(request.headers)

@@ -23,6 +23,7 @@ PROPERTIES = {
     "post-code": {"type": ["string", "null"]},
     "days": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
     "metric": {"type": ["boolean", "null"]},
+    "either": {"type": ["number", "string"]},
     "mode": {"$ref": "#/$defs/Mode"},
     "rows": {"type": "array", "items": {"properties": {"a": STRING, "b": {"type": "number"}}}},
 }
@@ -41,7 +42,8 @@ HARD_ARGUMENTS = [
     {"post-code": None, "days": None, "mode": "None", "text": "null"},
     {"text": '\n  two "lines" \\d\t😀\n\n', "rows": [{"a": "7", "b": -1.5}, {"a": "x,y}"}]},
     {"text": "a</parameter>\n</function> </arg_value> </tool_call> </think> </invoke>b", "days": 1},
-    {"text": ""},
+    {"text": "", "either": "1.50"},
+    {"either": 15, "unlisted": "1,2"},
 ]
 FAMILY = pytest.mark.parametrize("family", TEMPLATES)
 
@@ -263,6 +265,7 @@ def test_a_strict_tool_may_be_called_or_not(family):
         ({"$ref": "https://127.0.0.1/schema.json"}, "cannot be compiled"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be compiled"),
+        ({"properties": dict.fromkeys(map(str, range(7000)), True)}, "1,000 parts"),
         ({"enum": [str(n) for n in range(50_000)]}, "over the limit"),
     ],
 )

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from mlxq import limits
 from mlxq.errors import MlxqError, cause_of
+from mlxq.files.textfiles import parse_json
 from mlxq.runtime.markup.detection import Markup
 from mlxq.runtime.markup.grammar import Grammar, Shape
 from mlxq.runtime.markup.reader import Stage
+from mlxq.runtime.markup.schemas import count_parts
 from mlxq.text.tokenizer import Tokenizer
 
 
@@ -82,11 +84,15 @@ class Constraints:
 def _check_size(shape: Shape) -> None:
     schemas = [shape.json_schema, *(each.get("parameters") for each in shape.functions)]
     try:
-        size = len(json.dumps(schemas))
+        texts = [*map(json.dumps, schemas)]
     except (TypeError, ValueError, RecursionError) as error:
         raise MlxqError(f"The schema is not JSON ({cause_of(error)}).") from None
-    if size > limits.SCHEMA_BYTES:
+    if sum(map(len, texts)) > limits.SCHEMA_BYTES:
         raise MlxqError(f"The schema is over the limit of {limits.SCHEMA_BYTES:,} bytes.")
+    # llguidance recurses through properties and references, and a stack overflow would be fatal.
+    for text in texts:
+        if count_parts(parse_json(text, "The schema")) > limits.SCHEMA_PARTS:
+            raise MlxqError(f"The schema is over the limit of {limits.SCHEMA_PARTS:,} parts.")
 
 
 def _cause(matcher: Any) -> str:

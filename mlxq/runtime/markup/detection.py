@@ -109,8 +109,8 @@ class Markup:
 
     def reader(self, prompt: Sequence[int], stage: Stage, tools: Tools) -> Reader:
         calls = self.calls if tools else None
-        has_own = getattr(self._tokenizer.backend, "response_template", None)
-        if (calls and not calls.spellings) or (has_own and not (calls or self.reasoning)):
+        is_declared = calls.spellings if calls else self.reasoning
+        if not is_declared and self._has_own_template:
             return TemplateReader(self._tokenizer, prompt, tools)
         spellings = calls.spellings if calls else ()
         return MarkupReader(self.marks, self.reasoning, spellings, parameters_of(tools), stage)
@@ -163,8 +163,16 @@ class Markup:
         written = [syntax for syntax in exact + reading if "any" not in syntax.head]
         return tuple(dict.fromkeys((*written[:1], *family.spellings))) if reading else ()
 
-    def _own_template_reads(self, prompt: str, answer: str) -> bool:
+    @functools.cached_property
+    def _has_own_template(self) -> bool:
+        """Whether the tokenizer has a response template that transformers can use."""
         if getattr(self._tokenizer.backend, "response_template", None):
+            with contextlib.suppress(MlxqError):
+                return bool(TemplateReader(self._tokenizer, (), ()))
+        return False
+
+    def _own_template_reads(self, prompt: str, answer: str) -> bool:
+        if self._has_own_template:
             with contextlib.suppress(MlxqError):
                 start = self._tokenizer.encode(prompt, special_tokens=False)
                 return _reads_probe(TemplateReader(self._tokenizer, start, _TOOLS), answer)

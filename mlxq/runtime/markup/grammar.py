@@ -7,6 +7,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from mlxq import limits
+from mlxq.errors import MlxqError
 from mlxq.runtime.markup.marks import Marks
 from mlxq.runtime.markup.reader import Stage
 from mlxq.runtime.markup.schemas import (
@@ -30,6 +32,7 @@ from mlxq.runtime.markup.syntax import (
 # With free spacing, a model that is at a loss writes blank lines for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BLANK_LINE = r"/\n\n?/?"
+_MOST_GROWTH = 8  # as each argument that refers to a definition has its own copy of all
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -47,6 +50,7 @@ class Grammar:
     def __init__(self, marks: Marks, is_special: Callable[[int], bool]) -> None:
         self._marks, self._is_special = marks, is_special
         self._rules: list[str] = []
+        self._size = 0
 
     def lark(
         self,
@@ -139,7 +143,8 @@ class Grammar:
     def _json(self, schema: Any, root: Schema, is_strict: bool) -> str:
         """Unless it `is_strict`, keywords that llguidance lacks are passed over."""
         shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        whole = closed({**shared, **(schema if isinstance(schema, Mapping) else {})})
+        own = schema if isinstance(schema, Mapping) else {}
+        whole = closed({**shared, **own} if "$ref" in json.dumps(own) else own)
         options = _SPACING | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self._rule(f"%json {json.dumps({**whole, 'x-guidance': options})}")
 
@@ -166,6 +171,9 @@ class Grammar:
         return pieces
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._size += len(body)
+        if self._size > _MOST_GROWTH * limits.SCHEMA_BYTES:
+            raise MlxqError("The schema is too large: its definitions are used too many times.")
         self._rules.append(f"rule{len(self._rules)}{options}: {body}")
         return f"rule{len(self._rules) - 1}"
 

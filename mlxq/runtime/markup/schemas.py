@@ -69,6 +69,14 @@ def items_of(schema: Any, root: Schema) -> Any:
     return next((each["items"] for each in branches(schema, root) if "items" in each), None)
 
 
+def count_parts(schema: Any) -> int:
+    """Return how many objects `schema` has, or its longest list of properties if that is more."""
+    named = ("properties", "required", "prefixItems", *_COMBINERS)
+    listings = [node.get(key) for node in _nodes(schema) for key in named]
+    longest = max((len(each) for each in listings if isinstance(each, Mapping | list)), default=0)
+    return max(sum(1 for _ in _nodes(schema)), longest)
+
+
 def closed(schema: Schema) -> Schema:
     """Return `schema` with no keys allowed beyond those that it lists, unless it speaks of others.
 

@@ -58,7 +58,8 @@ class TaggedParser:
     def _value(self, emit: Emit, key: str, stated_type: str | None) -> Parser[None]:
         schema = self._properties.get(key)
         types = types_of(schema, self._root)
-        types = types or ({"string"} if stated_type in ("string", "true") else set())
+        if stated_type in ("string", "true") and (not types or "string" in types):
+            types = {"string"}
         is_text = "string" in types and types <= {"string", "null"}
         held, is_streaming = "", False
 
@@ -157,6 +158,8 @@ def typed(text: str, types: set[str]) -> Any:
             if isinstance(value, float) and value.is_integer() and float not in wanted:
                 value = int(value)
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-            if type(value) in wanted:
+            # Where a string would do, "1,2" and "1.50" keep their characters.
+            is_plain = word[0] in "[{" or text in (json.dumps(value), repr(value))
+            if type(value) in wanted and (is_plain or (types and "string" not in types)):
                 return value
     return text
