@@ -134,7 +134,8 @@ def _compacted(layer: Any) -> Any:
     """Return `layer` with its recurrent state copied, as a slice would keep the whole batch's."""
     for cache in leaves([layer]):
         if isinstance(cache, ArraysCache):
-            cache.cache = [*map(mx.contiguous, cache.cache)]
+            states: list[Any] = cache.cache
+            states[:] = [mx.contiguous(state) for state in states]
     return layer
 
 

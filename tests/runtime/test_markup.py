@@ -272,3 +272,9 @@ def test_a_strict_tool_may_be_called_or_not(family):
 def test_a_schema_that_cannot_be_held_is_refused(schema, cause):
     with pytest.raises(MlxqError, match=cause):
         wander("qwen_json", Shape(schema), 0)
+
+
+def test_an_answer_ends_where_it_hands_over_to_a_tool_and_not_with_its_reasoning():
+    kimi = "{% for m in messages %}<|open|>think<|sep|>{{ m.content }}<|close|>{% endfor %}<|call|>"
+    tokenizer, markup = markup_of(kimi)
+    assert {tokenizer.decode([token]) for token in markup.end_ids} == {END, "<|call|>"}
