@@ -48,7 +48,6 @@ SMOLS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "36
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HUB_IDS = SMOLS | {"granite": GRANITE}
 MIXTURES, BLOCKS, MIXTURE_TOKENS = ("qwen3.5-35b", "gemma4-26b", "gpt-oss-20b"), 8, 128
-GPT2 = "openai-community/gpt2"
 TOKENS = 256
 LONG_CONTEXT, TOKENS_AFTER_LONG_CONTEXT = 2048, 64
 STOCK_TOKENS = 10
@@ -276,12 +275,8 @@ def _time_lookup(bench: Bench, model: LoadedModel) -> None:
 
 
 def beside_mlx_lm(bench: Bench) -> None:
-    for hub_id in (SMOLS["135M"], GPT2):
-        print(hub_id)
-        _time_mlx_lm(bench, bench.folder(hub_id), with_prefill=hub_id != GPT2)
-
-
-def _time_mlx_lm(bench: Bench, folder: Path, with_prefill: bool) -> None:
+    print(SMOLS["135M"])
+    folder = bench.folder(SMOLS["135M"])
     model, stock = load(folder), mlx_lm.load(str(folder))[0]
     text = sample_text(model, TOKENS)
 
@@ -296,9 +291,8 @@ def _time_mlx_lm(bench: Bench, folder: Path, with_prefill: bool) -> None:
     # mlx-lm works a step ahead, so the gaps at either end are not whole steps.
     gaps = np.diff(stock_times(text[:1], STOCK_TOKENS))[2:-1]
     show("decode", decode, "mlx-lm", 1 / gaps.mean())
-    if with_prefill:
-        start, end = stock_times(text, 1)
-        show(f"prefill of {TOKENS}", prefill, "mlx-lm", TOKENS / (end - start))
+    start, end = stock_times(text, 1)
+    show(f"prefill of {TOKENS}", prefill, "mlx-lm", TOKENS / (end - start))
 
 
 def _experts(layer: QuantizedSwitchLinear, x: mx.array, indices: mx.array, **_: bool) -> mx.array:
@@ -316,7 +310,7 @@ def added_kl(bench: Bench) -> None:
     from benchmarks.judge import through_torch
 
     print("KL from stock mlx-lm in float32 to mlxq, on the same weights")
-    for hub_id in (*bench.models, GPT2):
+    for hub_id in bench.models:
         folder = bench.folder(hub_id)
         model, stock = load(folder), mlx_lm.load(str(folder))[0]
         stock.set_dtype(mx.float32)
