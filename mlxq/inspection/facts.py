@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlxq.converters.padding import UNPADDED_WIDTH
 from mlxq.converters.source_files import Source
 from mlxq.converters.survey import Entry, Survey, layer_count
-from mlxq.errors import MlxqError
+from mlxq.errors import MODEL_FAULTS, MlxqError
 from mlxq.inspection.examine import Findings, examine
 from mlxq.listener import Listener
 from mlxq.models.layer_names import block_number, in_any_block
@@ -117,7 +117,7 @@ def inspect_source(
 
 
 def _cache_bytes(network: Network, tokens: int) -> int | None:
-    with suppress(MlxqError):
+    with suppress(MlxqError, *MODEL_FAULTS):  # the rest is still worth telling
         growth = cache_growth(StreamedNetwork(network.without_values()), mx.float16)
         return growth(tokens) if growth else None
     return None
