@@ -73,7 +73,7 @@ def headline_facts(report: Report) -> list[tuple[str, str]]:
         )
     if quality := report.quality:
         if own := report.own_quality:
-            facts += listed_facts("Own text", _own_text_lines(own))
+            facts += listed_facts("Quality", _own_text_lines(own))
         facts.append(("Other" if own else "Quality", quality_text(quality)))
         facts += _more_of_quality(quality, report.other_plain_bytes)
     elif report.bits is not None:

@@ -57,8 +57,8 @@ def overall_grade(report: Report) -> Grade | None:
 
 def own_text_note(score: OwnTextScore) -> str:
     if score.is_fitted:
-        return f"{score.tokens:,} tokens that were fitted, so new text loses more"
-    return f"{score.tokens:,} tokens that no fit saw"
+        return f"{score.tokens:,} tokens of its own text, all fitted, so new text loses more"
+    return f"{score.tokens:,} tokens of its own text that no fit saw"
 
 
 def against_plain(quality: Quality | OwnTextScore) -> str | None:

@@ -37,10 +37,10 @@ def test_a_short_file_is_all_fitted_and_its_figure_says_so(cli, tiny, tmp_path):
     own = report.own_quality
     assert own.kl == pytest.approx((np.exp(p) * (p - q)).sum(axis=-1).mean(), rel=0.02)
     assert own.tokens == report.calibration.tokens == len(SHORT)
-    assert f"on {len(SHORT)} tokens that were fitted" in shown
+    assert f"on {len(SHORT)} tokens of its own text, all fitted" in shown
     assert "| Its calibration text, as fitted |" in (out / "README.md").read_text()
     cli("report", out, "--html", page := tmp_path / "page.html")
-    assert f"on {len(SHORT)} tokens that were fitted" in page.read_text()
+    assert f"on {len(SHORT)} tokens of its own text, all fitted" in page.read_text()
 
     def with_kl(shipped, mine):
         quality = replace(report.quality, kl=shipped, top1=1)
@@ -58,7 +58,7 @@ def test_a_long_file_is_scored_on_text_that_no_fit_saw(cli, tiny, tmp_path):
     (file := tmp_path / "mine.jsonl").write_text("\n".join(records))
     flags = ("--calibration", file, "--calibration-tokens", 256)
     shown = cli("convert", tiny, "-o", tmp_path / "out", *flags).out
-    assert "on 1,024 tokens that no fit saw" in shown
+    assert "on 1,024 tokens of its own text that no fit saw" in shown
 
 
 @pytest.mark.parametrize("kind", ["records", "plain", "one record"])
