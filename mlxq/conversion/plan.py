@@ -29,6 +29,7 @@ from mlxq.network.plain_rounding import class_rules
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import VisionModel
 from mlxq.quantize.formats import AFFINE, WeightFormat
+from mlxq.quantize.packing import BITS
 from mlxq.quantize.storage import Storage
 from mlxq.tensors.checkpoint import LazyTensor, Packing
 
@@ -201,7 +202,8 @@ def plan_layers(
     if unfit:
         listener.warn(f"No group size divides the width of {listed(unfit, 3)}: left as float.")
     carried = {n: p.table for n, p in kept.items() if p.table and p.format == formats[n]}
-    nominal = others if recipe.mixes and not kept else None  # a quantized source keeps its bits
+    # A quantized source keeps its bits, and at the most that there are no layer could gain any.
+    nominal = others if recipe.mixes and not kept and others.bits < max(BITS) else None
     return Plan(
         network,
         formats,

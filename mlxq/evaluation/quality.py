@@ -67,7 +67,7 @@ def assessed(
     return [
         replace(
             report,
-            quality=quality,
+            quality=replace(quality, plain_bytes=_plain_bytes(source, report)),
             head=source.head,
             layers=tuple(replace(layer, kl=share.get(layer.name)) for layer in report.layers),
         )
@@ -102,14 +102,31 @@ def _confirm_culprit(
 
 
 def _baseline(source: StreamedNetwork, report: Report) -> Subject | None:
+    return plainly_rounded(source, _plain_formats(source, report), getattr(mx, report.dtype))
+
+
+def _plain_bytes(source: StreamedNetwork, report: Report) -> int | None:
+    """Return the size of the report's folder, had its layers the baseline's formats."""
+    formats, dtype = _plain_formats(source, report), getattr(mx, report.dtype)
+    size = report.bytes_after
+    for layer in report.layers:
+        if layer.name in source.layers and layer.method != CARRIED:
+            plain = formats.get(layer.name)
+            size += (
+                plain.stored_bytes(layer.shape, dtype) if plain else layer.parameters * dtype.size
+            )
+            size -= layer.bytes
+    return size if formats else None
+
+
+def _plain_formats(source: StreamedNetwork, report: Report) -> dict[str, WeightFormat]:
     """Return what mlx-lm would make at the report's bits. Carried layers stay the source's."""
     layers = [layer for layer in report.layers if layer.bits and layer.name in source.layers]
     if not (layers and report.bits and report.group_size):
-        return None
+        return {}
     mode = max(layers, key=lambda layer: layer.parameters).mode
     usual = FLOAT_FORMATS.get(mode) or WeightFormat(report.bits, report.group_size)
     if not (report.width or report.carried):
         usual = nearest_stock_format(report.bits_per_weight)
     carried = {layer.name for layer in layers if layer.method == CARRIED}
-    formats = {n: each for n, each in stock_formats(source, usual).items() if n not in carried}
-    return plainly_rounded(source, formats, getattr(mx, report.dtype))
+    return {n: each for n, each in stock_formats(source, usual).items() if n not in carried}

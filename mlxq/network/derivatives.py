@@ -59,9 +59,15 @@ def differentiable_ops() -> Iterator[None]:
     """What `fast_ops` is to a forward pass. Its own stand-ins have no derivatives."""
     times = _custom(_times, _times_backward) if on_cpu() else mx.matmul
     attention = _attention_on_blas() if on_cpu() else nullcontext()
-    waits = patched((mx, "async_eval", lambda *arrays: mx.eval(*arrays) or True))  # as MLX demands
+    waits = patched((mx, "async_eval", _evaluate_now))
     with delta_rule_replaced(partial(chunked_delta_rule, times)), attention, waits:
         yield
+
+
+def _evaluate_now(*arrays: mx.array) -> bool:
+    """Stand in for `mx.async_eval`, which MLX refuses while it takes gradients."""
+    mx.eval(arrays)
+    return True
 
 
 @contextmanager

@@ -48,11 +48,11 @@ def test_each_layer_s_figures_are_those_of_its_files(cli, request, source, maker
         weight = weights[f"{layer['name']}.weight"]
         parts = [stored[f"{layer['name']}.{part}"] for part in ("weight", "scales", "biases")]
         grid = (part.astype(mx.float32) for part in parts[1:])
-        dense = np.asarray(mx.dequantize(parts[0], *grid, group_size=group, bits=bits))
+        dense = np.asarray(mx.dequantize(parts[0], *grid, layer["group_size"], layer["bits"]))
         step = np.ptp(weight) / 255
         rounded = weight.min() + step * np.rint((weight - weight.min()) / step)
         errors = [np.linalg.norm(weight - w) / np.linalg.norm(weight) for w in (dense, rounded)]
-        assert (layer["bits"], layer["group_size"]) == (bits, group)
+        assert maker == "ours" or (layer["bits"], layer["group_size"]) == (bits, group)
         assert layer["bytes"] == sum(part.nbytes for part in parts)
         assert [layer[k] for k in ("min", "max", "scale", "weight_error", "one_scale_error")] == (
             pytest.approx([weight.min(), weight.max(), step, *errors], rel=1e-3)
@@ -61,7 +61,14 @@ def test_each_layer_s_figures_are_those_of_its_files(cli, request, source, maker
 
 def test_a_conversion_stores_what_measuring_it_again_finds(cli, source, ours):
     stored, measured = as_json(cli, ours), as_json(cli, ours, "--source", source)
-    assert measured | {"advice": []} == stored | {"advice": []}
+    own = {"advice": [], "layers": [], "quality": None}
+    assert measured | own == stored | own
+    for field in ("kl", "top1", "plain_kl", "plain_bytes"):
+        assert measured["quality"][field] == pytest.approx(stored["quality"][field], rel=1e-3)
+    # The conversion estimated the shares from sample rows, and this is from the real errors.
+    pairs = list(zip(measured["layers"], stored["layers"], strict=True))
+    assert all(ours | {"kl": 0} == theirs | {"kl": 0} for ours, theirs in pairs)
+    assert sum(abs(a["kl"] - b["kl"]) for a, b in pairs) < 0.25 * stored["quality"]["kl"]
     assert sum(layer["kl"] for layer in stored["layers"]) == pytest.approx(stored["quality"]["kl"])
 
 

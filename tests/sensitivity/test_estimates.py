@@ -131,6 +131,6 @@ def test_a_model_without_gradients_still_gets_its_report(cli, tmp_path, monkeypa
 
     save(tmp_path / "model", llama())
     monkeypatch.setattr(mx, "vjp", refuse)
-    result = cli("report", tmp_path / "model", "--source", tmp_path / "model")
+    result = cli("report", tmp_path / "model", "--source", tmp_path / "model", "--layers")
     assert (result.status, "lm_head" in result.out) == (0, True)
     assert "shares of the KL are left out" in result.err
