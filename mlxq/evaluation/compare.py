@@ -23,7 +23,7 @@ from mlxq.evaluation.kl import Divergence, TokenScores
 from mlxq.evaluation.scoring import score_text
 from mlxq.files.paths import user_path
 from mlxq.listener import Listener
-from mlxq.network.plain_rounding import plainly_rounded
+from mlxq.network.plain_rounding import plainly_rounded, stock_formats
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.report.accuracy import paired_interval
 from mlxq.report.record import Quality, Score
@@ -90,7 +90,8 @@ def compare_models(
         check_same_tokens(source, model, text.windows)
         if reason := why_unrelated(source, model):
             listener.warn(reason)
-        formats = model.formats_in(source) if baseline and not reason else {}
+        usual = model.stock_format if baseline and not reason else None
+        formats = stock_formats(reference, usual) if usual else {}
         baselines.append(plainly_rounded(reference, formats, model.dtype))
     subjects = [Subject(StreamedNetwork(model.network)) for model in models]
     scored = score_text(reference, subjects, baselines, text, listener)

@@ -23,7 +23,8 @@ from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
 from mlxq.network.build import Network, build_network
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import StreamedVisionModel, VisionModel, build_vision_model, towers_of
-from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.formats import AFFINE, WeightFormat
+from mlxq.network.plain_rounding import nearest_stock_format
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import Report, Score
 from mlxq.report.stored import recorded_source
@@ -93,11 +94,14 @@ class Model:
         dtype: mx.Dtype = getattr(mx, sizes.most_common(1)[0][0])
         return dtype
 
-    def formats_in(self, source: "Model") -> dict[str, WeightFormat]:
-        """Return the format of each quantized layer, by the name that `source` has for it."""
-        names = {_bare(name): name.removesuffix(".weight") for name in source.network.weights}
-        formats = ((_bare(f"{name}.weight"), f) for name, f in self.checkpoint.quantized.items())
-        return {names[name]: format_ for name, format_ in formats if name in names}
+    @property
+    def stock_format(self) -> WeightFormat | None:
+        """What `mlx_lm.convert` would be asked for: its usual format, or one of a mix's size."""
+        counts = Counter(self.checkpoint.quantized.values())
+        affine = [each for each in counts if each.mode == AFFINE]
+        if len(affine) > 2:  # mlx-lm gives one format, and by a class's rule a second
+            return nearest_stock_format(self.bits_per_weight)
+        return max(counts, key=counts.__getitem__, default=None)
 
     @cached_property
     def vision_model(self) -> VisionModel:

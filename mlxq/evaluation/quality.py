@@ -126,7 +126,7 @@ def _plain_formats(source: StreamedNetwork, report: Report) -> dict[str, WeightF
         return {}
     mode = max(layers, key=lambda layer: layer.parameters).mode
     usual = FLOAT_FORMATS.get(mode) or WeightFormat(report.bits, report.group_size)
-    if not (report.width or report.carried):
+    if report.method and not (report.width or report.carried):  # a budget of ours
         usual = nearest_stock_format(report.bits_per_weight)
     carried = {layer.name for layer in layers if layer.method == CARRIED}
     return {n: each for n, each in stock_formats(source, usual).items() if n not in carried}
