@@ -197,7 +197,7 @@ def _run(
     from mlxq.cli.dry_run import as_fields, print_forecast
     from mlxq.cli.summary import print_side_by_side, print_summary
     from mlxq.conversion.convert import run_conversion
-    from mlxq.conversion.forecast import forecast
+    from mlxq.conversion.forecast.needs import forecast
     from mlxq.ranks import join_ranks
     from mlxq.uploading.destination import UploadOptions
     from mlxq.uploading.upload import check_destination, family_repos, upload_folder

@@ -7,7 +7,7 @@ from typing import Any
 from mlxq.cli.console import printable
 from mlxq.cli.summary import print_facts, towers_fact
 from mlxq.conversion.draft_head import draft_output
-from mlxq.conversion.forecast import Forecast
+from mlxq.conversion.forecast.needs import Forecast
 from mlxq.conversion.job import Job
 from mlxq.formatting.sizes import format_size
 from mlxq.formatting.tables import aligned

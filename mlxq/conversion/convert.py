@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
-from mlxq.conversion.disk import staged_bytes
 from mlxq.conversion.draft_head import draft_output, write_draft_head
-from mlxq.conversion.forecast import check_before_download
+from mlxq.conversion.forecast.disk import staged_bytes
+from mlxq.conversion.forecast.needs import check_before_download
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.reporting import reports_of

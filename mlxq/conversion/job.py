@@ -5,17 +5,22 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from mlxq.conversion.budget import Budget, budget_for
+from mlxq.conversion.calibration.text import (
+    WINDOW_TOKENS,
+    CalibrationText,
+    calibration_text,
+    evenly_spaced,
+)
 from mlxq.conversion.constant_logits import refuse_constant_logits
 from mlxq.conversion.draft_head import check_draft_output, plan_draft_head
 from mlxq.conversion.dtype import choose_storage, wanted_storage
-from mlxq.conversion.fit import Fit, Kept, without_fit
-from mlxq.conversion.memory import peak_bytes, warn_if_short_of_memory
+from mlxq.conversion.forecast.memory import peak_bytes, warn_if_short_of_memory
+from mlxq.conversion.mixed_precision.budget import Budget, budget_for
+from mlxq.conversion.mixed_precision.fit import Fit, Kept, without_fit
 from mlxq.conversion.passthrough import kept_packings, other_format
 from mlxq.conversion.plan import Plan, plan_layers
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.request import ConversionRequest
-from mlxq.conversion.texts import WINDOW_TOKENS, CalibrationText, calibration_text, evenly_spaced
 from mlxq.conversion.vision import VisionSetup, prepare_vision
 from mlxq.converters.source import open_checkpoint
 from mlxq.device import full_precision

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from mlxq.conversion.job import Job
-from mlxq.conversion.mixed_precision import cost_at, read_ratio
+from mlxq.conversion.mixed_precision.allocation import cost_at, read_ratio
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.request import published
 from mlxq.conversion.sweeps import Swept

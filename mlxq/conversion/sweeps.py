@@ -16,12 +16,12 @@ from mlxq.conversion.held_out import HeldOut, held_out_texts
 from mlxq.conversion.job import Job
 from mlxq.conversion.layer_quantizer import LayerQuantizer
 from mlxq.conversion.layer_writer import LayerWriter
-from mlxq.conversion.mixed_precision import with_mixed_precision
+from mlxq.conversion.mixed_precision.allocation import with_mixed_precision
+from mlxq.conversion.mixed_precision.tower_costs import tower_costs
+from mlxq.conversion.mixed_precision.weighing import Weighing
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.progress import CALIBRATING, QUANTIZING, RunProgress
 from mlxq.conversion.solvers import SOLVERS, LdlqSolver, Solver
-from mlxq.conversion.tower_costs import tower_costs
-from mlxq.conversion.weighing import Weighing
 from mlxq.files.array_journal import ArrayJournal
 from mlxq.files.staging import measurements_of
 from mlxq.listener import LOOKING, Listener

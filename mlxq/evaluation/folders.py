@@ -21,10 +21,10 @@ from mlxq.formatting.lists import listed
 from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
 from mlxq.network.build import Network, build_network
+from mlxq.network.plain_rounding import nearest_stock_format
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import StreamedVisionModel, VisionModel, build_vision_model, towers_of
 from mlxq.quantize.formats import AFFINE, WeightFormat
-from mlxq.network.plain_rounding import nearest_stock_format
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import Report, Score
 from mlxq.report.stored import recorded_source

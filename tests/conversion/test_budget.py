@@ -94,7 +94,7 @@ def test_a_shortage_of_memory_is_told_before_the_backward_pass(source, out, list
     def killed(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("mlxq.conversion.memory._PROGRAM_BYTES", 10**15)
+    monkeypatch.setattr("mlxq.conversion.forecast.memory._PROGRAM_BYTES", 10**15)
     monkeypatch.setattr("mlxq.sensitivity.probe.Probe.backward", killed)
     with pytest.raises(KeyboardInterrupt):
         mlxq.convert(source, out, bpw=4, listener=listener)

@@ -13,7 +13,7 @@ from tiny_checkpoints import HEAD
 from tiny_runners import random_folder
 
 import mlxq
-from mlxq.conversion.mixed_precision import cost_at
+from mlxq.conversion.mixed_precision.allocation import cost_at
 from mlxq.evaluation.folders import open_model
 from mlxq.listener import Quiet
 from mlxq.network.blocks import find_parts
@@ -139,7 +139,7 @@ def test_a_token_of_a_mixture_reads_little_more(granite, out, monkeypatch):
     source, _, uniform, mixed = granite
     assert 1 < (ratio := read(mixed) / read(uniform)) <= 1.15
     assert f"reads {ratio:.2f} times the bytes" in (mixed / "README.md").read_text()
-    monkeypatch.setattr("mlxq.conversion.mixed_precision.MOST_READ", 10)
+    monkeypatch.setattr("mlxq.conversion.mixed_precision.allocation.MOST_READ", 10)
     assert read(mlxq.convert(source, out, **TEXT)) > 1.15 * read(uniform)
 
 

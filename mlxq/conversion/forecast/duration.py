@@ -8,8 +8,8 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
+from mlxq.conversion.calibration.text import FIRST_TOKENS, probed_tokens
 from mlxq.conversion.recipe import DEFAULT
-from mlxq.conversion.texts import FIRST_TOKENS, probed_tokens
 from mlxq.device import full_precision, product
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.network.streaming import StreamedNetwork

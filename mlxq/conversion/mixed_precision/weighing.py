@@ -10,7 +10,7 @@ import numpy as np
 from mlxq.arrays import Floats, view
 from mlxq.conversion.calibration.saved import SavedStatistics
 from mlxq.conversion.job import Job
-from mlxq.conversion.mixed_precision import trial_formats
+from mlxq.conversion.mixed_precision.allocation import trial_formats
 from mlxq.conversion.solvers import Matrix, Solver
 from mlxq.errors import MlxqError
 from mlxq.files.array_journal import ArrayJournal

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlxq.conversion.budget import Budget
+from mlxq.conversion.mixed_precision.budget import Budget
 from mlxq.conversion.plan import Plan
 from mlxq.models.layer_names import in_any_block
 from mlxq.network.streaming import StreamedNetwork

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from mlxq import device
+from mlxq.conversion.calibration.text import CalibrationText
 from mlxq.conversion.recipe import Recipe
-from mlxq.conversion.texts import CalibrationText
 from mlxq.conversion.vision import VisionSetup
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.formatting.sizes import format_size

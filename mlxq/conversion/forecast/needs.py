@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlxq.conversion.disk import Disk, disks_for, needs_of
-from mlxq.conversion.duration import seconds_for
+from mlxq.conversion.forecast.disk import Disk, disks_for, needs_of
+from mlxq.conversion.forecast.duration import seconds_for
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.request import ConversionRequest
 from mlxq.converters.containers.weight_files import could_be_weights

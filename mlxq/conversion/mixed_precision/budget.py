@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from mlxq.conversion.fit import Fit
+from mlxq.conversion.mixed_precision.fit import Fit
 from mlxq.conversion.plan import Plan
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.vision import VisionSetup

@@ -1,0 +1,1 @@
+"""What a conversion will take of memory, disk and time."""
