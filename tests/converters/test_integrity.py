@@ -127,7 +127,7 @@ def test_one_expert_of_zeros_in_a_stack_is_refused(tmp_path, listener):
 def test_a_checksum_vouches_for_zeros(tmp_path, listener):
     model = poke(llama(), UP, slice(None), 0)
     read_all(opened(save(tmp_path / "zip", model, "zip"), listener))
-    with pytest.raises(DamagedModel, match="all zeros|ends in zeros"):
+    with pytest.raises(DamagedModel, match=r"all zeros|ends in zeros"):
         read_all(opened(save(tmp_path / "legacy", model, "legacy"), listener))
 
 
