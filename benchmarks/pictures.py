@@ -35,7 +35,7 @@ QUESTIONS = {
     "page.png": "What does this page say?",
 }
 ANSWER_TOKENS = 64
-MLXQ = ("-m", "mlxq", "convert", SOURCE)
+MLXQ = ("-m", "mlxq", "convert", SOURCE, "--uniform")
 ROWS = {
     "mlx-vlm": ("-m", "mlx_vlm", "convert", "--hf-path", SOURCE, "-q"),
     "imatrix": (*MLXQ, "--method", "imatrix"),

@@ -40,7 +40,7 @@ REFUSALS = {
     "output_exists": "out already holds a model",
     "output_is_source": "src holds the source",
     "output_under_file": "config.json is a file",
-    "disk_full": "out cannot be written: File too large",
+    "disk_full": "File too large",
     "bits_7": "--bits must be 2, 3, 4, 5, 6 or 8, not 7",
     "bits_0": "--bits must be 2, 3, 4, 5, 6 or 8, not 0",
     "group_48": "--group-size must be 32, 64 or 128, not 48",

@@ -26,7 +26,7 @@ def converted(words: list[str], folder: Path) -> tuple[Report, float]:
 
 
 def main(source: str, work: Path, flags: list[str]) -> None:
-    words = ["convert", source, *flags]
+    words = ["convert", source, "--uniform", *flags]
     report, kl = converted(words, work / "first")
     blamed, advice = worst_first(report)[0], advice_for(report, command_of(report, None, source))[0]
     _, eased = converted([*words, "--layer", f"{blamed.name}=8"], work / "blamed")

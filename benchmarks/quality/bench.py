@@ -96,7 +96,7 @@ class Bench:
 
     def _convert(self, row: Row, folder: Path) -> None:
         options = ["--method", row.series.removeprefix("mlxq-"), "-o", folder]
-        options += ["--bpw", row.budget] if row.budget else ["--bits", row.bits]
+        options += ["--bpw", row.budget] if row.budget else ["--bits", row.bits, "--uniform"]
         if row.matching_tokens:
             options += ["--calibration", self._calibration]
             options += ["--calibration-tokens", row.matching_tokens]

@@ -186,7 +186,7 @@ def plan_layers(
                 unfit.append(name)
                 continue
             formats[name] = fitting
-            if fitting != wanted and not (recipe.has_budget or recipe.mixes):
+            if fitting != wanted and not recipe.has_budget:
                 narrowed.append(name)
     if not any(formats.values()):
         widths = ", ".join(map(str, sorted({layers[name].shape[-1] for name in unfit})))
