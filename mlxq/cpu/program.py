@@ -128,9 +128,13 @@ def _place_values(
 
 
 def _fills(span: Span, instruction: Instruction, trace: Trace) -> bool:
-    """Whether the result has just this input's size, and no other input is a part of it."""
+    """Whether the result has just this input's size, and no other input is a part of it.
+
+    A norm or a rope writes before it reads its later inputs, so only its first will do.
+    """
     return (
         instruction.out is not None
+        and (instruction.op is Op.COMBINE or span == instruction.inputs[0])
         and span.width == instruction.out.width == trace.widths[span.value]
         and all(other == span or other.value != span.value for other in _spans_read(instruction))
     )

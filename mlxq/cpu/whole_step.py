@@ -36,9 +36,9 @@ class WholeStep:
         with long_text(True):
             trace = _steady_trace(model, _FAR_POSITION)
         self._long = self._short = Program(trace)
-        if self._switch < _FAR_POSITION:  # LongRoPE has other factors for a short text
+        if self._switch < sys.maxsize:  # LongRoPE has other factors for a short text
             with long_text(False):
-                short = _steady_trace(model, self._switch - 1)
+                short = _steady_trace(model, min(self._switch - 1, _FAR_POSITION))
             self._short = Program(short)
         self._shapes, self._windows = trace.head_shapes, trace.windows()
         self._attended = [each.sizes[0] for each in trace.instructions if each.op is Op.ATTEND]

@@ -68,6 +68,10 @@ WHOLE_STEP = {
     "long rope": llama(
         rope_scaling={"type": "longrope", "short_factor": 1.0, "long_factor": 3.0, **STRETCH}
     ),
+    "long rope that is never reached": llama(
+        rope_scaling={"type": "longrope", "short_factor": 1.0, "long_factor": 3.0, **STRETCH}
+        | {"original_max_position_embeddings": 2**25}
+    ),
     "partial rope": llama(rope_scaling={"type": "proportional", "partial_rotary_factor": 0.5}),
     "mistral": {
         "model_type": "mistral",
@@ -95,6 +99,7 @@ WHOLE_STEP = {
     "stablelm": {"model_type": "stablelm", "use_qkv_bias": True, "layer_norm_eps": 1e-5}
     | {"partial_rotary_factor": 0.5},
     "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.5},
+    "phi3 with one key head": {"model_type": "phi3", "num_key_value_heads": 1},
     "granite": {
         "model_type": "granitemoe",
         **{"logits_scaling": 6.0, "attention_multiplier": 0.2, "embedding_multiplier": 12.0},
