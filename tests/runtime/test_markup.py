@@ -176,6 +176,10 @@ def test_an_unknown_form_is_read_only_by_the_tokenizers_own_response_template():
         "fields": {"tool_calls": calls | {"repeats": True, "transform": call}, "content": {}},
     }
     assert read(unknown, 'So RUN stop WITH {"a": 1} OVER') == ("", "So ", '[["stop", {"a": 1}]]')
+    for text in ('So RUN stop WITH {"a" 1} OVER and on', 'So RUN stop WITH {"a'):
+        assert read(unknown, text) == ("", text, "[]")
+    cut = events_of(unknown, "So RUN stop WITH {", is_complete=False)
+    assert "".join(event.text for events in cut for event in events) == "So RUN stop WITH {"
 
 
 def test_turns_are_put_as_a_strict_template_takes_them():

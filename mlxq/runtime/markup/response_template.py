@@ -1,7 +1,7 @@
 """Reading by a tokenizer's own `response_template`, for a family that is not declared here."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlxq.errors import MlxqError, cause_of
@@ -19,26 +19,47 @@ class TemplateReader:
     ) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        start, self._name = tokenizer.decode(prompt[-_PROMPT_TAIL:]), tokenizer.name
+        start = tokenizer.decode(prompt[-_PROMPT_TAIL:])
         template = tokenizer.backend.response_template
-        self._parser = self._guarded(ResponseParser, template, start, tools=list(tools))
+        try:
+            self._parser = ResponseParser(template, start, tools=list(tools))
+        except Exception as error:  # the template is the model's
+            raise MlxqError(
+                f"The response template of {tokenizer.name} cannot be used ({cause_of(error)})."
+            ) from error
+        self._unread = ""  # what no event has given yet
+        self._is_in_call = self._is_broken = False
 
     def add(self, token: int, text: str) -> list[Event]:
-        return _translated(self._guarded(self._parser.feed, text))
+        self._unread += text
+        return self._read(lambda: self._parser.feed(text))
 
     def finish(self, text: str, is_complete: bool) -> list[Event]:
         events = self.add(-1, text)
-        return events + (
-            _translated(self._guarded(self._parser.finalize)[1]) if is_complete else []
-        )
+        if is_complete:
+            return events + self._read(lambda: self._parser.finalize()[1])
+        return events + (self._unread_text() if self._is_in_call else [])
 
-    def _guarded(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _read(self, parse: Callable[[], list[dict[str, Any]]]) -> list[Event]:
+        """Return the events of `parse`. A malformed call, and all that follows it, is text."""
         try:
-            return function(*arguments, **keywords)
-        except Exception as error:  # the template is the model's, and the answer may be malformed
-            raise MlxqError(
-                f"The response template of {self._name} cannot read the answer ({cause_of(error)})."
-            ) from error
+            regions = [] if self._is_broken else parse()
+        except Exception:  # each of a template's content parsers has errors of its own
+            self._is_broken = True
+        if self._is_broken:
+            return self._unread_text()
+        for region in regions:
+            kind, is_call = region["type"], region["field"] == "tool_calls"
+            self._is_in_call = is_call and kind != "region_close"
+            if kind == "region_close" and region["field"] != "content":
+                self._unread = ""
+            elif kind == "region_chunk" and not is_call:
+                self._unread = self._unread.partition(region["text"])[2]
+        return _translated(regions)
+
+    def _unread_text(self) -> list[Event]:
+        text, self._unread = self._unread, ""
+        return [Text(text)] if text else []
 
 
 def _translated(regions: list[dict[str, Any]]) -> list[Event]:
