@@ -1,6 +1,7 @@
 """Anthropic's /v1/messages."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -33,8 +34,8 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-# Claude Code starts with this block, which changes with each request and would defeat the cache.
-_BILLING = "x-anthropic-billing-header:"
+# Claude Code starts with this line, which changes with each request and would defeat the cache.
+_BILLING = re.compile(r"x-anthropic-billing-header:.*\s*")
 _SIGNATURE = "unsigned"  # clients drop a thinking block whose signature is empty
 
 
@@ -175,8 +176,9 @@ def _turns(message: _Message) -> list[Json]:
                 turn["reasoning"] = turn.get("reasoning", "") + thought
             case {"type": "redacted_thinking"}:
                 continue
-            case {"text": str(text)} if message.role == "system" and text.startswith(_BILLING):
-                continue
+            case {"text": str(text)} if message.role == "system" and (line := _BILLING.match(text)):
+                if rest := text[line.end() :]:  # a proxy may have joined the blocks
+                    turn["content"].append(block | {"text": rest})
             case {"type": "tool_use", "id": str(call_id), "name": name}:
                 function = {"name": name, "arguments": block.get("input")}
                 turn.setdefault("tool_calls", []).append({"id": call_id, "function": function})

@@ -35,11 +35,14 @@ class _Body(Body):
     text: dict[str, Any] = {}
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     metadata: dict[str, str] = {}
+    include: list[str] = []
 
 
 class Responses(BlockExchange):
     def read(self, fields: Mapping[str, Any]) -> Request:
         body = self._body = read_body(fields, _Body, _UNSUPPORTED)
+        if "message.output_text.logprobs" in body.include:
+            raise MlxqError("/v1/responses gives no logprobs. Use /v1/chat/completions.")
         self._id, self._numbers = new_id("resp_"), itertools.count()
         self._items = self._with_stored(body)
         opening = [{"role": "system", "content": body.instructions}] if body.instructions else []

@@ -48,6 +48,16 @@ def test_system_blocks_and_the_ways_to_end(client, caller, streams):
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "name")
 
 
+def test_claude_codes_billing_line_is_left_out_and_no_more(client):
+    def count(system):
+        messages = anthropic_client(client).messages
+        return messages.count_tokens(model="m", system=system, messages=user("Hi")).input_tokens
+
+    texts = ("x-anthropic-billing-header: cch=1;", "Be brief.")
+    blocks = [{"type": "text", "text": text} for text in texts]
+    assert count(blocks) == count("\n\n".join(texts)) == count("Be brief.")
+
+
 def test_a_format_and_a_forced_tool_hold(client, caller):
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     held = {"format": {"type": "json_schema", "schema": schema}}

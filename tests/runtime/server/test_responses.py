@@ -80,6 +80,7 @@ def test_only_recent_stored_responses_are_kept(client, monkeypatch):
         ({"input": user([{"type": "input_image", "image_url": "a.png"}])}, "data: URL"),
         ({"input": "Hi", "tools": [{"type": "web_search"}]}, "only functions"),
         ({"input": "Hi", "background": True}, "background"),
+        ({"input": "Hi", "include": ["message.output_text.logprobs"]}, "no logprobs"),
     ],
 )
 def test_a_bad_request_gets_400(client, fields, cause):
