@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import sys
 import threading
 import time
 from collections import Counter
@@ -38,6 +39,7 @@ class Engine:
         self._batch = Batch(model, memory.room * _PADDING_SHARE / max(memory.position_bytes, 1))
         pads = self._batch.pads and self._batch.is_possible
         self._room = memory.room * (1 - _PADDING_SHARE * pads)
+        self._positions = model.limit.length if model.limit else sys.maxsize
         self._cache = PromptCache()
         self.can_cut_caches = model.new_context().can_be_cut
         self._inbox: queue.SimpleQueue[Job | tuple[Callable[[], Any], Future[Any]] | None] = (
@@ -107,17 +109,21 @@ class Engine:
         self._waiting = [job for job in self._waiting if job.is_wanted]
         if not self._waiting or len(self._running) >= _MOST_RUNNING:
             return
-        reserved = sum(self.memory.needed(job.order.most_tokens) for job in self._running)
+        reserved = sum(map(self._reservation, self._running))
         owners = Counter(job.owner for job in self._running)
         for job in list(self._waiting):
             if owners[job.owner] >= _MOST_OF_ONE_REQUEST:
                 continue
-            reserved += self.memory.needed(job.order.most_tokens)
+            reserved += self._reservation(job)
             if self._running and (reserved > self._room or len(self._running) >= _MOST_RUNNING):
                 break
             owners[job.owner] += 1
             self._running.append(job)
             self._waiting.remove(job)
+
+    def _reservation(self, job: Job) -> float:
+        """Return the most bytes of a job's cache. Past the context a text slides, in no more."""
+        return self.memory.needed(min(job.order.most_tokens, self._positions))
 
     def _read_a_piece(self) -> None:
         """Read some of the prompt that has the least left, so that a short one overtakes."""

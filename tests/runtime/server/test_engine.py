@@ -3,12 +3,14 @@
 import itertools
 import json
 import select
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hybrid_folders import hybrid_folder
 from serving import ask, send, serving, text_of, user
+from tiny_checkpoints import update_json
 from tiny_runners import add_chat_template, our_tokens, random_folder
 
 import mlxq
@@ -128,6 +130,17 @@ def test_a_long_prompt_or_answer_holds_nobody_up(endless, monkeypatch):
         talker.close()
         reader.close()
         until(lambda: load_of(client) == (0, 0))
+
+
+def test_a_text_that_slides_reserves_only_its_context(endless, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_memory, "working_set", lambda: 2**26)
+    folder = shutil.copytree(endless, tmp_path / "m")
+    update_json(folder / "config.json", max_position_embeddings=16, mlxq_context_overflow="slide")
+    with serving(folder) as client:
+        talker = send(client, {"messages": user("a"), "max_tokens": -1})
+        until(lambda: load_of(client) == (1, 0))
+        assert text_of(ask(client, "ba", max_tokens=3, timeout=20)) == "bab"
+        talker.close()
 
 
 @pytest.mark.parametrize("streams", [False, True])
