@@ -1,6 +1,8 @@
 """`mlxq serve`."""
 
+import select
 import signal
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -12,6 +14,17 @@ from mlxq.errors import MlxqError
 
 if TYPE_CHECKING:
     from mlxq.server.server import Server
+
+
+class RequestLog(ConsoleListener):
+    """Drops a line when stderr is a full pipe, where writing it would stop every answer."""
+
+    def warn(self, message: str) -> None:
+        self.note(f"warning: {message}")
+
+    def note(self, message: str) -> None:
+        if select.select([], [sys.stderr], [], 0)[1]:
+            super().note(message)
 
 
 def command(
@@ -68,7 +81,7 @@ def command(
             listener=listener,
         )
         defaults = with_model_sampling(loaded.path, given, listener)
-        server = Server(bound, loaded, defaults, inputs, origins, api_key, listener)
+        server = Server(bound, loaded, defaults, inputs, origins, api_key, RequestLog())
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: _stop(server, received))
         listener.note(f"Serving {name}. Back end: {loaded.backend}. Ctrl-C ends.")

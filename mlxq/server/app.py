@@ -60,7 +60,8 @@ class App:
             refusal = as_refusal(error, HTTPStatus.BAD_REQUEST)
             reply.note = str(refusal)
             if reply.status is None:
-                await reply.json(_APIS.get(route, Exchange).error(refusal), refusal.status)
+                body = _APIS.get(route, Exchange).error(refusal)
+                await reply.refuse(request, body, refusal.status)
         path, note = scope["raw_path"].decode("latin-1"), " ".join(reply.note[:600].split())
         self._service.listener.note(
             f"{request.method} {path:.200} {reply.status or '-'} {note}".rstrip()

@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from http import HTTPStatus
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Send
 
 from mlxq import limits
@@ -28,13 +28,23 @@ class Reply:
         self.note = ""  # for the log
         self._send = send
 
-    async def json(self, value: Json, status: int = HTTPStatus.OK) -> None:
-        await self.whole(json.dumps(value).encode(), status)
+    async def json(self, value: Json) -> None:
+        await self.whole(json.dumps(value).encode())
 
-    async def whole(self, data: bytes, status: int = HTTPStatus.OK) -> None:
+    async def refuse(self, request: Request, value: Json, status: int) -> None:
+        """Send an error, and discard the rest of the body: closing on it would reset the reply."""
+        await self.whole(json.dumps(value).encode(), status, is_last=False)
+        # Starlette raises RuntimeError for a body that has all been read.
+        with contextlib.suppress(ClientDisconnect, RuntimeError, TimeoutError):
+            async with asyncio.timeout(limits.REQUEST_IDLE_SECONDS):
+                async for _ in request.stream():
+                    pass
+        await self._sent({"type": "http.response.body"})
+
+    async def whole(self, data: bytes, status: int = HTTPStatus.OK, is_last: bool = True) -> None:
         self.headers |= {"content-type": "application/json", "content-length": str(len(data))}
         await self._start(status)
-        await self._sent({"type": "http.response.body", "body": data})
+        await self._sent({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     async def empty(self) -> None:
         await self._start(HTTPStatus.NO_CONTENT)

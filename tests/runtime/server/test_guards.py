@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import anthropic
 import mlx.core as mx
@@ -17,6 +18,7 @@ from tiny_runners import add_chat_template, random_folder
 
 import mlxq
 from mlxq import limits
+from mlxq.cli.serve import RequestLog
 from mlxq.runtime.kv_cache import Context
 from mlxq.text.tokenizer import Tokenizer
 
@@ -98,6 +100,22 @@ def test_an_oversized_request_gets_413(client):
     assert "JSON values" in refusal(client, b"[" + b"[]," * 2**20 + b"0]")[1]
     assert refusal(client, b"", "GET", "/config.json")[0] == refusal(client, {}, "PUT")[0] == 404
     assert text_of(ask(client, "Hi"))
+
+
+def test_a_client_that_closes_after_one_request_gets_to_read_its_refusal(client):
+    body = b" " * (limits.REQUEST_BYTES + 1)
+    assert refusal(client, body, Connection="close")[0] == 413
+
+
+def test_a_log_that_no_one_reads_holds_nothing_up(monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as pipe, os.fdopen(reading) as unread:
+        monkeypatch.setattr(sys, "stderr", pipe)
+        log = RequestLog()
+        writer = threading.Thread(target=lambda: [log.note("x" * 99) for _ in range(3000)])
+        writer.start()
+        writer.join(30)
+        assert not writer.is_alive() and unread.readline() == "x" * 99 + "\n"
 
 
 def test_nothing_that_a_request_names_is_loaded_or_fetched(client, caller, tmp_path):
