@@ -1,5 +1,6 @@
 """A source and the MLX folders made from it, opened so that they can be compared."""
 
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,10 +22,9 @@ from mlxq.formatting.lists import listed
 from mlxq.listener import Listener, Quiet
 from mlxq.models.mlx_vlm_bridge import LANGUAGE, LanguageModel, claims_vision
 from mlxq.network.build import Network, build_network
-from mlxq.network.plain_rounding import nearest_stock_format
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import StreamedVisionModel, VisionModel, build_vision_model, towers_of
-from mlxq.quantize.formats import AFFINE, WeightFormat
+from mlxq.quantize.formats import WeightFormat
 from mlxq.report.layer_stats import measure_layer
 from mlxq.report.record import Report, Score
 from mlxq.report.stored import recorded_source
@@ -96,12 +96,12 @@ class Model:
 
     @property
     def stock_format(self) -> WeightFormat | None:
-        """What `mlx_lm.convert` would be asked for: its usual format, or one of a mix's size."""
-        counts = Counter(self.checkpoint.quantized.values())
-        affine = [each for each in counts if each.mode == AFFINE]
-        if len(affine) > 2:  # mlx-lm gives one format, and by a class's rule a second
-            return nearest_stock_format(self.bits_per_weight)
-        return max(counts, key=counts.__getitem__, default=None)
+        """What `mlx_lm.convert` would be asked for: its config's top-level format."""
+        if not (formats := self.checkpoint.quantized.values()):
+            return None
+        config = read_json_object(self.checkpoint.origin.weight_files[0].with_name(CONFIG))
+        stated, usual = config.get("quantization") or {}, statistics.mode(formats)
+        return WeightFormat(**{key: stated.get(key, own) for key, own in usual.settings.items()})
 
     @cached_property
     def vision_model(self) -> VisionModel:

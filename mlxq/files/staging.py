@@ -124,6 +124,11 @@ def staged_folder(
             except DamagedModel:
                 keep = False
                 raise
+            except (OSError, MlxqError) as error:
+                # On a full disk, measurements alone are not worth their room.
+                code = getattr(error.__cause__ or error, "errno", None)
+                keep &= code not in (errno.ENOSPC, errno.EFBIG) or _finished_layers(work) > 0
+                raise
             finally:
                 _restore(old, target)
                 if not keep:
@@ -154,12 +159,16 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise MlxqError(f"{path} cannot be written: {error.strerror}.") from error
 
 
+def _finished_layers(work: Path) -> int:
+    journal = work / _JOURNAL
+    return journal.read_bytes().count(b"\n") if journal.is_file() else 0
+
+
 def _finished(work: Path) -> str | None:
     """Return what a later run need not do again, in words."""
     if not (work / "new").is_dir():
         return None
-    journal = work / _JOURNAL
-    if count := journal.is_file() and journal.read_bytes().count(b"\n"):
+    if count := _finished_layers(work):
         return f"{count} finished layer{'s' * (count > 1)}"
     return "its calibration" if any((work / _MEASURED).glob("*")) else None
 

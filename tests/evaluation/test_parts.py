@@ -121,7 +121,7 @@ def test_a_user_s_text_finds_the_layer_that_hurts_it(cli, tmp_path):
     weights[EMBED][ord("~"), ::64] += 1  # coarse steps for this token alone
     weights["model.layers.0.input_layernorm.weight"][::64] = 0
     save(tmp_path / "source", (config, weights))
-    flags = ("--method", "imatrix", "--calibration-tokens", 256)
+    flags = ("--method", "imatrix", "--uniform", "--calibration-tokens", 256)
     cli("convert", tmp_path / "source", "-o", tmp_path / "out", *flags)
     (text := tmp_path / "mine.txt").write_text("~" * 2000)
     usual, mine = (

@@ -74,6 +74,6 @@ def test_force_spares_another_model_in_the_heads_place(source_of, folder_of, tmp
 def test_without_mlx_vlm_the_loss_of_the_head_is_told(source_of, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(mlx_vlm_bridge, "is_installed", lambda: False)
     source = with_head(copy_of(source_of("qwen3_5"), tmp_path))
-    result = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn")
+    result = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn", "--text-only")
     assert result.status == 0 and "multi-token prediction head is left out" in result.err
     assert not (tmp_path / "out-mtp").exists()
