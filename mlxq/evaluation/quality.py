@@ -126,7 +126,9 @@ def _plain_formats(source: StreamedNetwork, report: Report) -> dict[str, WeightF
         return {}
     mode = max(layers, key=lambda layer: layer.parameters).mode
     usual = FLOAT_FORMATS.get(mode) or WeightFormat(report.bits, report.group_size)
-    if report.method and not (report.width or report.carried):  # a budget of ours
+    own = {each.name: each.bits for each in layers}
+    is_stock = own == {name: each.bits for name, each in stock_formats(source, usual).items()}
+    if not (is_stock or report.width or report.carried):  # a mix of no one width
         usual = nearest_stock_format(report.bits_per_weight)
     carried = {layer.name for layer in layers if layer.method == CARRIED}
     return {n: each for n, each in stock_formats(source, usual).items() if n not in carried}
