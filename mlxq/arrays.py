@@ -59,6 +59,15 @@ def rows(array: mx.array) -> Floats:
     return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
 
 
+def in_mlx(values: NDArray[Any]) -> mx.array:
+    """Return a copy in MLX. NumPy makes a large one several times as fast as `mx.array` does."""
+    if values.size <= _COPY_LIMIT or values.dtype != np.float32:
+        return mx.array(np.asarray(values, order="C"))
+    array, place = output(values.shape)
+    place[...] = values
+    return array
+
+
 def output(shape: Sequence[int]) -> tuple[mx.array, Floats]:
     """A new float32 MLX array, and a writable view through which to fill it."""
     small = math.prod(shape) <= _COPY_LIMIT

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from mlxq.arrays import Floats, floats, view
+from mlxq.arrays import Floats, floats, in_mlx, view
 from mlxq.cpu import matmul as blas
 from mlxq.cpu.backend import on_cpu
 from mlxq.errors import system_faults
@@ -38,7 +38,7 @@ def product(a: Floats, b: Floats) -> Floats:
     """Return a [m, k] @ b [k, n], for arrays that NumPy holds."""
     if on_cpu() or 2 * a.size * b.shape[1] < WORTH_A_GPU:
         return a @ b
-    return floats(matmul(_in_mlx(a), _in_mlx(b)))
+    return floats(matmul(_operand(a), _operand(b)))
 
 
 def working_set() -> int:
@@ -95,6 +95,6 @@ def _halves(array: mx.array) -> tuple[mx.array, mx.array]:
     return array[: len(array) // 2], array[len(array) // 2 :]
 
 
-def _in_mlx(matrix: Floats) -> mx.array:
-    """Return the matrix in MLX, which shares its memory or else copies it, quickly only by rows."""
-    return mx.asarray(matrix.T).T if matrix.strides[0] < matrix.strides[1] else mx.asarray(matrix)
+def _operand(matrix: Floats) -> mx.array:
+    """Return the matrix in MLX, copied in the order in which it lies."""
+    return in_mlx(matrix.T).T if matrix.strides[0] < matrix.strides[1] else in_mlx(matrix)

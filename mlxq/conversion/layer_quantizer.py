@@ -120,6 +120,7 @@ class LayerQuantizer:
     def _write(
         self, layer: OpenLayer, matrix: LazyTensor, prepared: Prepared, examples: Floats | None
     ) -> None:
+        assert self.solver is not None
         weight_format, start = layer.weight_format, 0
 
         def quantize(weight: Floats, first: int, share: slice) -> Quantized:
@@ -129,7 +130,7 @@ class LayerQuantizer:
         for chunk in float_chunks(matrix):
             weight = chunk.reshape(-1, chunk.shape[-1])
             rows = slice(start, start + len(weight))
-            shares = prepared.shares(rows, weight.shape[1])
+            shares = self.solver.shares(self.layers[layer.name], rows)
             table = self._shared_out(partial(quantize, weight, start), shares, weight_format)
             parts = weight_format.parts_of(table, self.plan.dtype)
             layer.add(QuantizedRows(weight, parts))

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from mlxq.conversion.recipe import Recipe
 from mlxq.listener import COMPARING, RUNNING_MODEL, WEIGHING, Listener
+from mlxq.quantize.methods import IMATRIX
 
 READING, CALIBRATING, QUANTIZING = "Reading the source", "Calibrating", "Quantizing"
 
@@ -13,7 +14,7 @@ def _steps(recipe: Recipe, writes: bool) -> dict[str, dict[str, float]]:
     """Return the tasks of each step, with their rough times beside a conversion by `imatrix`."""
     steps = {READING: {READING: 0.01}}
     if writes and recipe.calibrates:
-        more = 8 if recipe.method.across_rows else 1  # text for the backward sweep
+        more = recipe.method.probed / IMATRIX.probed
         steps[CALIBRATING] = {CALIBRATING: 0.3 + 0.1 * more}
         steps[WEIGHING] = {WEIGHING: 0.2 * more}
         steps[QUANTIZING] = {QUANTIZING: recipe.method.time - 0.45 - 0.3 * more}

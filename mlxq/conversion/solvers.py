@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -20,12 +19,11 @@ from mlxq.network.layers import Layer
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
-from mlxq.quantize.hessian import panels
 from mlxq.quantize.methods import BEST, GPTQ, IMATRIX, LDLQ, Method
 from mlxq.quantize.packing import Quantized
 from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
-from mlxq.quantize.yaqa import BAND, quantize_across_rows
+from mlxq.quantize.yaqa import quantize_across_rows
 from mlxq.report.record import POOLED, UNWEIGHTED
 from mlxq.sensitivity.fisher import Fisher
 from mlxq.tensors.checkpoint import LazyTensor
@@ -45,12 +43,6 @@ class Matrix:
     weight_format: WeightFormat
 
 
-def _even_shares(rows: slice, columns: int) -> list[slice]:
-    height = rows.stop - rows.start
-    count = max(_FEWEST_SHARES, height * columns // _SHARE_WEIGHTS)
-    return panels(height, -(-height // (count * native.ROWS)) * native.ROWS)
-
-
 @dataclass(frozen=True)
 class Prepared:
     """How to quantize one matrix. Each function is also told which of its rows it is given."""
@@ -58,7 +50,6 @@ class Prepared:
     method: str
     quantize: Callable[[Floats, slice], Quantized]
     target: Callable[[Floats, slice], Floats] = lambda weight, rows: weight  # what is rounded
-    shares: Callable[[slice, int], list[slice]] = _even_shares  # of some rows, to solve apart
 
 
 class Solver:
@@ -74,7 +65,7 @@ class Solver:
     ) -> Statistics:
         """Return empty statistics for layers that share their inputs."""
         names, first = [layer.name for layer in group], group[0]
-        opening = self._fisher.opening_weight(names) if self._fisher else 1
+        opening = self._fisher.opening_weight(names) if self._fisher and matrices == 1 else 1
         observed = Observed(matrices, first.shape[-1], first.kind == "embedding", batches, opening)
         return self.statistics(observed, scratch)
 
@@ -83,6 +74,28 @@ class Solver:
     ) -> Iterator[tuple[int, Prepared]]:
         """Yield each matrix's place, in any order. Drop each result before taking the next."""
         return enumerate([self._by_search(matrix, seen) for matrix in matrices])
+
+    def shares(self, layer: Layer, rows: slice) -> list[slice]:
+        """Split some of a matrix's rows into shares that are solved apart, between its bands."""
+        unit = self._fisher.band if self._fisher and layer.kind == "linear" else native.ROWS
+        height = rows.stop - rows.start
+        count = max(_FEWEST_SHARES, height * layer.shape[-1] // _SHARE_WEIGHTS)
+        step = -(-height // (count * unit)) * unit
+        edges = (0, *range(step - rows.start % unit, height, step), height)
+        return [slice(*ends) for ends in pairwise(edges)]
+
+    def _across_rows(
+        self, matrix: Matrix, solve: Callable[[Floats, WeightFormat, Storage], Quantized]
+    ) -> Callable[[Floats, slice], Quantized]:
+        """Return `solve`, with feedback across the rows too if the layer gains by that."""
+        name, fisher = matrix.layer.name, self._fisher
+
+        def apart(weight: Floats) -> Quantized:
+            return solve(weight, matrix.weight_format, self.storage)
+
+        if not (fisher and fisher.has_bands(name)):
+            return lambda weight, rows: apart(weight)
+        return lambda weight, rows: quantize_across_rows(weight, fisher.among(name, rows), apart)
 
     def _by_search(self, matrix: Matrix, seen: MatrixStatistics | None) -> Prepared:
         def quantize(weight: Floats, rows: slice) -> Quantized:
@@ -103,17 +116,13 @@ class LdlqSolver(Solver):
     ) -> Iterator[tuple[int, Prepared]]:
         if not (seen and (hessian := seen.hessian)):
             return super().prepare(matrices, seen)
-
-        def quantize(weight_format: WeightFormat, weight: Floats, rows: slice) -> Quantized:
-            return hessian.quantize(weight, weight_format, self.storage)
-
-        return enumerate(Prepared(LDLQ.name, partial(quantize, m.weight_format)) for m in matrices)
+        solves = (self._across_rows(matrix, hessian.quantize) for matrix in matrices)
+        return enumerate(Prepared(LDLQ.name, solve) for solve in solves)
 
 
 class GptqSolver(Solver):
-    """With the bands of a `Fisher`, it is `best`."""
-
     statistics = MomentStatistics
+    method = GPTQ
 
     def prepare(
         self, matrices: Sequence[Matrix], seen: MatrixStatistics | None
@@ -132,22 +141,20 @@ class GptqSolver(Solver):
             del fit  # it is as large as the next
 
     def _by_feedback(self, matrix: Matrix, fit: Fit) -> Prepared:
-        name, fisher = matrix.layer.name, self._fisher
-        solve = partial(fit.quantize, weight_format=matrix.weight_format, storage=self.storage)
-        if not (fisher and fisher.has_bands(name)):
-            return Prepared(GPTQ.name, lambda target, rows: solve(target), fit.target)
+        return Prepared(self.method.name, self._across_rows(matrix, fit.quantize), fit.target)
 
-        def quantize(target: Floats, rows: slice) -> Quantized:
-            return quantize_across_rows(target, fisher.among(name, rows), solve)
 
-        return Prepared(BEST.name, quantize, fit.target, _band_shares)
+class BestSolver(GptqSolver):
+    """It differs only in how much text it is given, forward and backward."""
+
+    method = BEST
 
 
 SOLVERS: dict[Method, type[Solver]] = {
     IMATRIX: Solver,
     LDLQ: LdlqSolver,
     GPTQ: GptqSolver,
-    BEST: GptqSolver,
+    BEST: BestSolver,
 }
 
 
@@ -155,10 +162,3 @@ def _candidate(matrix: Matrix) -> Candidate:
     height = matrix.weight.size // matrix.weight.shape[-1]
     sample = take_rows(matrix.weight, np.arange(height)[sample_rows(height)])
     return Candidate(height, sample, matrix.weight_format)
-
-
-def _band_shares(rows: slice, columns: int) -> list[slice]:
-    """Return shares that each lie within one band."""
-    height = rows.stop - rows.start
-    edges = sorted({0, *range(-rows.start % BAND, height, BAND), height})
-    return [slice(*ends) for ends in pairwise(edges)]

@@ -106,7 +106,7 @@ def compare_models(
             model.name,
             model.size,
             model.bits_per_weight,
-            scores.divergence(len(text.windows)),
+            scores.divergence(text.counted, len(text.windows)),
             quality,
             _by_position(scores, *text.windows.shape),
             turns[place],

@@ -72,15 +72,18 @@ class TokenScores:
             tokens=len(kl),
         )
 
-    def divergence(self, windows: int) -> Divergence:
+    def divergence(self, tokens: NDArray[np.bool_] | slice, windows: int) -> Divergence:
+        predicts = np.zeros(len(self.kl), bool)
+        predicts[tokens] = True
+        predicts.reshape(windows, -1)[:, -1] = False  # a window's last token has no next one
+
         def perplexity(losses: Values) -> float:
-            # The last token of a window has no next token to predict.
-            return math.exp(min(losses.reshape(windows, -1)[:, :-1].mean(), 700))
+            return math.exp(min(losses[predicts].mean(), 700))
 
         return Divergence(
-            **asdict(self.part(windows=windows)),
-            kl_median=float(np.median(self.kl)),
-            kl_p99=float(np.percentile(self.kl, 99)),
+            **asdict(self.part(tokens, windows)),
+            kl_median=float(np.median(self.kl[tokens])),
+            kl_p99=float(np.percentile(self.kl[tokens], 99)),
             perplexity=perplexity(self.loss),
             source_perplexity=perplexity(self.source_loss),
         )

@@ -19,7 +19,6 @@ from mlxq.sensitivity.blame import layer_losses, shares_of
 from mlxq.text.scoring import ScoringText, scoring_text
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import UserText
-from mlxq.text.windows import Windows
 
 SCORED_TOKENS, _WINDOW_TOKENS = 1024, 256
 _BLAMED_TOKENS, _BLAMED_WINDOW = 512, 64
@@ -60,7 +59,7 @@ def assessed(
         ]
         for model, method, share in zip(subjects, methods, shares, strict=True):
             if not (method and method.sequential):  # or the trial would undo corrections too
-                _confirm_culprit(share, source, model, text.windows, listener)
+                _confirm_culprit(share, source, model, text, listener)
     except MlxqError as error:
         listener.warn(f"The layers' shares of the KL are left out. {error}")
         shares = [{} for _ in reports]
@@ -79,7 +78,7 @@ def _confirm_culprit(
     shares: dict[str, float],
     source: StreamedNetwork,
     model: Subject,
-    windows: Windows,
+    text: ScoringText,
     listener: Listener,
 ) -> None:
     """Measure the largest share, if that is an estimate, by putting the source's layer back.
@@ -92,7 +91,8 @@ def _confirm_culprit(
         if name not in estimated or shares[name] <= _WORTH_A_TRIAL * kl:
             return
         eased = Subject(model.streamed, {name: source.weight(name)})
-        saved = kl - score_models(source, [eased], [windows], listener)[0].part().kl
+        (scores,) = score_models(source, [eased], [text.windows], listener)
+        saved = kl - scores.part(text.counted).kl
         estimated.remove(name)
         others = sum(shares[each] for each in shares if each in estimated)
         both = others + shares[name]

@@ -52,10 +52,10 @@ def score_text(
 
 def quality_of(own: TokenScores, plain: TokenScores | None, text: ScoringText) -> Quality:
     return Quality(
-        **asdict(own.part(windows=len(text.windows))),
+        **asdict(own.part(text.counted, len(text.windows))),
         file=text.name,
-        plain_kl=plain.part().kl if plain else None,
-        plain_top1=plain.part().top1 if plain else None,
+        plain_kl=plain.part(text.counted).kl if plain else None,
+        plain_top1=plain.part(text.counted).top1 if plain else None,
         kinds={kind: own.part(tokens) for kind, tokens in text.kinds.items()},
     )
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlxq.arrays import view
+from mlxq.arrays import in_mlx, view
 from mlxq.cpu import matmul
 from mlxq.cpu.backend import on_cpu
 from mlxq.cpu.fast_ops import no_compiler
@@ -51,7 +51,7 @@ def with_derivative(call: Call, anchor: mx.array, visit: Visit) -> mx.array:
 
 def _untraced(array: mx.array) -> mx.array:
     """Return a copy. MLX keeps all that is computed from a traced array, and so every weight."""
-    return mx.array(view(array))
+    return in_mlx(view(array))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.arrays import view
+from mlxq.arrays import in_mlx, view
 from mlxq.errors import MlxqError
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.models.mlx_lm_bridge import experts_in_token_order
@@ -90,7 +90,7 @@ class BackwardPass:
         return self._scratch.put(view(argument)) if is_states else argument
 
     def _fetch(self, argument: Any) -> Any:
-        return mx.array(self._scratch.get(argument)) if isinstance(argument, Stored) else argument
+        return in_mlx(self._scratch.get(argument)) if isinstance(argument, Stored) else argument
 
     def _is_per_token(self, value: Any) -> bool:
         is_states = isinstance(value, mx.array) and value.dtype == mx.float32

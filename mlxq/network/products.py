@@ -6,7 +6,7 @@ A chunk is read while the device multiplies the one before it, and no more are i
 import mlx.core as mx
 import numpy as np
 
-from mlxq.arrays import view
+from mlxq.arrays import in_mlx, view
 from mlxq.cpu.matmul import route
 from mlxq.device import matmul
 from mlxq.tensors.checkpoint import LazyTensor
@@ -15,7 +15,7 @@ from mlxq.tensors.chunks import spans, take_rows
 
 def look_up(table: LazyTensor, ids: mx.array) -> mx.array:
     """Return table[ids], [..., width]."""
-    return mx.array(take_rows(table, view(ids).ravel())).reshape(*ids.shape, table.shape[1])
+    return in_mlx(take_rows(table, view(ids).ravel())).reshape(*ids.shape, table.shape[1])
 
 
 def linear(x: mx.array, weight: LazyTensor) -> mx.array:

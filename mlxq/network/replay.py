@@ -16,7 +16,7 @@ from typing import Any, Self
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from mlxq.arrays import view
+from mlxq.arrays import in_mlx, view
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.network.blocks import Outcome, PartCall, Parts, Slot, intercepted, with_arrays
 from mlxq.network.layers import Call, Tap, Weights
@@ -46,7 +46,7 @@ class _Shelf:
         array = self.arrays[batch]
         if isinstance(array, Stored):
             assert self._scratch is not None
-            array = mx.array(self._scratch.get(array))
+            array = in_mlx(self._scratch.get(array))
         return copy.copy(array) if array.dtype == dtype else array.view(dtype)
 
     def put_away(self, batch: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from mlxq.text.windows import Windows
 
 _BATCH_TOKENS = 2048  # enough that reading a weight takes little time beside using it
 _READ_AHEAD_BYTES = 2**29
+_LAYERS_A_TURN = 16  # a block's many batches need the disk started on its layers only once
 _PASSES_ON = ("mlx.", "numpy.", "mlxq.patches")  # modules that only hand a caller's fault on
 
 
@@ -63,6 +65,7 @@ class StreamedNetwork:
             self.wiring = trace(network.model, self.layers, norms, self.weight, self.sample)
         self._norms = {name: norms[name] for name in self.wiring.streams.values()}
         self._following = dict(pairwise(self.wiring.order))
+        self._asked_for = deque[str](maxlen=_LAYERS_A_TURN)
         self.head = self.wiring.head
         self.order = list(dict.fromkeys((*self.wiring.order, *self.layers)))  # uncalled ones last
         # When each layer is due. A tied embedding is due as the head.
@@ -186,8 +189,10 @@ class StreamedNetwork:
 
     def _read_ahead(self, name: str) -> None:
         following = self._following.get(name)
-        if following and self.weight(following).nbytes <= _READ_AHEAD_BYTES:
-            self.weight(following).read_ahead()
+        if following and following not in self._asked_for:
+            self._asked_for.append(following)
+            if self.weight(following).nbytes <= _READ_AHEAD_BYTES:
+                self.weight(following).read_ahead()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ class Method:
     # Whether each layer corrects those before it. That takes a second pass, through the quantized
     # layers, and a Hessian for each layer. And a layer taken alone looks worse than it is.
     sequential: bool = False
-    across_rows: bool = False  # whether rows make up for each other too, under the loss's gradient
+    across_rows: bool = True  # whether rows make up for each other too, under the loss's gradient
+    probed: int = 1024  # tokens of text for the backward sweep
     per_column: int = 0  # tokens for each column of a matrix, where that is more than `tokens`
     most_tokens: int = 0
 
@@ -20,11 +21,9 @@ class Method:
         return max(self.tokens, min(self.per_column * filling, self.most_tokens))
 
 
-RTN = Method("rtn", tokens=0, time=1)
-IMATRIX = Method("imatrix", tokens=2048, time=1)
+RTN = Method("rtn", tokens=0, time=1, across_rows=False)
+IMATRIX = Method("imatrix", tokens=2048, time=1, across_rows=False)
 LDLQ = Method("ldlq", tokens=2048, time=1.2)
-GPTQ = Method("gptq", tokens=16384, time=12, sequential=True, per_column=4, most_tokens=49152)
-BEST = Method(
-    "best", 49152, time=30, sequential=True, across_rows=True, per_column=16, most_tokens=98304
-)
+GPTQ = Method("gptq", 16384, time=8, sequential=True, probed=2048, per_column=2, most_tokens=49152)
+BEST = Method("best", 24576, time=14, sequential=True, probed=8192, per_column=4, most_tokens=98304)
 METHODS = {method.name: method for method in (LDLQ, GPTQ, BEST, IMATRIX, RTN)}

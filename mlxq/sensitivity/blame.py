@@ -19,6 +19,8 @@ from mlxq.sensitivity.probe import Hook, Probe, by_window
 from mlxq.tensors.ops import difference
 from mlxq.text.windows import Windows
 
+_CLEAR_OF_CHANCE = 0.75  # of the loss is left, at most, if the channels really cancel
+
 
 class _RealErrors(Hook):
     """Sums what a finished model's errors cost, layer by layer."""
@@ -83,7 +85,8 @@ def _uncancelled(error: Floats, gradient: Floats) -> float:
     """Return the share of `loss_of` that is left where output channels make up for each other."""
     effects = gradient * error
     apart = np.square(effects, dtype=np.float64).sum()
-    return float(np.square(effects.sum(axis=-1, dtype=np.float64)).sum() / apart) if apart else 1.0
+    together = np.square(effects.sum(axis=-1, dtype=np.float64)).sum()
+    return float(together / apart) if together < _CLEAR_OF_CHANCE * apart else 1.0
 
 
 def _varying(values: Floats, opening: int) -> Floats:

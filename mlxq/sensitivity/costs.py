@@ -6,14 +6,17 @@ each against its own.
 """
 
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.arrays import Floats, view
+from mlxq.cpu.threads import thread_count
 from mlxq.device import product
 from mlxq.files.array_journal import NamedArrays
 from mlxq.network.gradients import NoGradients
@@ -110,7 +113,7 @@ class _Trial:
             norms, quantize = self._norms[matrix], self._quantizer(matrix)
             rows = _draw(norms, SAMPLE_ROWS if len(self._norms) == 1 else SAMPLE_ROWS // 2)
             sample = take_rows(self._weight, matrix * len(norms) + rows)
-            errors = np.stack([quantize(sample, each) - sample for each in self._formats])
+            errors = _side_by_side(partial(quantize, sample), self._formats) - sample
             errors /= np.maximum(norms[rows, None], 1e-30)
             self._errors[matrix] = errors.reshape(-1, errors.shape[-1])
         return self._errors[matrix]
@@ -172,6 +175,19 @@ def costs_from(
     if not all(math.isfinite(some.sum()) for some in sums.values()):
         raise NoGradients("The model's gradients overflow.")
     return {name: dict(zip(formats[name], sums[name].tolist(), strict=True)) for name in sums}
+
+
+def _side_by_side(
+    solve: Callable[[WeightFormat], Floats], formats: Sequence[WeightFormat]
+) -> Floats:
+    """Solve each format. Those of one group size share a Hessian's factor, and a thread."""
+
+    def of_group(group: int) -> dict[WeightFormat, Floats]:
+        return {each: solve(each) for each in formats if each.group_size == group}
+
+    with ThreadPoolExecutor(thread_count()) as pool:
+        found = ChainMap(*pool.map(of_group, {each.group_size for each in formats}))
+    return np.stack([found[each] for each in formats])
 
 
 def _draw(chances: NDArray[np.floating], count: int) -> NDArray[np.intp]:

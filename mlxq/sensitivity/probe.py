@@ -49,7 +49,7 @@ class Probe:
     def __init__(
         self, streamed: StreamedNetwork, parts: Parts, windows: Windows, weights: Weights
     ) -> None:
-        self._streamed, self._stack = streamed, ExitStack()
+        self._streamed, self._stack, self.tokens = streamed, ExitStack(), windows.size
         batches, scratch = backward_batches(streamed, windows), self._stack.enter_context(Scratch())
         self._passes = [BackwardPass(streamed, batch, weights, scratch) for batch in batches]
         self.replay = self._stack.enter_context(

@@ -7,14 +7,13 @@ from operator import eq
 from typing import Any
 
 from mlxq.errors import MlxqError
-from mlxq.text.records import Chat, Record, render, with_tool_turns_shown
+from mlxq.text.records import OTHER_WORDS, Chat, Record, render, with_tool_turns_shown
 from mlxq.text.shipped import HELD_OUT, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import UserText
 from mlxq.text.windows import encode
 
 _CALL_TAG = "<tool_call>"  # in data sets that write their calls as text
-_OTHER_WORDS = "\u2400"  # an answer that starts as no real one does
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
 _MOST_TURNS = 4096  # that are tried
 
@@ -97,16 +96,16 @@ def tokenized_turn(tokenizer: Tokenizer, chat: Chat, place: int, calls: bool) ->
         return min(sum(takewhile(bool, map(eq, ids, ids_of(other)))), len(ids) - 1)
 
     ids = ids_of(last := shown.messages[-1])
-    start = parts_at({"role": "assistant", "content": _OTHER_WORDS})
+    start = parts_at({"role": "assistant", "content": OTHER_WORDS})
     if not calls:
         return Turn(ids, start, None)
     words = own["content"].partition(_CALL_TAG)[0]
     rest = {key: value for key, value in last.items() if key != "tool_calls"}
-    call_start = max(start, parts_at(rest | {"content": words + _OTHER_WORDS}))
+    call_start = max(start, parts_at(rest | {"content": words + OTHER_WORDS}))
     # Some templates mark all of a turn that calls in another way. Then the call starts at its name.
     said = [text.strip()[-20:] for text in map(own.get, _SAID) if isinstance(text, str)]
     if last.get("tool_calls") and any(s and s in tokenizer.decode(ids[call_start:]) for s in said):
-        renamed = {"type": "function", "function": {"name": _OTHER_WORDS, "arguments": {}}}
+        renamed = {"type": "function", "function": {"name": OTHER_WORDS, "arguments": {}}}
         first = last["tool_calls"][0] if isinstance(last["tool_calls"], list) else None
         calling = [(first if isinstance(first, dict) else {}) | renamed]
         call_start = max(start, parts_at({**last, "tool_calls": calling}))

@@ -20,6 +20,7 @@ from mlxq.text.chat_layouts import (
 )
 from mlxq.text.tokenizer import Tokenizer
 
+OTHER_WORDS = "\u2400"  # an answer that starts as no real one does
 _ASK_FOR_CAPTION = "Describe this picture."
 _PICTURES = ("image", "image_url", "input_image")
 _LLAVA_MARK = re.compile(r"\n?<image>$|<image>\n?")
@@ -33,6 +34,11 @@ class Chat:
     tools: list[Any] | None = None
     pictures: tuple[tuple[int, str], ...] = ()  # a message's place, and a file name or data URL
     folder: Path = Path()  # from which those names start
+
+    @property
+    def first_answer(self) -> int | None:
+        """The place of the assistant's first turn."""
+        return next((n for n, m in enumerate(self.messages) if m["role"] == "assistant"), None)
 
 
 Record = str | Chat

@@ -1,18 +1,18 @@
 """The windows on which a model is scored: of the shipped text that no fit sees, or a user's."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxq.listener import Listener
-from mlxq.text.records import Record, with_tool_turns_shown
+from mlxq.text.records import Chat, Record, with_tool_turns_shown
 from mlxq.text.shipped import HELD_OUT, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import UserText
-from mlxq.text.windows import Windows, cut, record_tokens, scoring_windows
+from mlxq.text.windows import Windows, cut, excerpt, scoring_windows
 
 # Each kind's part in the mix. The file's other kinds are all prose.
 _PARTS = {"prose": 3, "code": 1, "maths": 1, "chat": 1, "tools": 1, "languages": 1}
@@ -24,6 +24,11 @@ class ScoringText:
     windows: Windows
     name: str | None = None  # of the user's file
     kinds: dict[str, NDArray[np.bool_]] = field(default_factory=dict)  # the tokens of each
+
+    @property
+    def counted(self) -> NDArray[np.bool_] | slice:
+        """The tokens that are scored. Of the shipped chats, those are the answers'."""
+        return np.any([*self.kinds.values()], axis=0) if self.kinds else slice(None)
 
 
 def scoring_text(
@@ -61,10 +66,10 @@ def _held_out(tokenizer: Tokenizer, count: int, length: int) -> ScoringText:
         for record in records:
             if taken >= wanted:
                 break
-            ids = record_tokens(with_tool_turns_shown(record, tokenizer), tokenizer, opening)
-            ids = ids[:-1][: longest - 1] + ids[-1:]  # its last token parts it from the next
+            ids, written = excerpt(_one_answer(record, tokenizer), longest, tokenizer, opening)
             pieces.append((taken / _PARTS[name], [*range(len(placed), len(placed) + len(ids))]))
-            placed += [((taken + n) / _PARTS[name], kind, token) for n, token in enumerate(ids)]
+            for n, token in enumerate(ids):
+                placed.append(((taken + n) / _PARTS[name], kind if n in written else -1, token))
             taken += len(ids)
     chosen = set(sorted(range(len(placed)), key=placed.__getitem__)[:wanted])
     mix = [placed[n] for _, places in sorted(pieces) for n in places if n in chosen]
@@ -72,6 +77,12 @@ def _held_out(tokenizer: Tokenizer, count: int, length: int) -> ScoringText:
     labels = cut([kind for _, kind, _ in mix], [-1] * len(opening), count, length, "").ravel()
     kinds = {name: labels == kind for kind, name in enumerate(_PARTS) if kind in labels}
     return ScoringText(windows, None, kinds)
+
+
+def _one_answer(record: Record, tokenizer: Tokenizer) -> Record:
+    if isinstance(record, Chat) and (place := record.first_answer):
+        record = replace(record, messages=record.messages[: place + 1])
+    return with_tool_turns_shown(record, tokenizer)
 
 
 def _records_by_kind() -> dict[str, list[Record]]:

@@ -24,13 +24,16 @@ def shipped_records(name: str) -> dict[str, list[Record]]:
 
 
 def even_mix(
-    kinds: Collection[list[Record]], tokens_of: Callable[[Record], list[int]], wanted: int
+    kinds: Collection[list[Record]], excerpt: Callable[[Record, int], list[int]], wanted: int
 ) -> list[int]:
-    """Up to `wanted` tokens of the kinds' records, each kind at its share of all the text."""
+    """Up to `wanted` tokens of the kinds' records, each kind at its share of all the text.
+
+    `excerpt` gives up to so many tokens of a record.
+    """
     for longest in (max(wanted // _FEWEST_RECORDS, 16), wanted):
         mix: list[int] = []
-        for ids in map(tokens_of, _interleaved(kinds, _CHARACTERS_PER_TOKEN * longest)):
-            mix += ids[:-1][: longest - 1] + ids[-1:]  # its last token parts it from the next
+        for record in _interleaved(kinds, _CHARACTERS_PER_TOKEN * longest):
+            mix += excerpt(record, longest)
             if len(mix) >= wanted:
                 return mix[:wanted]
     return mix

@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
-from mlxq.text.records import Record, render, with_tool_turns_shown
+from mlxq.text.records import OTHER_WORDS, Chat, Record, render, with_tool_turns_shown
 from mlxq.text.shipped import CALIBRATION, even_mix, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import CHARACTERS_PER_TOKEN, UserText
@@ -20,6 +22,7 @@ Windows = NDArray[np.int32]  # (windows, length)
 _Cut = Callable[[list[int], list[int], int, int, Path], Windows]
 
 _SEPARATOR = "\n\n"
+_PROMPT_SHARE = 0.25  # of an excerpt, at most
 # Characters. Up to here, windows are spaced by tokens, as other tools space WikiText-2's.
 _TOKENIZED_WHOLE = 2**21
 
@@ -67,9 +70,26 @@ def joined(windows: Windows, opening: int, longest: int) -> Windows:
     return np.hstack([windows[::run, :opening], windows[:, opening:].reshape(count // run, -1)])
 
 
-def record_tokens(record: Record, tokenizer: Tokenizer, opening: list[int]) -> list[int]:
-    """Return a record's tokens, and last those that part it from the next."""
-    return encode(tokenizer, _as_one_text([record], tokenizer, opening) + _SEPARATOR)
+def excerpt(
+    record: Record, longest: int, tokenizer: Tokenizer, opening: list[int]
+) -> tuple[list[int], range]:
+    """Return up to `longest` of a record's tokens, and the places at which a model would write.
+
+    It only reads a chat's prompt, of which a template's own words may be the most. So only the
+    prompt's end is kept. The last token parts the record from the next.
+    """
+
+    def tokens_of(record: Record) -> list[int]:
+        return encode(tokenizer, _as_one_text([record], tokenizer, opening) + _SEPARATOR)
+
+    written = range(len(ids := tokens_of(record)))
+    if isinstance(record, Chat) and (place := record.first_answer):
+        other = {"role": "assistant", "content": OTHER_WORDS}
+        parting = tokens_of(replace(record, messages=(*record.messages[:place], other)))
+        prompt = min(sum(takewhile(bool, map(eq, ids, parting))), len(ids) - 1)
+        ids = ids[(skipped := max(0, prompt - int(_PROMPT_SHARE * longest))) :]
+        written = range(prompt - skipped - 1, len(ids) - 1 - len(encode(tokenizer, _SEPARATOR)))
+    return ids[:-1][: longest - 1] + ids[-1:], written
 
 
 def _name_of(file: UserText | None) -> Path | str:
@@ -79,8 +99,8 @@ def _name_of(file: UserText | None) -> Path | str:
 def _shipped_windows(tokenizer: Tokenizer, count: int, length: int) -> Windows:
     opening = tokenizer.opening_ids[: length - 1]
     wanted = count * (length - len(opening))
-    tokens_of = partial(record_tokens, tokenizer=tokenizer, opening=opening)
-    mix = even_mix(shipped_records(CALIBRATION).values(), tokens_of, wanted)
+    kinds = shipped_records(CALIBRATION).values()
+    mix = even_mix(kinds, lambda record, most: excerpt(record, most, tokenizer, opening)[0], wanted)
     return cut(mix, opening, count, length, "The shipped text")
 
 

@@ -17,7 +17,6 @@ from mlxq.text.windows import Windows, calibration_windows
 WINDOW_TOKENS = 256
 FIRST_TOKENS = LDLQ.tokens  # of a sequential method's text, for the first sweep
 _PROBE_WINDOW = 64  # many short windows vary less than a few long ones
-_PROBED_FOR_BLAME, _PROBED_FOR_BITS, _PROBED_FOR_ROWS = 512, 1024, 8192
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,8 @@ class CalibrationText:
 
 def probed_tokens(method: Method, fitted: int, mixed: bool) -> int:
     """Return how many tokens the backward sweep takes. More calibration text brings more."""
-    if method.across_rows:
-        return min(fitted, _PROBED_FOR_ROWS)
-    usual = _PROBED_FOR_BITS if mixed else _PROBED_FOR_BLAME
-    return min(fitted, usual * (2 if mixed and fitted > 2 * FIRST_TOKENS else 1))
+    share = 1 if method.sequential else 0.5 if not mixed else 2 if fitted > 2 * FIRST_TOKENS else 1
+    return min(fitted, int(method.probed * share))
 
 
 def calibration_text(

@@ -16,9 +16,10 @@ from mlxq.models.layer_names import block_number
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.ldlq import RANK
 from mlxq.quantize.methods import IMATRIX
-from mlxq.quantize.yaqa import BAND
+from mlxq.quantize.yaqa import band_for
 
 _BESIDE_DIRECTIONS = 16  # floats for each column: the importance, the diagonal, the openings
+_BANDED = 0.5  # of the rows, at most, make up for each other
 _STATES_A_TOKEN = 3  # a block's input, and the outputs of its two halves
 
 
@@ -64,8 +65,8 @@ def staged_bytes(jobs: Sequence[Job]) -> int:
             each = 1 if method is IMATRIX else rank + _BESIDE_DIRECTIONS
             floats += columns * (stack * each + EXAMPLES)
     for name in job.streamed.wiring.called_once if method.across_rows else ():
-        if len(shape := job.streamed.layers[name].shape) == 2:
-            floats += shape[0] * min(shape[0], BAND)
+        rows = job.streamed.layers[name].shape[-2]
+        floats += int(_BANDED * rows * min(rows, band_for(job.text.probed.size)))
     return written + 4 * floats
 
 

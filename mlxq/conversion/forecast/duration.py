@@ -19,7 +19,7 @@ from mlxq.quantize.hessian import Hessian
 from mlxq.quantize.ldlq import RANK, HessianInputs, LowRankHessian
 from mlxq.quantize.methods import IMATRIX, Method
 from mlxq.quantize.search import search
-from mlxq.quantize.yaqa import BAND
+from mlxq.quantize.yaqa import band_for
 from mlxq.sensitivity.costs import SAMPLE_EXPERTS, SAMPLE_ROWS
 
 _SIDE = 1024  # of the matrix on which the rates are measured
@@ -74,10 +74,10 @@ def _work(
                 target = rows if name in wiring.streams else columns
                 work["product"] += tokens * used * columns * (columns + 2 * target)
                 work["product"] += stack * (len(DAMPINGS) + 1) * columns**3 / 3
-            if method.across_rows and not matrices:
-                work["product"] += 2 * probed * rows * min(rows, BAND)
         else:
             work[low_rank] += size
+        if method.across_rows and name != streamed.head:
+            work["product"] += 2 * probed * used * rows * min(rows, band_for(probed))
         work["product"] += 2 * passes * used * rows * columns
     return work
 

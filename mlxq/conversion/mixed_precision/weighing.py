@@ -22,7 +22,7 @@ from mlxq.network.replay import Replay
 from mlxq.quantize.formats import WeightFormat
 from mlxq.sensitivity.costs import SAMPLE_EXPERTS, Costs, CostSums, costs_from
 from mlxq.sensitivity.fisher import Fisher, FisherSums
-from mlxq.sensitivity.probe import Hook, Probe
+from mlxq.sensitivity.probe import Probe
 from mlxq.sensitivity.shared_keys import blocks_sharing_keys, with_shared_keys
 from mlxq.tensors.checkpoint import ALL
 
@@ -88,16 +88,20 @@ class Weighing:
         return costs_from(taken, self._formats, self._job.text.probed.size)
 
     def fisher(self) -> Fisher:
-        return Fisher(self._journal, (f"fisher {step}" for step in range(self._done)))
+        assert self._job.text is not None
+        entries = (f"fisher {step}" for step in range(self._done))
+        return Fisher(self._journal, entries, self._job.text.probed.size)
 
     def _sweep(self, probe: Probe, weights: Weights, listener: Listener) -> None:
         streamed, method = self._job.streamed, self._job.request.recipe.method
         costs = CostSums(weights, streamed.head, self._formats, self._quantizer)
-        fisher = FisherSums(streamed.wiring.called_once, bands=method.across_rows)
-        hooks: list[Hook] = [costs, fisher] if method.sequential else [costs]
-        for gradients in probe.backward(hooks, self._done, self._saved_gradients()):
-            self._journal.save(f"costs {self._done}", costs.take().items())
-            self._journal.save(f"fisher {self._done}", fisher.take().items())
+        solved = streamed.wiring.called_once & self._formats.keys() if method.across_rows else ()
+        fisher = FisherSums(solved, probe.tokens)
+        for gradients in probe.backward([costs, fisher], self._done, self._saved_gradients()):
+            moments, left = fisher.take()
+            eased = ((name, sums * left.get(name, 1)) for name, sums in costs.take().items())
+            self._journal.save(f"costs {self._done}", eased)
+            self._journal.save(f"fisher {self._done}", moments.items())
             self._done, self._steps = self._done + 1, probe.steps
             arrays = {
                 f"{batch} {place}": view(array)
@@ -145,5 +149,4 @@ def _without_gradients(job: Job) -> str:
         lost += ", and bits are shared out by the layers' sizes alone, which is a poorer guide"
     elif job.budget:
         lost += ", and all layers get the same bits"
-    more = " --method best can do no more than gptq here." if recipe.method.across_rows else ""
-    return f"{lost}.{more}"
+    return f"{lost}."
