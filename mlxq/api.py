@@ -44,6 +44,7 @@ def convert(
     calibration: PathName | None = None,
     calibration_tokens: int | None = None,
     calibration_pictures: int | None = None,
+    stream: bool = False,
     text_only: bool = False,
     adapter: PathName | None = None,
     no_adapter: bool = False,
@@ -83,6 +84,7 @@ def convert(
         calibration=_path(calibration),
         calibration_tokens=calibration_tokens,
         calibration_pictures=calibration_pictures,
+        stream=stream,
     )
     options = _options(revision, config, tokenizer, settings, adapter, base, trust_remote_code)
     options = replace(options, text_only=text_only, no_adapter=no_adapter, allow_zeros=allow_zeros)

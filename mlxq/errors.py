@@ -12,6 +12,10 @@ class DamagedModel(MlxqError):
     """The source's own values are unusable, so no second try with it can succeed."""
 
 
+class NoHeaders(MlxqError):
+    """A Hub repo's weights cannot be read in parts."""
+
+
 # What MLX and a model's class raise when a config is inconsistent, or the GPU runs out.
 MODEL_FAULTS = (ValueError, TypeError, AttributeError, IndexError, RuntimeError)
 

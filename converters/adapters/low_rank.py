@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from mlxq.arrays import floats
 from mlxq.errors import DamagedModel, MlxqError
 from mlxq.tensors.checkpoint import ALL, LazyTensor
+from mlxq.tensors.ops import extents_of
 
 
 def updated(
@@ -54,4 +55,4 @@ def updated(
                 merged *= (finite(lengths, rows) / norms)[..., None]
         return mx.array(merged).astype(weight.dtype)
 
-    return replace(weight, read=read)
+    return replace(weight, read=read, extents=extents_of(parts))

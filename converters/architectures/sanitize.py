@@ -17,7 +17,7 @@ import mlx.nn as nn
 from mlxq.errors import MlxqError
 from mlxq.models.graph import Lineage, lineage
 from mlxq.tensors.checkpoint import ALL, LazyTensor
-from mlxq.tensors.ops import moved, read_all_ahead, stacked
+from mlxq.tensors.ops import extents_of, moved, stacked
 
 # Operations that keep the items of the first axis apart, if they keep that axis's length.
 _ROWWISE = {"Slice", "Split", "Transpose", "Contiguous", "AsType", "View", "Flatten", "Squeeze"}
@@ -63,7 +63,9 @@ class _Sanitizer:
             shape, dtype = (*computed.shape[:-1], inputs[0].shape[-1]), inputs[0].dtype
             if computed.divisible:
                 return replace(computed, shape=shape, dtype=dtype, read=read)
-            return LazyTensor.whole(shape, dtype, partial(read, ALL), computed.file)
+            return LazyTensor.whole(
+                shape, dtype, partial(read, ALL), computed.file, None, computed.extents
+            )
 
         return moved(move, *parts.values())
 
@@ -94,10 +96,10 @@ class _Sanitizer:
             partial(self._read, name, parts),
         )
         shape, dtype = self.results[name].shape, self.results[name].dtype
-        ahead = partial(read_all_ahead, list(parts.values()))
+        extents = extents_of(parts.values())
         if found.operations <= _ROWWISE and self._keeps_first_axis(name, parts):
-            return LazyTensor(shape, dtype, read, first.file, None, ahead)
-        return LazyTensor.whole(shape, dtype, partial(read, ALL), first.file, None, ahead)
+            return LazyTensor(shape, dtype, read, first.file, None, extents)
+        return LazyTensor.whole(shape, dtype, partial(read, ALL), first.file, None, extents)
 
     def _is_stack(self, name: str, parts: Mapping[str, LazyTensor]) -> bool:
         count, *shape = self.results[name].shape

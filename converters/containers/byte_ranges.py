@@ -1,10 +1,8 @@
 """Tensors read straight from a range of a file's bytes, whole or some rows at a time."""
 
-import contextlib
 import math
 import os
 import stat
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,12 +20,11 @@ from mlxq.converters.containers.zeros import Stored
 from mlxq.errors import MlxqError
 from mlxq.files.textfiles import refuse_failed_download
 from mlxq.formatting.sizes import format_size
-from mlxq.hub.outline import remote_reader
+from mlxq.hub.outline import StandIn, stand_in_for
 from mlxq.tensors.checkpoint import ALL, LazyTensor
+from mlxq.tensors.extents import Extent
 
 _READ_BYTES = 2**30  # macOS refuses a single read of 2 GB
-_ADVICE_BYTES = 2**17  # Linux may pass over the rest of a larger request
-_DISCARDED_BYTES = 2**23
 _SETTINGS_BYTES = 2**18  # a tensor up to this size may say how others are stored
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
@@ -80,13 +77,15 @@ class _Range:
     steps: tuple[int, ...] | None
     stored: Stored  # the whole tensor, of which this may be some rows
     checks: CheckedFile | None
+    stand_in: StandIn | None  # kept, as any other way to read such a file would give zeros
 
     def tensor(self) -> LazyTensor:
         kind = self.dtype
         dtype, name = (kind.dtype, kind.name) if isinstance(kind, ForeignType) else (kind, None)
+        extents = (Extent(self.file, self.offset, self.offset + self.stored.nbytes),)
         if self.steps is not None:
-            return LazyTensor.whole(self.shape, dtype, self, self.file, name, self._read_ahead)
-        return LazyTensor(self.shape, dtype, self._rows, self.file, name, self._read_ahead)
+            return LazyTensor.whole(self.shape, dtype, self, self.file, name, extents)
+        return LazyTensor(self.shape, dtype, self._rows, self.file, name, extents)
 
     def _rows(self, rows: slice) -> mx.array:
         if rows == ALL:
@@ -97,22 +96,6 @@ class _Range:
     @property
     def _count(self) -> int:
         return math.prod(self.shape) if self.steps is None else span(self.shape, self.steps)
-
-    def _read_ahead(self) -> None:
-        """Bring the bytes into the system's file cache."""
-        end = self.offset + self._count * self.dtype.size
-        if advise := getattr(os, "posix_fadvise", None):
-            with contextlib.suppress(OSError), self.file.open("rb", buffering=0) as stream:
-                for start in range(self.offset, end, _ADVICE_BYTES):
-                    advise(stream.fileno(), start, _ADVICE_BYTES, vars(os)["POSIX_FADV_WILLNEED"])
-        elif end - self.offset >= _DISCARDED_BYTES:  # macOS
-            threading.Thread(target=self._read_and_discard, args=[end], daemon=True).start()
-
-    def _read_and_discard(self, end: int) -> None:
-        buffer = np.empty(_DISCARDED_BYTES, np.uint8)
-        with contextlib.suppress(MlxqError):  # the load itself reports a fault
-            for start in range(self.offset, end, _DISCARDED_BYTES):
-                _read_into(buffer[: end - start], self.file, start)
 
     def __call__(self) -> mx.array:
         if isinstance(self.dtype, ForeignType):
@@ -133,12 +116,12 @@ class _Range:
         return np.lib.stride_tricks.as_strided(flat, self.shape, [s * size for s in steps]).copy()
 
     def _fill(self, numbers: NDArray[Any]) -> None:
-        if self.stored.nbytes > _SETTINGS_BYTES and remote_reader(self.file):
+        if self.stand_in and not self.stand_in.has_values and self.stored.nbytes > _SETTINGS_BYTES:
             numbers[...] = 0  # a plan fetches no weights
             return
         if self.checks:
             self.checks.check_unchanged()
-        _read_into(numbers, self.file, self.offset)
+        _read_into(numbers, self.file, self.offset, self.stand_in)
         if self.checks:
             self.checks.check_read(self.stored, self.offset, numbers.reshape(-1).view(np.uint8))
 
@@ -166,14 +149,14 @@ def tensor_at(
     stored = Stored(name, shape, offset, count * dtype.size, offset if storage is None else storage)
     if (checks := checked_file(file)) and count:
         checks.tensors.append(stored)
-    return _Range(file, offset, shape, dtype, steps, stored, checks).tensor()
+    return _Range(file, offset, shape, dtype, steps, stored, checks, stand_in_for(file)).tensor()
 
 
 def read_numbers(file: Path, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
     """`count` numbers from byte `offset`, read now."""
     require_bytes(file, offset + count * np.dtype(dtype).itemsize)
     numbers = np.empty(count, dtype)
-    _read_into(numbers, file, offset)
+    _read_into(numbers, file, offset, stand_in_for(file))
     return numbers
 
 
@@ -232,10 +215,10 @@ def _is_row_major(shape: tuple[int, ...], strides: Sequence[int]) -> bool:
     )
 
 
-def _read_into(numbers: NDArray[Any], file: Path, offset: int) -> None:
+def _read_into(numbers: NDArray[Any], file: Path, offset: int, stand_in: StandIn | None) -> None:
     left = numbers.reshape(-1).view(np.uint8).data
-    if fetch := remote_reader(file):
-        left[:] = fetch(offset, len(left))
+    if stand_in:
+        left[:] = stand_in.read(offset, len(left))
         return
     try:
         with file.open("rb", buffering=0) as stream:

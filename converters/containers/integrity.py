@@ -19,6 +19,7 @@ import numpy as np
 
 from mlxq.converters.containers.zeros import Bytes, Stored, zero_matrix, zero_tail
 from mlxq.errors import DamagedModel, MlxqError
+from mlxq.hub.outline import stand_in_for
 
 _PIECE_BYTES = 2**24
 _SHA256 = re.compile(r"\b[0-9a-f]{64}\b")
@@ -133,8 +134,9 @@ class Integrity:
     def refuse_zeros(self, token_count: Callable[[], int]) -> None:
         """Refuse zeros at a file's end now, and a matrix of zeros when it is read."""
         for file in self.files.values():
-            file.check_end(token_count)
-            file.refuses_zeros = True
+            if not stand_in_for(file.path):  # whose bytes meet the Hub's checksum as they come
+                file.check_end(token_count)
+                file.refuses_zeros = True
 
     def verify(self) -> None:
         """Raise DamagedModel unless all that was read so far is whole, and of one checkpoint."""

@@ -1,6 +1,9 @@
 """Expands a source that another tool quantized to floats, or refuses it by its method's name."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -15,9 +18,11 @@ from mlxq.converters.quantized.scaled_floats import expand_fp8, expand_mxfp4, is
 from mlxq.converters.source_files import Source
 from mlxq.errors import MlxqError
 from mlxq.tensors.checkpoint import LazyTensor
-from mlxq.tensors.ops import transposed
+from mlxq.tensors.ops import extents_of, transposed
 
 Tensors = dict[str, LazyTensor]
+
+_PART = re.compile(r"\.weight\..*|\.[^.]*$")  # what follows a layer's name in those of its parts
 
 
 def _expand_floats(tensors: Tensors, settings: Settings) -> Tensors:
@@ -57,9 +62,15 @@ def expand_quantized(source: Source) -> Tensors:
     if lossy := [*lossy, *filter(is_fp8, expanded.values())]:
         kinds = {"FP8" if is_fp8(each) else each.stored_as or method.upper() for each in lossy}
         warn_of_expanding(source, " and ".join(sorted(kinds)))
+    parts = defaultdict[str, list[LazyTensor]](list)
+    for name, tensor in tensors.items():
+        if expanded.get(name) is not tensor:
+            parts[_PART.sub("", name)].append(tensor)
     for name, tensor in changed.items():
+        extents = extents_of([tensor, *parts[_PART.sub("", name)]])
+        expanded[name] = replace(tensor, extents=extents).packed_as(tensor.packing)
         if not is_fp8(tensor) and is_stored_transposed(source.config, name):
-            expanded[name] = transposed(tensor)
+            expanded[name] = transposed(expanded[name])
     return expanded
 
 

@@ -11,6 +11,7 @@ from mlxq.errors import MlxqError
 from mlxq.quantize.formats import GLOBAL_SCALE, PARTS, WeightFormat, format_of
 from mlxq.quantize.packing import Quantized
 from mlxq.tensors.checkpoint import LazyTensor, Packing
+from mlxq.tensors.ops import extents_of
 
 
 def expand_mlx(
@@ -65,7 +66,7 @@ def unpacked(layer: str, parts: Mapping[str, LazyTensor], bits: int, group: int)
 
     stored_as = f"{bits}-bit {format_.mode}"
     weight = LazyTensor(
-        shape, mx.float32, read, words.file, stored_as, words.read_ahead, words.divisible
+        shape, mx.float32, read, words.file, stored_as, extents_of(parts.values()), words.divisible
     )
     if GLOBAL_SCALE in parts:
         return weight.packed_as(Packing(format_, None))

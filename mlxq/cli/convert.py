@@ -101,6 +101,10 @@ def command(
     calibration_pictures: Annotated[
         int | None, Option(help="How many pictures too, for a model that sees. [default: 2 to 32]")
     ] = None,
+    stream: Annotated[
+        bool,
+        Option("--stream", help="Keep only a few shards of a Hub source on the disk at a time."),
+    ] = False,
     text_only: flags.TextOnly = False,
     adapter: flags.Adapter = None,
     no_adapter: flags.NoAdapter = False,
@@ -161,6 +165,7 @@ def command(
         calibration=calibration and user_path(calibration),
         calibration_tokens=calibration_tokens,
         calibration_pictures=calibration_pictures,
+        stream=stream,
     )
     settings = flags.parse_settings(setting)
     options = SourceOptions(

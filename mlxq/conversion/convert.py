@@ -5,25 +5,30 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlxq.conversion.awake import kept_awake
 from mlxq.conversion.draft_head import draft_output, write_draft_head
-from mlxq.conversion.forecast.disk import staged_bytes
-from mlxq.conversion.forecast.needs import check_before_download
+from mlxq.conversion.forecast.disk import disks_for, needs_of, staged_bytes
+from mlxq.conversion.forecast.needs import check_before_download, needs_with_source
 from mlxq.conversion.job import Job, prepare
 from mlxq.conversion.progress import RunProgress
 from mlxq.conversion.reporting import reports_of
 from mlxq.conversion.request import ConversionRequest, published
+from mlxq.conversion.stream.sweep import sweep_once
+from mlxq.conversion.stream.turns import shards_for
 from mlxq.conversion.sweeps import sweep
+from mlxq.converters.containers.weight_files import could_be_weights
 from mlxq.device import full_precision, random_state_kept
 from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, is_weight_file, sampled_digest
-from mlxq.files.staging import check_free_space, measurements_of, staged_folder
+from mlxq.files.staging import check_free_space, measurements_of, shards_of, staged_folder
 from mlxq.files.textfiles import write_files
+from mlxq.hub.outline import Outline, current_outline, outlining
 from mlxq.listener import Listener
+from mlxq.quantize import native
 from mlxq.ranks import Ranks, join_ranks
 from mlxq.report.card import model_card, renewed_card
 from mlxq.report.command import Command
@@ -47,8 +52,22 @@ class Converted:
 def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Converted]:
     """Write the request's folder, or its family's folders."""
     ranks = join_ranks()
+    if request.recipe.calibrates and not native.IS_NATIVE:
+        listener.warn("The C search was not built, so its slower NumPy fallback runs.")
+    if not request.recipe.stream:
+        check_before_download(request, ranks is None or ranks.rank == 0, listener)
+        return _convert(request, ranks, None, listener)
+    if ranks:
+        raise MlxqError("--stream runs on one machine. Start it without a launcher.")
+    with outlining(could_be_weights, listener, has_values=True) as outline:
+        return _convert(request, None, outline, listener)
+
+
+def _convert(
+    request: ConversionRequest, ranks: Ranks | None, outline: Outline | None, listener: RunProgress
+) -> list[Converted]:
+    """With an `outline`, the source is streamed."""
     writes = ranks is None or ranks.rank == 0
-    check_before_download(request, writes, listener)
     jobs = prepare(request, listener, writes)
     fingerprint = "".join(job.fingerprint for job in jobs)
     if ranks and len(set(ranks.all_gather(fingerprint.encode()))) > 1:
@@ -58,12 +77,23 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
         return [Converted(job.output, None, job.command) for job in jobs]
 
     with ExitStack() as stack:
+        drafts = [stack.enter_context(_staged_draft_head(job, listener)) for job in jobs]
         folders = [stack.enter_context(_staged(job, fingerprint, listener)) for job in jobs]
-        check_free_space(folders[0], staged_bytes(jobs), *folders[1:], measurements_of(folders[0]))
+        needs = needs_with_source(jobs, outline) if outline else needs_of(jobs)[:1]
+        beside = (*folders[1:], measurements_of(folders[0]), shards_of(folders[0]))
+        check_free_space(folders[0], disks_for(needs)[0].needed, *beside)
         for job, folder in zip(jobs, folders, strict=True):
             _write_side_files(job, folder)
-        # Without calibration, the other ranks have nothing to share in.
-        swept = sweep(jobs, folders, ranks if request.recipe.calibrates else None, listener)
+        if outline:
+            stack.enter_context(
+                (shards := shards_for(jobs, outline)).kept_in(shards_of(folders[0]))
+            )
+            swept = sweep_once(jobs, folders, shards, listener)
+        else:  # without calibration, the other ranks have nothing to share in
+            swept = sweep(jobs, folders, ranks if request.recipe.calibrates else None, listener)
+        for job, draft in zip(jobs, drafts, strict=True):
+            if job.draft_head and draft:
+                write_draft_head(job.draft_head, job.checkpoint, draft, job.text is not None)
         for plan, folder in zip(swept.plans, folders, strict=True):
             plan.write_config(folder)
         reports = reports_of(jobs, swept, folders, listener)
@@ -83,30 +113,24 @@ def run_conversion(request: ConversionRequest, listener: RunProgress) -> list[Co
     return [Converted(job.output, family[job.output.name], job.command) for job in jobs]
 
 
-@contextmanager
-def _staged(job: Job, fingerprint: str, listener: Listener) -> Iterator[Path]:
+def _staged(job: Job, fingerprint: str, listener: Listener) -> AbstractContextManager[Path]:
     request = job.request
     sources = request.inputs(job.checkpoint.origin)
     key = _journal_key(job, fingerprint, sources) if request.recipe.calibrates else None
-    with (
-        _draft_head_beside(job, sources, listener),
-        staged_folder(
-            job.output, force=request.force, sources=sources, job=key, listener=listener
-        ) as folder,
-    ):
-        yield folder
+    return staged_folder(
+        job.output, force=request.force, sources=sources, job=key, listener=listener
+    )
 
 
 @contextmanager
-def _draft_head_beside(job: Job, sources: list[Path], listener: Listener) -> Iterator[None]:
-    """Write the draft head now, if there is one, and publish it once the model is."""
+def _staged_draft_head(job: Job, listener: Listener) -> Iterator[Path | None]:
+    """Yield a folder for the draft head, if there is one. It is published once the model is."""
     if job.draft_head is None:
-        yield
+        yield None
         return
-    output = draft_output(job.output)
+    output, sources = draft_output(job.output), job.request.inputs(job.checkpoint.origin)
     with staged_folder(output, force=job.request.force, sources=sources) as folder:
-        write_draft_head(job.draft_head, job.checkpoint, folder, job.text is not None)
-        yield
+        yield folder
     listener.note(
         f"Wrote the multi-token prediction head to {output}, for mlx-vlm's --draft-model."
     )
@@ -143,13 +167,19 @@ def _journal_key(job: Job, fingerprint: str, sources: list[Path]) -> str:
     `fingerprint` is its whole family's, as they share what is measured.
     """
     origin, adapter = job.checkpoint.origin, job.request.options.adapter
+    # A commit stands for a streamed source, whose files are made anew for each run.
+    commit = origin.revision if job.request.recipe.stream else None
+    if commit and (outline := current_outline()):
+        sources = [path for path in sources if not path.is_relative_to(outline.root)]
+        adapter = adapter if adapter in sources else None
     # Configs and manifests say how the weights are decoded.
-    folders = {file.parent for file in origin.weight_files} | set(filter(Path.is_dir, sources))
+    folders = {file.parent for file in sources if file in origin.weight_files}
+    folders |= set(filter(Path.is_dir, sources))
     beside = [file for folder in sorted(folders) for file in sorted(folder.glob("*.json"))]
     files = [f for f in (*sources, *(adapter.glob("*") if adapter else ())) if f.is_file()]
     stamps = [(file.name, file.stat().st_mtime_ns) for file in files]
     content = sampled_digest([*files, *filter(Path.is_file, beside)])
-    facts = (fingerprint, published(job.command, origin), stamps, content)
+    facts = (fingerprint, published(job.command, origin), commit, stamps, content)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

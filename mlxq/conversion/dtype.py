@@ -45,15 +45,26 @@ def choose_storage(
     weights: Mapping[str, LazyTensor],
     asked: str | None,
     carries: bool,
-    sample: Callable[[], NDArray[np.int32]],
+    sample: Callable[[], NDArray[np.int32]] | None,
     listener: Listener,
 ) -> Storage:
-    """Return a 16-bit source's own type; for another, float16 unless that may overflow."""
+    """Return a 16-bit source's own type; for another, float16 unless that may overflow.
+
+    Without a `sample` of text, the weights cannot be read ahead of their turn to find that out.
+    """
     own, wanted = _own_type(streamed), wanted_storage(streamed, asked)
     if wanted == own == "float16":
         _check_wider_tensors(weights)
     if wanted != "float16" or own == "float16":
         return wanted
+    rounds = " That rounds the source's scales by up to 0.4%." if carries else ""
+    if sample is None:
+        if asked:
+            raise MlxqError(
+                "--stream cannot check that float16 holds this model. Leave out --dtype."
+            )
+        listener.note(f"Storing bfloat16, as --stream cannot check float16's range.{rounds}")
+        return "bfloat16"
     peaks = [_largest_weight(tensor) for tensor in _floats_in(weights).values()]
     peaks.append(_largest_activation(streamed, sample(), None, listener))
     if vision_model:
@@ -64,8 +75,7 @@ def choose_storage(
         return "float16"
     reach = f"the model's values reach {peak:.3g}, and float16 ends at {FLOAT16_MAX:.0f}"
     if not asked:
-        cost = " That rounds the source's scales by up to 0.4%." if carries else ""
-        listener.note(f"Storing bfloat16: {reach}.{cost}")
+        listener.note(f"Storing bfloat16: {reach}.{rounds}")
         return "bfloat16"
     if not peak < FLOAT16_MAX:
         raise MlxqError(f"--dtype float16 would overflow: {reach}. Use --dtype bfloat16.")

@@ -12,7 +12,6 @@ from mlxq.evaluation.quality import text_to_score
 from mlxq.evaluation.scoring import Finished, quality_of, score_finished
 from mlxq.files.array_journal import ArrayJournal
 from mlxq.listener import RUNNING_MODEL, Listener
-from mlxq.network.blocks import Parts
 from mlxq.network.build import Network
 from mlxq.network.layers import Weights
 from mlxq.network.plain_rounding import plainly_rounded
@@ -39,12 +38,12 @@ class HeldOut:
         self._source, self._entry, self._text = jobs[0].streamed, entry, text
         self._replays: dict[str, Replay] = {}
 
-    def open(self, stack: ExitStack, parts: Parts, weights: Weights) -> list[Replay]:
+    def open(self, stack: ExitStack, weights: Weights) -> list[Replay]:
         if self._entry not in self._journal:
             batches = self._source.batches(self._text.windows)
             plain = {key: each.weight for key, each in self._baselines(weights).items()}
             for key, some in ({_SOURCE: weights} | plain).items():
-                self._replays[key] = stack.enter_context(Replay(self._source, parts, batches, some))
+                self._replays[key] = stack.enter_context(Replay(self._source, batches, some))
         return list(self._replays.values())
 
     def finish(self) -> None:

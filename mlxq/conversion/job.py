@@ -28,7 +28,7 @@ from mlxq.errors import MlxqError
 from mlxq.files.mlx_folder import CARD, holds_model, is_processor_file
 from mlxq.files.staging import check_output
 from mlxq.formatting.lists import listed
-from mlxq.hub.outline import remote_reader
+from mlxq.hub.outline import stand_in_for
 from mlxq.listener import Listener, Quiet
 from mlxq.models.context_limit import vocabulary_rows
 from mlxq.network.build import build_network
@@ -136,7 +136,8 @@ def prepare(
     network = build_network(checkpoint, listener)
     layers = quantizable_layers(network.model)
     # Looking for a trained grid would cost an outline several requests for each layer.
-    probed = network.without_values() if any(map(remote_reader, origin.weight_files)) else network
+    is_remote = recipe.stream or any(map(stand_in_for, origin.weight_files))
+    probed = network.without_values() if is_remote else network
     network = network.without_values() if dry_run else network
     packings = [kept_packings(checkpoint, probed, layers, without_fit(m.recipe)) for m in members]
     outputs = [
@@ -180,8 +181,9 @@ def prepare(
         if dry_run:  # the check could only turn one 16-bit type into the other
             return wanted_storage(streamed, recipe.dtype)
         vision_model, weights = vision.streamed if vision else None, plan.weights
+        text = None if recipe.stream else sample
         return choose_storage(
-            streamed, vision_model, weights, recipe.dtype, carries, sample, listener
+            streamed, vision_model, weights, recipe.dtype, carries, text, listener
         )
 
     def planned(recipe: Recipe, kept: Kept, listener: Listener) -> Plan:
@@ -202,7 +204,7 @@ def prepare(
         _warn_of_second_loss(request, checkpoint, plan, listener)
         plan = replace(plan, storage=storage(bool(plan.carried)))
         small_files = {**checkpoint.files, CARD: renewed_card("", output)}
-        budget = budget_for(plan, settled, small_files, vision, fit)
+        budget = budget_for(plan, settled, small_files, None if recipe.stream else vision, fit)
         about = replace(plan, nominal=_nearest_format(plan, budget)) if settled.has_budget else plan
         draft_head = plan_draft_head(checkpoint.draft_tensors, about, listener)
         if writes:

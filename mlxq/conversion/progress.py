@@ -13,7 +13,10 @@ READING, CALIBRATING, QUANTIZING = "Reading the source", "Calibrating", "Quantiz
 def _steps(recipe: Recipe, writes: bool) -> dict[str, dict[str, float]]:
     """Return the tasks of each step, with their rough times beside a conversion by `imatrix`."""
     steps = {READING: {READING: 0.01}}
-    if writes and recipe.calibrates:
+    if writes and recipe.stream:
+        steps[QUANTIZING] = {QUANTIZING: 0.85}
+        steps["Scoring"] = {RUNNING_MODEL: 0.08, COMPARING: 0.07}
+    elif writes and recipe.calibrates:
         more = recipe.method.probed / IMATRIX.probed
         steps[CALIBRATING] = {CALIBRATING: 0.3 + 0.1 * more}
         steps[WEIGHING] = {WEIGHING: 0.2 * more}

@@ -35,6 +35,7 @@ class Recipe:
     calibration: Path | None = None
     calibration_tokens: int | None = None
     calibration_pictures: int | None = None
+    stream: bool = False  # one forward sweep, which keeps no more of a Hub source than it needs
 
     def __post_init__(self) -> None:
         self._check_format()
@@ -66,6 +67,9 @@ class Recipe:
             raise MlxqError("--uniform cannot go with --bpw, --max-size or --no-quantize.")
         if self.has_budget and not self.method.tokens:
             raise MlxqError("A budget needs calibration. Leave out --method rtn.")
+        if self.stream and (self.method.sequential or not self.calibrates):
+            other = f"--method {self.method.name}" if self.quantize else "--no-quantize"
+            raise MlxqError(f"--stream cannot go with {other}. It takes ldlq or imatrix.")
         asked = (self.calibration, self.calibration_tokens, self.calibration_pictures)
         if not self.calibrates and any(asked):
             without = "--method rtn" if self.quantize else "--no-quantize"

@@ -110,7 +110,8 @@ def _measured(
     for text in own:
         pairs = zip(measured, text.score(written), strict=True)
         measured = [_with_own_text(report, job, quality) for report, (quality, _) in pairs]
-    if not ((vision := job.vision) and vision.streamed and vision.processor):
+    vision = None if job.request.recipe.stream else job.vision  # that would take another sweep
+    if not (vision and vision.streamed and vision.processor):
         return measured
     chats = chats_to_score(vision.processor, SCORED_TOKENS)
     vision_models = [build_vision_model(network, quiet) for network in written]

@@ -80,6 +80,7 @@ class ConversionRequest:
             ("--calibration", recipe.calibration),
             ("--calibration-tokens", recipe.calibration_tokens),
             ("--calibration-pictures", None if pictures is None else str(pictures)),
+            ("--stream", recipe.stream),
             ("--text-only", options.text_only),
             ("--adapter", options.adapter),
             ("--no-adapter", options.no_adapter),

@@ -24,6 +24,7 @@ OVERRULE = f"If purgeable space makes up the rest, set {_SKIP_CHECK}=1"
 
 _JOURNAL = "journal"  # beside an unfinished folder: a line for each layer that is finished
 _MEASURED = "measured"  # there too: what calibration has found so far
+_SHARDS = "shards"  # and what --stream still needs of its source
 
 
 def check_output(
@@ -81,6 +82,11 @@ def journal_of(folder: Path) -> Path:
 def measurements_of(folder: Path) -> Path:
     """Return where that run keeps what it has measured of the source."""
     return folder.parent / _MEASURED
+
+
+def shards_of(folder: Path) -> Path:
+    """Return where that run keeps pieces of a source that it streams."""
+    return folder.parent / _SHARDS
 
 
 @contextmanager

@@ -3,19 +3,25 @@
 import hashlib
 import io
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import RepoFile
 
 
-def is_same_file(content: Path | bytes, listed: RepoFile) -> bool:
-    """The Hub lists a large file's SHA-256, and a small file's Git object id."""
-    size = len(content) if isinstance(content, bytes) else content.stat().st_size
-    if size != listed.size:
-        return False
+def checksum_of(listed: RepoFile) -> tuple[Any, str]:
+    """Return a digest to feed the file to, and what it should then be.
+
+    The Hub lists a large file's SHA-256, and a small file's Git object id.
+    """
     if listed.lfs is not None:
-        expected, digest = listed.lfs.sha256, hashlib.sha256()
-    else:
-        expected = listed.blob_id
-        digest = hashlib.new("sha256" if len(expected) == 64 else "sha1", b"blob %d\0" % size)
+        return hashlib.sha256(), listed.lfs.sha256
+    kind = "sha256" if len(listed.blob_id) == 64 else "sha1"
+    return hashlib.new(kind, b"blob %d\0" % listed.size), listed.blob_id
+
+
+def is_same_file(content: Path | bytes, listed: RepoFile) -> bool:
+    if listed.size != (len(content) if isinstance(content, bytes) else content.stat().st_size):
+        return False
+    digest, expected = checksum_of(listed)
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
         return hashlib.file_digest(file, lambda: digest).hexdigest() == expected

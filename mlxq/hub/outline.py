@@ -10,17 +10,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mlxq.errors import MlxqError
 from mlxq.listener import Listener
 
-Read = Callable[[int, int], bytes]  # from an offset, so many bytes
+if TYPE_CHECKING:  # a local model need not wait for the client
+    from mlxq.hub.remote_file import RemoteFile
 
 _current: ContextVar["Outline | None"] = ContextVar("outline", default=None)
 
 
-class NoHeaders(MlxqError):
-    """The weights cannot be described without downloading them."""
+@dataclass
+class StandIn:
+    remote: "RemoteFile"
+    read: Callable[[int, int], bytes]  # from an offset, so many bytes
+    has_values: bool  # or else, as for a plan, large tensors are read as zeros
 
 
 @dataclass
@@ -28,7 +33,8 @@ class Outline:
     root: Path
     is_weights: Callable[[str], bool]  # by a file's name
     listener: Listener
-    stand_ins: dict[Path, Read] = field(default_factory=dict)
+    has_values: bool
+    stand_ins: dict[Path, StandIn] = field(default_factory=dict)
     missing: dict[Path, int] = field(default_factory=dict)  # the sizes of what the cache lacks
     cache: Path | None = None  # where that would go
 
@@ -42,10 +48,13 @@ class Outline:
 
 
 @contextmanager
-def outlining(is_weights: Callable[[str], bool], listener: Listener) -> Iterator[Outline]:
+def outlining(
+    is_weights: Callable[[str], bool], listener: Listener, has_values: bool = False
+) -> Iterator[Outline]:
     """Inside, a Hub repo that is not yet downloaded is opened as an outline."""
     with tempfile.TemporaryDirectory(prefix="mlxq-") as root:
-        token = _current.set(outline := Outline(Path(root).resolve(), is_weights, listener))
+        outline = Outline(Path(root).resolve(), is_weights, listener, has_values)
+        token = _current.set(outline)
         try:
             yield outline
         except MlxqError as error:
@@ -59,7 +68,7 @@ def current_outline() -> Outline | None:
     return _current.get()
 
 
-def remote_reader(file: Path) -> Read | None:
+def stand_in_for(file: Path) -> StandIn | None:
     """Return what reads `file` from the Hub, if it is a stand-in."""
     outline = _current.get()
     return outline.stand_ins.get(file.resolve()) if outline and outline.stand_ins else None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -60,6 +61,9 @@ class Parts:
     last_used_by: Mapping[Slot, str | None]  # None for the head; a slot that is absent has no use
 
 
+_traced = WeakKeyDictionary[StreamedNetwork, Parts]()
+
+
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     stack = {id(block) for block in getattr(model, "layers", [])}
     return {name: module for name, module in model.named_modules() if id(module) in stack}
@@ -95,8 +99,14 @@ def intercepted(
         yield
 
 
-def find_parts(streamed: StreamedNetwork) -> Parts:
-    """Trace the model on a few tokens, with no weights."""
+def parts_of(streamed: StreamedNetwork) -> Parts:
+    if streamed not in _traced:
+        _traced[streamed] = _trace(streamed)
+    return _traced[streamed]
+
+
+def _trace(streamed: StreamedNetwork) -> Parts:
+    """Run the model on a few tokens, with no weights."""
     candidates = _candidates(streamed)
     calls: list[tuple[str, tuple[str, ...]]] = []  # each with the parts around it
     around_layer: dict[str, tuple[str, ...]] = {}

@@ -34,6 +34,7 @@ class Network:
     weights: Mapping[str, LazyTensor]  # by the model's parameter names; a load refuses NaN and Inf
     config: Mapping[str, Any]
     unused: Mapping[str, LazyTensor] = field(default_factory=dict)  # of the source, such as towers
+    has_values: bool = True
 
     def window_length(self, wanted: int) -> int:
         """Return `wanted`, or the model's context if that is shorter."""
@@ -45,7 +46,7 @@ class Network:
         weights, unused = (
             {n: _zeros(t) for n, t in s.items()} for s in (self.weights, self.unused)
         )
-        return replace(self, weights=weights, unused=unused)
+        return replace(self, weights=weights, unused=unused, has_values=False)
 
 
 def _zeros(tensor: LazyTensor) -> LazyTensor:
@@ -53,7 +54,7 @@ def _zeros(tensor: LazyTensor) -> LazyTensor:
         shape = tensor.shape if rows == ALL else (rows.stop - rows.start, *tensor.shape[1:])
         return mx.zeros(shape, tensor.dtype)
 
-    return replace(tensor, read=read, read_ahead=lambda: None).packed_as(tensor.packing)
+    return replace(tensor, read=read).packed_as(tensor.packing)
 
 
 def build_network(checkpoint: Checkpoint, listener: Listener) -> Network:

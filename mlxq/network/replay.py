@@ -15,10 +15,11 @@ from typing import Any, Self
 
 import mlx.core as mx
 from mlx.utils import tree_map
+from numpy.typing import NDArray
 
 from mlxq.arrays import in_mlx, view
 from mlxq.files.scratch import Scratch, Stored
-from mlxq.network.blocks import Outcome, PartCall, Parts, Slot, intercepted, with_arrays
+from mlxq.network.blocks import Outcome, PartCall, Slot, intercepted, parts_of, with_arrays
 from mlxq.network.layers import Call, Tap, Weights
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.text.windows import Windows
@@ -42,12 +43,12 @@ class _Shelf:
         self.arrays: dict[int, mx.array | Stored] = {}
         self._scratch: Scratch | None = None
 
-    def get(self, batch: int, dtype: mx.Dtype) -> mx.array:
+    def get(self, batch: int, dtype: mx.Dtype | None = None) -> mx.array:
         array = self.arrays[batch]
         if isinstance(array, Stored):
             assert self._scratch is not None
             array = in_mlx(self._scratch.get(array))
-        return copy.copy(array) if array.dtype == dtype else array.view(dtype)
+        return copy.copy(array) if dtype is None or array.dtype == dtype else array.view(dtype)
 
     def put_away(self, batch: int) -> None:
         if isinstance(array := self.arrays.get(batch), mx.array):
@@ -65,18 +66,17 @@ class Replay:
     def __init__(
         self,
         streamed: StreamedNetwork,
-        parts: Parts,
         batches: Sequence[Windows],
         weights: Weights,
         inputs: Callable[[int], Mapping[str, Any]] = lambda batch: {},  # beside its tokens
         watching: Callable[[int], AbstractContextManager[None]] = lambda batch: nullcontext(),
     ) -> None:
-        self._streamed, self._parts, self._inputs = streamed, parts, inputs
+        self._streamed, self._parts, self._inputs = streamed, parts_of(streamed), inputs
         self._batches, self._weights, self._watching = batches, weights, watching
         self._outcomes: list[dict[str, Outcome]] = [{} for _ in batches]  # with placeholders
         self._shelves: defaultdict[Slot, _Shelf] = defaultdict(_Shelf)
         self._expiring: defaultdict[str | None, list[Slot]] = defaultdict(list)
-        for slot, user in parts.last_used_by.items():
+        for slot, user in self._parts.last_used_by.items():
             self._expiring[user].append(slot)
 
     def __enter__(self) -> Self:
@@ -86,17 +86,32 @@ class Replay:
         for shelf in self._shelves.values():
             shelf.close()
 
-    def advance(self, name: str) -> None:
-        """Take every batch up to the layer `name`."""
-        places = self._streamed.places
+    def advance(self, name: str, apply: Tap = Call.apply) -> None:
+        """Take every batch up to the layer `name`, if this network calls it."""
+        if name not in (places := self._streamed.places):
+            return
 
         def tap(call: Call) -> mx.array:
             if places.get(call.layer.name, -1) >= places[name] and call.role != "embedding":
                 raise Pause
-            return call.apply()
+            return apply(call)
 
         for batch in range(len(self._batches)):
             self.run(batch, tap, ExitStack())
+
+    def states(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yield what the finished parts have left for later ones, with a name for each."""
+        for (part, place), shelf in self._shelves.items():
+            for batch in shelf.arrays:
+                yield f"{part} {place} {batch}", view(shelf.get(batch))
+
+    def skip_to(self, name: str, states: Callable[[str], NDArray[Any]]) -> None:
+        """As `advance`, with no weight read, given the `states` that a replay had there."""
+        self.advance(name, Call.zeros)
+        for (part, place), shelf in self._shelves.items():
+            for batch in shelf.arrays:
+                shelf.arrays[batch] = in_mlx(states(f"{part} {place} {batch}"))
+                shelf.put_away(batch)
 
     def finish(self) -> Iterator[Any]:
         """Take each batch to the end, and yield the result: for text, the head's input."""

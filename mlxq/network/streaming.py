@@ -23,6 +23,7 @@ from mlxq.network.layers import Call, Tap, Weights, quantizable_layers, tapped
 from mlxq.network.products import linear
 from mlxq.network.wiring import Sample, norms_of, trace, watching_norms
 from mlxq.tensors.checkpoint import LazyTensor
+from mlxq.tensors.extents import read_ahead
 from mlxq.text.windows import Windows
 
 _BATCH_TOKENS = 2048  # enough that reading a weight takes little time beside using it
@@ -189,10 +190,10 @@ class StreamedNetwork:
 
     def _read_ahead(self, name: str) -> None:
         following = self._following.get(name)
-        if following and following not in self._asked_for:
+        if following and following not in self._asked_for and self.network.has_values:
             self._asked_for.append(following)
             if self.weight(following).nbytes <= _READ_AHEAD_BYTES:
-                self.weight(following).read_ahead()
+                read_ahead(self.weight(following).extents)
 
 
 @dataclass(frozen=True)

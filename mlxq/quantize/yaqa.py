@@ -30,7 +30,8 @@ def band_for(tokens: int) -> int:
 def loss_left(bands: Sequence[Floats], tokens: int) -> float:
     """Return the share of a layer's loss that feedback across its rows would leave on other text.
 
-    Chance shows a gain in any G. On other text that part is a loss of the same size.
+    Chance shows a gain in any G. On other text that part is a loss of the same size. The damping
+    makes the share err high.
     """
     factors = list(map(_factor, bands))
     whole = sum(float(np.square(upper).sum()) for _, upper in factors)

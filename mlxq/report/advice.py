@@ -66,7 +66,7 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
     advice = [each for gain, each in sorted(found, key=lambda pair: -pair[0]) if gain]
     if method is not BEST and estimate.layers:
         flags = ("--method", BEST.name), ("-o", f"{name}-{BEST.name}")
-        changed = command.changed(["--method"], *flags)
+        changed = command.changed(["--method", "--stream"], *flags)
         advice.append(Advice(str(changed), report.bytes_after, None, BEST.time / method.time))
     return advice
 

@@ -18,6 +18,7 @@ LOCAL_PATH = re.compile(r"(~\w*|\.\.?)?/[\w.]|[A-Za-z]:[\\/]|file://")
 _WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".gguf")
 _SWITCHES = (
     "--uniform",
+    "--stream",
     "--no-quantize",
     "--text-only",
     "--no-adapter",

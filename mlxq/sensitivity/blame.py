@@ -9,7 +9,6 @@ import numpy as np
 
 from mlxq.arrays import Floats
 from mlxq.listener import WEIGHING, Listener
-from mlxq.network.blocks import find_parts
 from mlxq.network.gradients import NoGradients
 from mlxq.network.held_block import one_block_held
 from mlxq.network.layers import Call
@@ -51,8 +50,7 @@ def layer_losses(
     errors, as gptq does, what is the same for every token does not count.
     """
     hooks = [_RealErrors(*pair, windows) for pair in zip(models, methods, strict=True)]
-    parts = find_parts(source)
-    with Probe(source, parts, windows, one_block_held(source, parts)) as probe:
+    with Probe(source, windows, one_block_held(source)) as probe:
         for done, _ in enumerate(probe.backward(hooks), 1):
             listener.progress(WEIGHING, done, probe.steps)
     if not all(math.isfinite(sum(hook.losses.values())) for hook in hooks):

@@ -14,7 +14,6 @@ import numpy as np
 
 from mlxq.arrays import Floats, floats, output
 from mlxq.files.scratch import Scratch
-from mlxq.network.blocks import Parts
 from mlxq.network.gradients import Arrays, BackwardPass, NoGradients
 from mlxq.network.layers import Call, Weights
 from mlxq.network.logits import log_probabilities, row_chunks
@@ -28,7 +27,7 @@ _NUDGE = 0.01
 
 
 def backward_batches(streamed: StreamedNetwork, windows: Windows) -> list[Windows]:
-    """Split `windows` for a backward pass, which holds about sixty arrays for a block."""
+    """Split `windows` for a backward pass, which holds dozens of arrays for a block."""
     tokens = min(_MOST_TOKENS, _MOST_VALUES // max(1, streamed.wiring.widest))
     return streamed.batches(windows, max(1, tokens))
 
@@ -46,16 +45,12 @@ class Hook:
 class Probe:
     """Use as a context manager. `replay` takes the text forward, and `backward` back again."""
 
-    def __init__(
-        self, streamed: StreamedNetwork, parts: Parts, windows: Windows, weights: Weights
-    ) -> None:
+    def __init__(self, streamed: StreamedNetwork, windows: Windows, weights: Weights) -> None:
         self._streamed, self._stack, self.tokens = streamed, ExitStack(), windows.size
         batches, scratch = backward_batches(streamed, windows), self._stack.enter_context(Scratch())
         self._passes = [BackwardPass(streamed, batch, weights, scratch) for batch in batches]
         self.replay = self._stack.enter_context(
-            Replay(
-                streamed, parts, batches, weights, watching=lambda n: self._passes[n].recording()
-            )
+            Replay(streamed, batches, weights, watching=lambda n: self._passes[n].recording())
         )
 
     def __enter__(self) -> Self:

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import WeightFormat
+from mlxq.tensors.extents import Extent
 
 ALL = slice(None)
 
@@ -31,7 +32,7 @@ class LazyTensor:
     read: Callable[[slice], mx.array]  # ALL, or a start and a stop within the first axis
     file: Path  # named in messages about this tensor
     stored_as: str | None = None  # the type on disk where MLX lacks it, such as "float8_e4m3fn"
-    read_ahead: Callable[[], None] = lambda: None  # has the disk start on it, without waiting
+    extents: tuple[Extent, ...] = ()  # the bytes that it is made from
     divisible: bool = True  # whether a part can be read without the rest
     # Not an argument, so that `replace` drops it: a changed weight is off its grid.
     packing: Packing | None = field(default=None, init=False)
@@ -44,7 +45,7 @@ class LazyTensor:
         load: Callable[[], mx.array],
         file: Path,
         stored_as: str | None = None,
-        read_ahead: Callable[[], None] = lambda: None,
+        extents: tuple[Extent, ...] = (),
     ) -> "LazyTensor":
         """Return a tensor that can only be computed all at once."""
 
@@ -55,7 +56,7 @@ class LazyTensor:
             mx.eval(part := mx.contiguous(load()[rows]))
             return part
 
-        return cls(shape, dtype, read, file, stored_as, read_ahead, divisible=False)
+        return cls(shape, dtype, read, file, stored_as, extents, divisible=False)
 
     def holding(self, array: mx.array) -> "LazyTensor":
         """Return `array`, which was read from this tensor, as a tensor of its own."""
@@ -88,7 +89,7 @@ class LazyTensor:
             self.dtype if dtype is None else dtype,
             lambda: change(self.load()),
             self.file,
-            read_ahead=self.read_ahead,
+            extents=self.extents,
         )
 
     def rowwise(

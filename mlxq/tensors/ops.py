@@ -1,8 +1,7 @@
 """Comparing, cutting and joining tensors that are still on disk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 import mlx.core as mx
@@ -11,6 +10,7 @@ import numpy as np
 from mlxq.arrays import floats, output, view
 from mlxq.tensors.checkpoint import ALL, LazyTensor, Packing
 from mlxq.tensors.chunks import spans
+from mlxq.tensors.extents import Extent
 
 
 def is_same(first: LazyTensor, second: LazyTensor) -> bool:
@@ -65,7 +65,7 @@ def _concatenated(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
         first,
         shape=tuple(shape),
         read=read,
-        read_ahead=partial(read_all_ahead, parts),
+        extents=extents_of(parts),
         divisible=axis == 0 or all(part.divisible for part in parts),
     )
 
@@ -97,7 +97,7 @@ def item_of(tensor: LazyTensor, index: int) -> LazyTensor:
 
     def unwrapped(one: LazyTensor) -> LazyTensor:
         item = one.then(lambda array: array.squeeze(0), one.shape[1:])
-        return replace(item, stored_as=one.stored_as, read_ahead=lambda: None)
+        return replace(item, stored_as=one.stored_as)
 
     return moved(unwrapped, rows_of(tensor, index, index + 1))
 
@@ -128,6 +128,5 @@ def difference(first: LazyTensor, second: LazyTensor) -> LazyTensor:
     return LazyTensor(first.shape, mx.float32, read, first.file, divisible=divisible)
 
 
-def read_all_ahead(parts: Sequence[LazyTensor]) -> None:
-    for part in parts:
-        part.read_ahead()
+def extents_of(parts: Iterable[LazyTensor]) -> tuple[Extent, ...]:
+    return tuple(dict.fromkeys(extent for part in parts for extent in part.extents))

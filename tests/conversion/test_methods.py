@@ -225,7 +225,7 @@ def test_the_text_follows_the_width_and_the_experts(tmp_path, experts, filling):
     folder = random_folder(tmp_path / "model", "mixtral", num_local_experts=experts, **sizes)
     streamed = StreamedNetwork(open_model(str(folder), SourceOptions(), Quiet()).network)
     assert streamed.wiring.filling == filling
-    assert [GPTQ.tokens_for(n) for n in (filling, 8192, 10**6)] == [16384, 32768, 49152]
+    assert [GPTQ.tokens_for(n) for n in (filling, 12288, 10**6)] == [16384, 24576, 49152]
 
 
 def test_feedback_also_sees_long_windows(tmp_path, listener, monkeypatch):

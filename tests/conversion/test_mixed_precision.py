@@ -16,7 +16,7 @@ import mlxq
 from mlxq.conversion.mixed_precision.allocation import cost_at
 from mlxq.evaluation.folders import open_model
 from mlxq.listener import Quiet
-from mlxq.network.blocks import find_parts
+from mlxq.network.blocks import parts_of
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.formats import WeightFormat
 from mlxq.sensitivity.shared_keys import blocks_sharing_keys
@@ -161,7 +161,7 @@ def test_a_source_s_own_grid_does_not_make_fewer_bits_look_free():
 
 def test_keys_that_later_blocks_share_count_for_those_too(tmp_path):
     model = open_model(str(hybrid_folder(tmp_path / "m", "gemma4_text")), SourceOptions(), Quiet())
-    sharing = blocks_sharing_keys(find_parts(StreamedNetwork(model.network)))
+    sharing = blocks_sharing_keys(parts_of(StreamedNetwork(model.network)))
     assert sharing == {
         f"model.layers.{n}.self_attn.{kind}_proj": 3 for n in (0, 1) for kind in "kv"
     }

@@ -10,10 +10,10 @@ import pytest
 import tiny_checkpoints as tiny
 from tiny_checkpoints import EMBED, HEAD, INDEX, add, drop, gpt2, llama
 
-from mlxq.converters.containers import byte_ranges
 from mlxq.converters.source import open_checkpoint
 from mlxq.errors import MlxqError
 from mlxq.network.build import build_network
+from mlxq.tensors import extents
 from mlxq.tensors.checkpoint import SourceOptions
 
 ONES = np.ones(128, np.float32)
@@ -188,13 +188,13 @@ def test_a_pth_tar_is_found_in_its_folder(saved, weights):
 def test_reading_ahead_covers_a_tensors_bytes(has_advice, saved, read, monkeypatch):
     source, reached = saved(gpt2()), []
     tensor = read(source).weights["model.h.1.mlp.c_fc.weight"]  # transposed by sanitize
-    monkeypatch.setattr(byte_ranges, "_DISCARDED_BYTES", 1000)
-    monkeypatch.setattr(byte_ranges, "_read_into", lambda b, _, at: reached.append((at, len(b))))
+    monkeypatch.setattr(extents, "_DISCARDED_BYTES", 1000)
+    monkeypatch.setattr(os, "pread", lambda _, count, at: reached.append((at, count)))
     monkeypatch.setattr(os, "POSIX_FADV_WILLNEED", 3, raising=False)
     advise = (lambda _, at, count, __: reached.append((at, count))) if has_advice else None
     monkeypatch.setattr(os, "posix_fadvise", advise, raising=False)
     before = set(threading.enumerate())
-    tensor.read_ahead()
+    extents.read_ahead(tensor.extents)
     for thread in set(threading.enumerate()) - before:
         thread.join()
     data = (source / "model.safetensors").read_bytes()

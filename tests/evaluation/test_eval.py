@@ -152,5 +152,5 @@ def rows_of(logits):
 def measure_divergence(tokens, source, model, vocabulary):
     targets = np.roll(tokens, -1, axis=1).ravel()
     return score_tokens(targets, source, [Predictions(model)], vocabulary)[0].divergence(
-        len(tokens)
+        slice(None), len(tokens)
     )

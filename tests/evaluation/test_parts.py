@@ -47,7 +47,7 @@ def test_the_baseline_and_each_kind_are_what_stock_mlx_lm_gives(source, ours, tm
     quality = json.loads((ours / "mlxq-report.json").read_text())["quality"]
     text = scoring_text(load_folder_tokenizer(source, {}), None, 4, 256)
     plain, own = (stock_kl(source, f, text.windows).ravel() for f in (tmp_path / "plain", ours))
-    assert quality["plain_kl"] == pytest.approx(plain.mean(), rel=0.03)
+    assert quality["plain_kl"] == pytest.approx(plain[text.counted].mean(), rel=0.03)
     assert len(quality["kinds"]) == 6
     for kind, score in quality["kinds"].items():
         assert score["kl"] == pytest.approx(own[text.kinds[kind]].mean(), rel=0.01)

@@ -89,6 +89,12 @@ def test_a_range_that_is_cut_is_asked_for_again(cli, hub, wide):
     assert told(cli, COMMANDS[0], REPO)["problems"] == []
 
 
+def test_ranges_follow_a_redirect(cli, hub, wide):
+    hub.redirects = True
+    assert told(cli, COMMANDS[0], REPO)["problems"] == []
+    assert hub.count("GET /cdn/") and hub.sent < 0.02 * wide
+
+
 def test_a_damaged_header_is_named_by_its_repo(cli, hub, tmp_path):
     tiny.save(folder := tmp_path / "tiny")
     tiny.cut(folder / "model.safetensors", 100_000)

@@ -13,7 +13,6 @@ from mlxq.errors import MlxqError
 from mlxq.evaluation.folders import open_model
 from mlxq.files.scratch import Scratch
 from mlxq.listener import Quiet
-from mlxq.network.blocks import find_parts
 from mlxq.network.layers import Call
 from mlxq.network.replay import Pause, Replay
 from mlxq.network.streaming import StreamedNetwork
@@ -38,7 +37,7 @@ def replayed(streamed, on_call=lambda name: None):
 
         return tap
 
-    with Replay(streamed, find_parts(streamed), BATCHES, streamed.weight) as replay:
+    with Replay(streamed, BATCHES, streamed.weight) as replay:
         for name in streamed.wiring.order:
             for batch in range(len(BATCHES)):
                 replay.run(batch, until(name), ExitStack())

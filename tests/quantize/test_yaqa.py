@@ -6,8 +6,11 @@ import pytest
 from mlxq.files.array_journal import ArrayJournal
 from mlxq.quantize.formats import FLOAT_FORMATS, WeightFormat
 from mlxq.quantize.search import search
-from mlxq.quantize.yaqa import BAND, quantize_across_rows
+from mlxq.quantize.yaqa import band_for, loss_left, quantize_across_rows
 from mlxq.sensitivity.fisher import Fisher, FisherSums
+
+TOKENS = 1024
+BAND = band_for(TOKENS)
 
 
 def normal(seed, *shape):
@@ -22,11 +25,11 @@ def gradients(seed, rows):
 @pytest.fixture
 def fisher_of(tmp_path):
     def summed(*batches):
-        sums = FisherSums((), bands=True)
+        sums = FisherSums((), TOKENS)
         for name, gradient in batches:
             sums.add(name, gradient)
-        (journal := ArrayJournal(tmp_path)).save("block", sums.take().items())
-        return Fisher(journal, ["block"])
+        (journal := ArrayJournal(tmp_path)).save("block", sums.take()[0].items())
+        return Fisher(journal, ["block"], TOKENS)
 
     return summed
 
@@ -48,16 +51,35 @@ def test_rows_make_up_for_each_other_on_unseen_gradients(weight_format, rows, fi
 def test_without_a_usable_gradient_rows_are_solved_apart(value):
     weight = normal(0, 96, 64)
     apart = partial(search, importance=None, weight_format=WeightFormat(4, 64), storage="float16")
-    found = quantize_across_rows(weight, np.full((96, 96), value, np.float32), apart)
+    found = quantize_across_rows(weight, [np.full((96, 96), value, np.float32)], apart)
     assert (found.dense() == apart(weight).dense()).all()
 
 
 def test_bands_are_summed_over_batches(fisher_of):
-    batches = np.sign(normal(0, 2, 1, 50, BAND + 40))  # of one length, so all count alike
+    batches = np.sign(gradients(0, BAND + 40))[:, None]  # of one length, so all count alike
     fisher = fisher_of(*(("layer", batch) for batch in batches))
-    found = fisher.among("layer", slice(BAND + 8, BAND + 30))
-    rows = batches.reshape(100, -1)[:, BAND + 8 : BAND + 30]
-    np.testing.assert_allclose(found, rows.T @ rows, atol=1e-3)
+    found = fisher.among("layer", slice(BAND - 5, BAND + 30))
+    parts = np.split(batches.reshape(TOKENS, -1)[:, BAND - 5 : BAND + 30], [5], axis=1)
+    for band, rows in zip(found, parts, strict=True):
+        np.testing.assert_allclose(band, rows.T @ rows, atol=1e-2)
+
+
+def test_rows_that_share_only_chance_are_solved_apart(fisher_of):
+    fisher = fisher_of(("apart", normal(0, 4, 256, 600)), ("alike", gradients(0, 600)))
+    assert fisher.has_bands("alike") and not fisher.has_bands("apart")
+
+
+def test_the_loss_that_is_left_is_foreseen_with_caution():
+    def noisy(seed):
+        return gradients(seed, BAND) + 1.5 * normal(seed + 200, 4, 256, BAND)
+
+    weight, rows = normal(0, BAND, 512), noisy(2).reshape(TOKENS, -1)
+    apart = partial(search, importance=None, weight_format=WeightFormat(4, 64), storage="float16")
+    together = quantize_across_rows(weight, [rows.T @ rows], apart)
+    ours, plain = (
+        np.square(noisy(3) @ (q.dense() - weight)).sum() for q in (together, apart(weight))
+    )
+    assert ours / plain < loss_left([rows.T @ rows], TOKENS) < 2 * ours / plain
 
 
 def test_the_first_token_counts_as_its_gradient_does(fisher_of):

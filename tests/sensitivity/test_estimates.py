@@ -13,7 +13,6 @@ from tiny_runners import random_folder
 
 from mlxq.evaluation.folders import open_model
 from mlxq.evaluation.scoring import score_models
-from mlxq.network.blocks import find_parts
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.formats import WeightFormat
 from mlxq.sensitivity.blame import layer_losses
@@ -54,7 +53,7 @@ def foresee(source, windows):
         return rows + 0.03 * sizes * random.standard_normal(rows.shape, np.float32)
 
     sums = CostSums(source.weight, source.head, formats, lambda name, matrix: add_noise)
-    with Probe(source, find_parts(source), windows, source.weight) as probe:
+    with Probe(source, windows, source.weight) as probe:
         taken = [sums.take() for _ in probe.backward([sums])]
     return {name: some[noisy] for name, some in costs_from(taken, formats, windows.size).items()}
 

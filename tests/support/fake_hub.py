@@ -79,6 +79,7 @@ class FakeHub(ThreadingHTTPServer):
         self.xet_hashes = {}  # by SHA-256, for the files that hf_xet has stored
         self.faults, self.log = [], []
         self.sent, self.serves_ranges = 0, True  # the bytes of files that were served
+        self.redirects = False  # to a CDN for large files, as the real Hub does
         self.part_size, self.role, self.xet_shards = None, "write", 0
         self.lock = threading.Lock()
 
@@ -171,6 +172,8 @@ class Handler(BaseHTTPRequestHandler):
     def route(self, hub, path):
         if match := re.fullmatch(r"/storage/(\w+)(?:/(\d+))?", path):  # signed: needs no token
             return self.store(hub, *match.groups())
+        if path.startswith("/cdn/"):
+            return self.send_file(hub, hub.large[path.removeprefix("/cdn/")], {})
         if re.match(r"/v\d/|/shards", path):
             return self.xet_storage(hub, path)
         if path == "/api/validate-yaml":
@@ -271,7 +274,12 @@ class Handler(BaseHTTPRequestHandler):
             headers["X-Linked-Size"], headers["X-Xet-Hash"] = file.size, hub.xet_hashes[file.oid]
             headers["X-Xet-Refresh-Route"] = f"{hub.url}/api/models/{self.name}/xet-read-token/main"
             return 200, b"", headers
-        status, data = 200, hub.large[file.oid] if file.data is None else file.data
+        if hub.redirects and file.data is None and self.command == "GET":
+            return 302, b"", headers | {"Location": f"{hub.url}/cdn/{file.oid}?signature=secret"}
+        return self.send_file(hub, hub.large[file.oid] if file.data is None else file.data, headers)
+
+    def send_file(self, hub, data, headers):
+        status = 200
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and hub.serves_ranges:
             first, last = int(wanted[1]), min(int(wanted[2]), len(data) - 1)

@@ -4,11 +4,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mlxq.text.records import render
+from mlxq.text.records import Chat, render
 from mlxq.text.scoring import scoring_text
 from mlxq.text.shipped import CALIBRATION, HELD_OUT, even_mix, shipped_records
 from mlxq.text.tokenizer import load_tokenizer
-from mlxq.text.windows import calibration_windows, joined
+from mlxq.text.windows import calibration_windows, excerpt, joined
 
 
 def texts(name, tokenizer):
@@ -43,7 +43,9 @@ def test_any_budget_and_any_start_have_the_same_mix(tokenizer, wanted, start):
         for record, text in zip(kinds[kind], rendered[kind], strict=True)
     }
     whole = Counter(token for ids in tokens.values() for token in ids)
-    mix = even_mix(kinds.values(), lambda r: tokens[id(r)], whole.total() * wanted // 100)
+    mix = even_mix(
+        kinds.values(), lambda r, most: tokens[id(r)][:most], whole.total() * wanted // 100
+    )
     mix = mix[: whole.total() * start // 100]
     assert len(mix) == whole.total() * start // 100
     assert len(whole) == len(set(mix)) == 8
@@ -73,10 +75,31 @@ def test_asking_for_more_than_there_is_warns_and_repeats_nothing(tokenizer, list
 def test_scoring_gives_each_kind_of_held_out_text_its_part(tokenizer, count):
     text, whole = scoring_text(tokenizer, None, count, 256), texts(HELD_OUT, tokenizer)
     parts = {kind: int(tokens.sum()) / (32 * count) for kind, tokens in text.kinds.items()}
-    assert parts == {"prose": 3, "code": 1, "maths": 1, "chat": 1, "tools": 1, "languages": 1}
-    for kind, tokens in text.kinds.items():
-        start = tokenizer.decode(text.windows.ravel()[tokens][:40].tolist())
+    answers = {kind: parts.pop(kind) for kind in ("chat", "tools")}
+    assert parts == {"prose": 3, "code": 1, "maths": 1, "languages": 1}
+    assert all(0.5 < part < 1 for part in answers.values())
+    for kind in parts:
+        start = tokenizer.decode(text.windows.ravel()[text.kinds[kind]][:40].tolist())
         assert whole.get(kind, whole["reference"])[0].startswith(start)
+
+
+def test_of_a_chat_only_the_answer_is_scored(chat_tokenizer):
+    text = scoring_text(chat_tokenizer, None, 1, 4096)
+    predicted = np.roll(text.windows.ravel(), -1)
+    scored = chat_tokenizer.decode(predicted[text.kinds["chat"]].tolist())
+    first = shipped_records(HELD_OUT)["chat"][0]
+    assert scored.startswith(first.messages[first.first_answer]["content"])
+    assert "[user]" not in scored and "[assistant]" not in scored
+    assert "[assistant]" in chat_tokenizer.decode(predicted[~text.counted].tolist())
+
+
+def test_a_long_prompt_leaves_room_for_the_answer(chat_tokenizer):
+    turns = [("system", "Be good. " * 100), ("user", "Why?"), ("assistant", "Because. " * 100)]
+    chat = Chat(tuple({"role": role, "content": words} for role, words in turns))
+    ids, written = excerpt(chat, 128, chat_tokenizer, chat_tokenizer.opening_ids)
+    assert len(ids) == 128 and written.start == 31
+    assert "Why?" in chat_tokenizer.decode(ids[:32])
+    assert chat_tokenizer.decode(ids[32:]).startswith("Because. Because.")
 
 
 def test_a_tokenizer_that_knows_few_characters_gets_those(listener):

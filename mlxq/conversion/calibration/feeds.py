@@ -15,7 +15,7 @@ from mlxq.conversion.calibration.forward import Feed
 from mlxq.conversion.calibration.hooks import Observer
 from mlxq.files.scratch import Scratch, Stored
 from mlxq.listener import LOOKING, Listener
-from mlxq.network.blocks import find_parts, with_arrays
+from mlxq.network.blocks import with_arrays
 from mlxq.network.layers import Weights
 from mlxq.network.replay import Replay
 from mlxq.network.streaming import StreamedNetwork
@@ -90,11 +90,9 @@ class Feeds:
         shares: Sequence[float],
         inputs: Callable[[int, int], Mapping[str, Any]],  # a batch's, for the source or the other
     ) -> Feed:
-        parts = find_parts(streamed)
-
         def observer(side: int, weights: Weights) -> Observer:
-            replay = Replay(streamed, parts, batches, weights, partial(inputs, side))
+            replay = Replay(streamed, batches, weights, partial(inputs, side))
             return Observer(streamed, self.stack.enter_context(replay))
 
         actual = observer(1, self.quantized) if self.quantized else None
-        return Feed(streamed, parts, shares, observer(0, self.source), actual)
+        return Feed(streamed, shares, observer(0, self.source), actual)

@@ -10,9 +10,11 @@ from mlxq.conversion.calibration.statistics import Activations, Statistics
 from mlxq.conversion.solvers import Solver
 from mlxq.errors import DamagedModel
 from mlxq.files.scratch import Scratch
-from mlxq.network.blocks import Parts
 from mlxq.network.replay import Replay
 from mlxq.network.streaming import StreamedNetwork
+
+# Is told of a block's first layer, and of all the text that is about to enter that block.
+AtBlock = Callable[[str, Sequence[Replay]], None]
 
 
 class Recipient(Protocol):
@@ -28,7 +30,6 @@ class Feed:
     """Batches on their way through one network: a language model, or its towers."""
 
     streamed: StreamedNetwork
-    parts: Parts
     shares: Sequence[float]  # of each batch that is fitted; the rest is to validate on
     clean: Observer  # through the source's layers
     actual: Observer | None  # through those that are quantized so far
@@ -47,11 +48,12 @@ class ForwardSweep:
     solver: Solver
     recipient: Recipient
     riders: Sequence[Replay] = ()  # other text, which passes each block in that block's turn
+    at_block: AtBlock = lambda opening, replays: None
     progress: Callable[[int, int], None] = lambda done, total: None
 
     def run(self) -> None:
         first = self.feeds[0]
-        stages = stages_of(first.streamed, first.parts, first.actual is not None)
+        stages = stages_of(first.streamed, first.actual is not None)
         for done, stage in enumerate(stages):
             self.progress(done, len(stages))
             self._stage(stage)
@@ -65,15 +67,19 @@ class ForwardSweep:
         due = [group for group in stage.groups if any(map(self._is_due, group))]
         watched = [group for group in due if not streamed.is_table(group[0])]
         advances = stage.opens_block and not streamed.is_table(opening)
-        for rider in self.riders if advances else ():
-            rider.advance(opening)
+        if advances:
+            self.at_block(
+                opening, [*(r for feed in self.feeds for r in feed.replays), *self.riders]
+            )
+            for rider in self.riders:
+                rider.advance(opening)
         found: dict[str, Statistics] = {}
         with Scratch() as scratch:
             for feed in self.feeds if any(map(self._is_due, self.own)) else ():
                 if groups := {g[0]: g for g in watched if self._shows_alike(feed, g[0])}:
                     for batch in range(len(feed.shares)):
                         self._gather(feed, batch, groups, found, scratch)
-                elif advances and opening in feed.streamed.places:
+                elif advances:
                     # Or one batch would pass many blocks, and leave each one's result on disk.
                     for replay in feed.replays:
                         replay.advance(opening)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from mlxq.models.mlx_lm_bridge import layer_with_same_inputs
-from mlxq.network.blocks import Parts
+from mlxq.network.blocks import parts_of
 from mlxq.network.streaming import StreamedNetwork
 
 Group = tuple[str, ...]  # layers that read the same inputs, which are taken at the first
@@ -18,9 +18,9 @@ class Stage:
     opens_block: bool
 
 
-def stages_of(streamed: StreamedNetwork, parts: Parts, sequential: bool) -> list[Stage]:
+def stages_of(streamed: StreamedNetwork, sequential: bool) -> list[Stage]:
     """Return a stage for each block. If `sequential`, a group waits for those before it."""
-    stages = []
+    parts, stages = parts_of(streamed), []
     for _, members in groupby(groups_of(streamed), lambda group: parts.block_of.get(group[0])):
         block = tuple(members)
         runs = _one_by_one(streamed, block) if sequential else [block]

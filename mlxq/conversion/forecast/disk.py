@@ -57,6 +57,8 @@ def staged_bytes(jobs: Sequence[Job]) -> int:
     if job.text is None:
         return written
     floats = (1 + len(jobs)) * SCORED_TOKENS * _width(job.streamed)  # the held-out text's states
+    if job.request.recipe.stream:  # the states before a block, and those that replace them
+        return written + 4 * (3 * floats + 2 * job.text.first.size * _width(job.streamed))
     for network in filter(None, (job.streamed, job.towers)):
         for name, used in _observed(network).items():
             *matrices, _, columns = network.layers[name].shape
@@ -82,7 +84,8 @@ def _scratch(jobs: Sequence[Job]) -> int:
         inputs[block_number(name)] += 0 if method is IMATRIX else int(used * columns)
         experts = max(experts, used * columns if matrices else 0)
     riding = text.first.size + (1 + len(jobs)) * SCORED_TOKENS
-    floats = width * (len(inputs) * text.probed.size + _STATES_A_TOKEN * riding)
+    probed = 0 if job.request.recipe.stream else text.probed.size
+    floats = width * (len(inputs) * probed + _STATES_A_TOKEN * riding)
     floats += text.first.size * max(inputs.values(), default=0)
     if method.sequential:  # the source's and the quantized model's, once the first sweeps are over
         floats = max(floats, 2 * text.fitted.size * int(_STATES_A_TOKEN * width + experts))

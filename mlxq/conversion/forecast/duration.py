@@ -8,7 +8,7 @@ from functools import cache
 import mlx.core as mx
 import numpy as np
 
-from mlxq.conversion.calibration.text import FIRST_TOKENS, probed_tokens
+from mlxq.conversion.calibration.text import FIRST_TOKENS
 from mlxq.conversion.recipe import DEFAULT
 from mlxq.device import full_precision, product
 from mlxq.evaluation.quality import SCORED_TOKENS
@@ -28,10 +28,10 @@ _TRIED_FORMATS = 8
 
 @full_precision()
 def seconds_for(
-    streamed: StreamedNetwork, method: Method, tokens: int, mixed: bool, folders: int = 1
+    streamed: StreamedNetwork, method: Method, tokens: int, probed: int, mixed: bool, folders: int
 ) -> float:
     """Return a rough time for a language model, less that of a download."""
-    work = dict(_work(streamed, method, tokens, mixed))
+    work = dict(_work(streamed, method, tokens, probed, mixed))
     # The folders of a family share their calibration, unless each follows its own layers.
     for kind in work if method.sequential else ("round", "search", "ldlq"):
         work[kind] *= folders
@@ -39,11 +39,11 @@ def seconds_for(
 
 
 def _work(
-    streamed: StreamedNetwork, method: Method, tokens: int, mixed: bool
+    streamed: StreamedNetwork, method: Method, tokens: int, probed: int, mixed: bool
 ) -> Mapping[str, float]:
     """Count the operations of products, and the weights that each other kind of work takes."""
     work, wiring = dict.fromkeys(_rates(), 0.0), streamed.wiring
-    first, probed = min(tokens, FIRST_TOKENS), probed_tokens(method, tokens, mixed)
+    first = min(tokens, FIRST_TOKENS)
     low_rank = "search" if method is IMATRIX else "ldlq"
     for name, layer in streamed.layers.items():
         *matrices, rows, columns = layer.shape
@@ -60,7 +60,7 @@ def _work(
         passes = 4 * SCORED_TOKENS + 2 * probed
         if name != streamed.head:
             passes = 3 * SCORED_TOKENS + 3 * probed + (tokens if not method.sequential else first)
-        tried = SAMPLE_ROWS * (SAMPLE_EXPERTS // 2 if matrices else 1)
+        tried = bool(probed) * SAMPLE_ROWS * (SAMPLE_EXPERTS // 2 if matrices else 1)
         work[low_rank] += tried * (_TRIED_FORMATS if mixed else 1) * columns
         is_first = name not in wiring.shares_inputs
         if is_first and method is not IMATRIX:

@@ -1,6 +1,5 @@
 """How much memory a conversion takes. It follows the model's widths, not its size or the text."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 from mlxq import device
@@ -10,8 +9,7 @@ from mlxq.conversion.vision import VisionSetup
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.formatting.sizes import format_size
 from mlxq.listener import Listener
-from mlxq.models.layer_names import block_number
-from mlxq.network.held_block import HELD_BYTES
+from mlxq.network.held_block import held_blocks
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.methods import LDLQ, RTN
 from mlxq.sensitivity.probe import backward_batches
@@ -42,9 +40,9 @@ def peak_bytes(
         )
         if recipe.method.sequential:
             work = max(work, 6 * activations + 8 * chunk + _moments_bytes(streamed))
-        tokens = backward_batches(streamed, text.probed)[0].size
+        tokens = 0 if recipe.stream else backward_batches(streamed, text.probed)[0].size
         work = max(work, _GRAPH_ARRAYS * 4 * tokens * wiring.widest + 6 * chunk)
-        work += _held_bytes(streamed)
+        work += max(held_blocks(streamed).values(), default=0)
     fixed = _PROGRAM_BYTES + _TOKENIZER_GROWTH * sum(map(len, files.values()))
     if vision:
         fixed += _MLX_VLM_BYTES + sum(chat.nbytes for chat in vision.chats)
@@ -56,16 +54,6 @@ def peak_bytes(
             work, 8 * 4 * towers.sample.tokens.size * towers.wiring.widest + 6 * chunk + moments
         )
     return fixed + streamed.resident_bytes + min(device.CACHE_BYTES, work) + work
-
-
-def _held_bytes(streamed: StreamedNetwork) -> int:
-    """Return the size of the largest block that stays in memory for its turn."""
-    sizes = Counter[int | None]()
-    for name in streamed.layers:
-        sizes[block_number(name)] += streamed.weight(name).nbytes
-    return max(
-        (n for block, n in sizes.items() if block is not None and n <= HELD_BYTES), default=0
-    )
 
 
 def _moments_bytes(streamed: StreamedNetwork) -> int:

@@ -1,6 +1,6 @@
 """The backward sweep of a conversion, with each block's result in the journal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 
@@ -15,7 +15,7 @@ from mlxq.conversion.solvers import Matrix, Solver
 from mlxq.errors import MlxqError
 from mlxq.files.array_journal import ArrayJournal
 from mlxq.listener import WEIGHING, Listener
-from mlxq.network.blocks import Parts
+from mlxq.network.blocks import parts_of
 from mlxq.network.gradients import Arrays, NoGradients
 from mlxq.network.layers import Weights
 from mlxq.network.replay import Replay
@@ -39,7 +39,6 @@ class Weighing:
         self._formats = _formats_to_try(jobs)
         # Layers that share their inputs come in a row, and share their Hessian's factors.
         self._matrix_statistics = lru_cache(SAMPLE_EXPERTS)(saved.matrix)
-        self._sharing: Mapping[str, int] = {}
         self._running: tuple[Probe, Weights] | None = None
         self._done, self._steps = 0, 1 if self._formats else 0
         if _PLACE in journal:
@@ -47,14 +46,11 @@ class Weighing:
             if all(f"{kind} {n}" in journal for n in range(done) for kind in ("costs", "fisher")):
                 self._done, self._steps = done, steps
 
-    def open(self, stack: ExitStack, parts: Parts, weights: Weights) -> list[Replay]:
-        self._sharing = blocks_sharing_keys(parts)
+    def open(self, stack: ExitStack, weights: Weights) -> list[Replay]:
         if self._done == self._steps:
             return []
         assert self._job.text is not None
-        probe = stack.enter_context(
-            Probe(self._job.streamed, parts, self._job.text.probed, weights)
-        )
+        probe = stack.enter_context(Probe(self._job.streamed, self._job.text.probed, weights))
         self._running = probe, weights
         stack.callback(setattr, self, "_running", None)
         return [probe.replay]
@@ -64,7 +60,8 @@ class Weighing:
         try:
             if self._running:
                 self._sweep(*self._running, listener)
-            return with_shared_keys(self._summed(with_head=True), self._sharing)
+            sharing = blocks_sharing_keys(parts_of(self._job.streamed))
+            return with_shared_keys(self._summed(with_head=True), sharing)
         except Exception as error:  # even a bug here must not hold back the model
             if isinstance(error, MlxqError | OSError) and not isinstance(error, NoGradients):
                 raise

@@ -1,0 +1,1 @@
+"""--stream: one forward sweep, for which the source need never be on the disk whole."""
