@@ -2,8 +2,8 @@
 
     python -m benchmarks.stream SOURCE OUT [--shard-size 200MB] [--stops 10]
 
-SOURCE is a folder of safetensors. With --stops, OUT is then made again, through so many kills and
-cut connections, and must have the same bytes.
+SOURCE is a folder of safetensors. All that the conversion writes goes on OUT's disk. With --stops,
+OUT is then made again, through so many kills and cut connections, and must have the same bytes.
 """
 
 import argparse
@@ -71,15 +71,16 @@ def bytes_in(folder: Path, pattern: str) -> int:
     return total
 
 
-def start(hub: FakeHub, out: Path, cache: Path) -> subprocess.Popen[bytes]:
-    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache), "HF_HUB_DISABLE_XET": "1"}
+def start(hub: FakeHub, out: Path) -> subprocess.Popen[bytes]:
+    disk = out.parent.absolute()
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(disk / "hub-cache"), "TMPDIR": str(disk)}
     command = [sys.executable, "-m", "mlxq", "convert", REPO, "--stream", "-o", str(out)]
     return subprocess.Popen(command, env=os.environ | settings)
 
 
-def measure(hub: FakeHub, out: Path, cache: Path, shard: int) -> None:
+def measure(hub: FakeHub, out: Path, shard: int) -> None:
     stage = out.with_name(f".{out.name}.partial")
-    process, of_source, in_all = start(hub, out, cache), 0, 0
+    process, of_source, in_all = start(hub, out), 0, 0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         of_source = max(of_source, bytes_in(stage, "*/shards/**/*-*"))
         in_all = max(in_all, bytes_in(stage, "**/*"))
@@ -100,13 +101,13 @@ def measure(hub: FakeHub, out: Path, cache: Path, shard: int) -> None:
     )
 
 
-def stop_often(hub: FakeHub, out: Path, cache: Path, stops: int) -> None:
+def stop_often(hub: FakeHub, out: Path, stops: int) -> None:
     """Kill a run at random layers, and each time cut the connections of the next."""
     again, chance = out.with_name(f"{out.name}-again"), random.Random(0)
     stage = again.with_name(f".{again.name}.partial")
     layers = len(json.loads((out / "mlxq-report.json").read_text())["layers"])
     for layer in sorted(chance.sample(range(1, layers * 9 // 10), stops)):
-        process = start(hub, again, cache)
+        process = start(hub, again)
         while sum(file.read_bytes().count(b"\n") for file in stage.glob("*/journal")) < layer:
             if process.poll() is not None:
                 raise SystemExit("The conversion ended before it was stopped.")
@@ -115,7 +116,7 @@ def stop_often(hub: FakeHub, out: Path, cache: Path, stops: int) -> None:
         time.sleep(chance.uniform(0, 0.5))
         process.send_signal(signal.SIGKILL)
         process.wait()
-    if start(hub, again, cache).wait():
+    if start(hub, again).wait():
         raise SystemExit("The conversion failed.")
     names = [file.name for file in out.iterdir() if file.suffix != ".md"]
     if different := [name for name in names if not filecmp.cmp(out / name, again / name, False)]:
@@ -133,13 +134,13 @@ def main() -> None:
     parser.add_argument("--stops", type=int, default=0)
     args = parser.parse_args()
     with FakeHub() as hub, tempfile.TemporaryDirectory() as work:
-        served, cache = args.source, Path(work, "cache")
+        served = args.source
         if args.shard_size:
             (served := Path(work, "served")).mkdir()
             reshard(args.source, served, args.shard_size)
-        measure(hub, args.out, cache, publish(hub, served))
+        measure(hub, args.out, publish(hub, served))
         if args.stops:
-            stop_often(hub, args.out, cache, args.stops)
+            stop_often(hub, args.out, args.stops)
 
 
 if __name__ == "__main__":

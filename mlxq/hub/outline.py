@@ -70,5 +70,6 @@ def current_outline() -> Outline | None:
 
 def stand_in_for(file: Path) -> StandIn | None:
     """Return what reads `file` from the Hub, if it is a stand-in."""
-    outline = _current.get()
-    return outline.stand_ins.get(file.resolve()) if outline and outline.stand_ins else None
+    if not ((outline := _current.get()) and outline.stand_ins):
+        return None
+    return outline.stand_ins.get(file) or outline.stand_ins.get(file.resolve())

@@ -87,6 +87,11 @@ class Call:
             return mx.zeros((*self.inputs.shape[:-1], self.layer.shape[0]))
         if self.experts is not None:
             return mx.zeros((*self.experts.shape, 1, self.layer.shape[1]))
+        if self.role == "heads" and "bias" not in self.layer.module:
+            heads, rows, columns = self.layer.shape
+            *batch, length, given = self.inputs.shape
+            width = columns if self.transposed or given != columns else rows
+            return mx.zeros((*mx.broadcast_shapes(tuple(batch), (heads,)), length, width))
         return self.run_with(mx.zeros(self.layer.shape))
 
     def run_with(self, weight: mx.array) -> mx.array:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +13,7 @@ from mlxq.conversion.calibration.text import FIRST_TOKENS
 from mlxq.conversion.recipe import DEFAULT
 from mlxq.device import full_precision, product
 from mlxq.evaluation.quality import SCORED_TOKENS
+from mlxq.network.logits import log_probabilities
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.feedback import quantize_with_feedback
 from mlxq.quantize.gptq import DAMPINGS, SWEEPS
@@ -20,10 +22,12 @@ from mlxq.quantize.ldlq import RANK, HessianInputs, LowRankHessian
 from mlxq.quantize.methods import IMATRIX, Method
 from mlxq.quantize.search import search
 from mlxq.quantize.yaqa import band_for
+from mlxq.report.layer_stats import LayerMeter
 from mlxq.sensitivity.costs import SAMPLE_EXPERTS, SAMPLE_ROWS
+from mlxq.tensors.checkpoint import LazyTensor
 
 _SIDE = 1024  # of the matrix on which the rates are measured
-_TRIED_FORMATS = 8
+_TRIED_FORMATS, _TRIED_GROUPS = 8, 3
 
 
 @full_precision()
@@ -33,7 +37,7 @@ def seconds_for(
     """Return a rough time for a language model, less that of a download."""
     work = dict(_work(streamed, method, tokens, probed, mixed))
     # The folders of a family share their calibration, unless each follows its own layers.
-    for kind in work if method.sequential else ("round", "search", "ldlq"):
+    for kind in work if method.sequential else ("round", "search", "ldlq", "store"):
         work[kind] *= folders
     return sum(amount * _rates()[kind] for kind, amount in work.items())
 
@@ -55,7 +59,8 @@ def _work(
             work["search"] += size if method.tokens else 0
             continue
         work["round"] += 2 * size  # plain rounding, and the written model, are scored
-        work["read"] += 5 * size
+        work["read"] += 8 * size
+        work["store"] += size
         # The held-out text takes three passes. The backward sweep runs each block again.
         passes = 4 * SCORED_TOKENS + 2 * probed
         if name != streamed.head:
@@ -66,6 +71,7 @@ def _work(
         if is_first and method is not IMATRIX:
             seen = (first if method.sequential else tokens) * used
             work["hessian"] += (seen + stack * _SIDE) * columns * min(1, seen / stack / 4 / RANK)
+            work["factor"] += (stack + tried / SAMPLE_ROWS * _TRIED_GROUPS) * columns
         if method.sequential:
             passes += 0 if name == streamed.head else tokens * (2 if not is_first else 3)
             work["feedback"] += size + stack * len(DAMPINGS) * 64 * columns / 2
@@ -79,6 +85,9 @@ def _work(
         if method.across_rows and name != streamed.head:
             work["product"] += 2 * probed * used * rows * min(rows, band_for(probed))
         work["product"] += 2 * passes * used * rows * columns
+        # An expert's inputs are gathered, and its outputs joined and put back in order.
+        work["move"] += passes * used * ((columns + 2 * rows) if matrices else rows)
+        work["logit"] += passes * rows if name == streamed.head else 0
     return work
 
 
@@ -90,11 +99,25 @@ def _rates() -> dict[str, float]:
     inputs = HessianInputs(lambda: [square], _SIDE, ones, square[:1])
     low_rank, full = LowRankHessian.of(inputs), Hessian.of(square.T @ square, _SIDE * ones)
     assert low_rank and full
-    other = square.copy()
+    other, values, order = square.copy(), mx.array(square), mx.arange(_SIDE)[::-1]
+    found = search(square, ones, DEFAULT, "float16")
+    source = LazyTensor(values.shape, values.dtype, values.__getitem__, Path())
+
+    def store() -> None:
+        parts = DEFAULT.parts_of(DEFAULT.table(found), mx.float16)
+        LayerMeter("", source).add(square, DEFAULT.dense(parts))
+
+    def factor() -> None:
+        LowRankHessian(*low_rank.arrays).quantize(square[:1], DEFAULT, "float16")
+
     kinds: dict[str, tuple[Callable[[], object], int]] = {
         "product": (lambda: product(square, other), 2 * _SIDE**3),
         "read": (lambda: mx.eval(stored.astype(mx.float32)), square.size),
         "round": (lambda: mx.eval(DEFAULT.decode(*DEFAULT.encode(stored))), square.size),
+        "move": (lambda: mx.eval(values[order] * 2), square.size),
+        "logit": (lambda: np.exp(log_probabilities(square)), square.size),
+        "store": (store, square.size),
+        "factor": (factor, _SIDE),
         "search": (lambda: search(square, ones, DEFAULT, "float16"), square.size),
         "hessian": (lambda: LowRankHessian.of(inputs), 2 * square.size),
         "ldlq": (lambda: low_rank.quantize(square, DEFAULT, "float16"), square.size),
