@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ FLAGS = {
     "convert": f"""{WHOLE_SOURCE} -o --output --bits --group-size --method --bpw --max-size --layer
         --no-quantize --dtype --calibration --calibration-tokens --dry-run --force --upload-repo
         --public --private --replace --hf-path --model --mlx-path -q --quantize --q-bits
-        --q-group-size --mode --q-mode -d --dequantize""",
+        --q-group-size --mode --q-mode -d --dequantize --uniform --fit --context --stream""",
     "generate": f"{SAMPLING} --prompt -p --raw --ignore-chat-template --json --prefill-response",
     "serve": f"""{RUNNING} --host --port --allowed-origins --chat-template-config --temp --top-p
         --top-k --min-p --lookup --no-lookup --draft""",
@@ -60,7 +61,7 @@ FIELDS = {
 PARAMETERS = {
     "convert": """source output bits group_size method bpw max_size layers quantize dtype
         calibration calibration_tokens adapter base tokenizer config settings revision
-        trust_remote_code force listener mode no_adapter allow_zeros fit context""",
+        trust_remote_code force listener mode no_adapter allow_zeros fit context uniform stream""",
     "evaluate": """models source text windows length adapter base tokenizer config settings revision
         trust_remote_code listener no_adapter allow_zeros answers save""",
     "upload": "model repo public private replace listener",
@@ -83,6 +84,19 @@ def test_flags(name):
     parameters = typer.main.get_command(app).commands[name].params
     flags = {flag for parameter in parameters for flag in parameter.opts + parameter.secondary_opts}
     assert set(FLAGS[name].split()) <= flags
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_help_shows_each_flag_once(cli, name):
+    shown = re.findall(r"^  (-[\w-]+)", cli(name, "--help").out.partition("Options:")[2], re.M)
+    flags = [p.opts for p in typer.main.get_command(app).commands[name].params if not p.hidden]
+    assert len(shown) == len(set(shown)) == 1 + sum(opts[0].startswith("-") for opts in flags)
+
+
+def test_help_has_the_usual_flags_first(cli):
+    usual, others = cli("convert", "--help").out.split("Size and format:")
+    assert "--bits" in usual and "--fit" in usual and "--allow-zeros" not in usual
+    assert others.index("--uniform") < others.index("Reading the model:") < others.index("--set")
 
 
 def test_version_and_completion(cli):

@@ -52,7 +52,11 @@ def command(
     ] = None,
     mode: Annotated[
         str | None,
-        Option("--mode", "--q-mode", help="affine, mxfp4, nvfp4 or mxfp8; implies --uniform."),
+        Option(
+            "--mode",
+            "--q-mode",
+            help="affine, or FP4 and FP8: mxfp4, nvfp4, mxfp8. Implies --uniform.",
+        ),
     ] = None,
     method: Annotated[
         str | None,
@@ -99,11 +103,13 @@ def command(
         int | None, Option(help="How much text to fit on. [default: 2048; more for gptq and best]")
     ] = None,
     calibration_pictures: Annotated[
-        int | None, Option(help="How many pictures too, for a model that sees. [default: 2 to 32]")
+        int | None, Option(help="How many pictures too, for a vision model. [default: 2 to 32]")
     ] = None,
     stream: Annotated[
         bool,
-        Option("--stream", help="Keep only a few shards of a Hub source on the disk at a time."),
+        Option(
+            "--stream", help="For a Hub model too large for the disk: keep a few shards at a time."
+        ),
     ] = False,
     text_only: flags.TextOnly = False,
     adapter: flags.Adapter = None,

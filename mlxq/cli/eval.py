@@ -59,7 +59,7 @@ def command(
     base: source_flags.Base = None,
     trust_remote_code: source_flags.TrustRemoteCode = False,
 ) -> None:
-    """Score models against their source: KL, perplexity, and the answers to your questions."""
+    """Score models against their source, by KL and by answers."""
     if as_json and markdown:
         raise BadParameter("choose one of --json and --markdown.")
 

@@ -14,7 +14,7 @@ Model = Annotated[
 ]
 ModelAlias = Annotated[str | None, Option("--model", hidden=True)]
 KvBits = Annotated[
-    int | None, Option(metavar="4|8", help="Quantize the attention cache, for long contexts.")
+    int | None, Option(metavar="4|8", help="Quantize the KV cache, for long contexts.")
 ]
 Draft = Annotated[
     str | None,

@@ -34,7 +34,7 @@ def command(
     setting: source_flags.Settings = None,
     revision: source_flags.Revision = None,
 ) -> None:
-    """Show what a checkpoint holds and lacks, and its size and memory at each bit width."""
+    """Describe a checkpoint, and its size at each bit width."""
     from mlxq.converters.containers.weight_files import could_be_weights
     from mlxq.converters.source import find_source
     from mlxq.hub.outline import outlining

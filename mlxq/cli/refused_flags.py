@@ -12,13 +12,14 @@ from typer import TyperException
 from typer.core import TyperCommand
 
 from mlxq.cli.console import say
+from mlxq.cli.help_groups import GroupedHelp
 from mlxq.errors import MlxqError
 
 
 def refusing(advice: Mapping[str, str]) -> type[TyperCommand]:
     """Return a class of command that answers each flag in `advice` with its sentence."""
 
-    class Refusing(TyperCommand):
+    class Refusing(GroupedHelp):
         def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
             flags = [word.partition("=")[0] for word in args]
             try:

@@ -25,9 +25,7 @@ NoAdapter = Annotated[
 AllowZeros = Annotated[
     bool, Option("--allow-zeros", help="Accept zeros that look like a stopped download.")
 ]
-TextOnly = Annotated[
-    bool, Option("--text-only", help="Leave out the towers for pictures and sound.")
-]
+TextOnly = Annotated[bool, Option("--text-only", help="Leave out the vision and audio towers.")]
 Base = Annotated[
     str | None, Option(metavar="SOURCE", help="Where to find tensors that a manifest lacks.")
 ]

@@ -118,6 +118,7 @@ def test_stops_and_cuts_resume_at_their_block(hub, unbroken, out):
     size = publish(hub, unbroken[0])
     hub.fail(SHARD, damage="cut", times=6)
     hub.fail("GET .*00006-of.*$", status=503)
+    hub.fail("GET .*00007-of.*$", status=429, headers={"RateLimit": '"resolvers";r=0;t=1'})
     for after in (1, 3, 20, 29, 7 * BLOCKS + 1, 7 * BLOCKS + 2):
         interrupt(REPO, out, after, **STREAM)
     assert hub.sent < 1.7 * size  # a stop loses the shard that is arriving, and no more
