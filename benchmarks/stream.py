@@ -11,6 +11,7 @@ import filecmp
 import hashlib
 import json
 import mmap
+import multiprocessing
 import os
 import random
 import signal
@@ -57,7 +58,8 @@ def publish(hub: FakeHub, folder: Path) -> int:
     for shard in shards:
         with shard.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        hub.large[checksum := hashlib.sha256(data).hexdigest()] = data
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        hub.large[checksum] = data
         repo.files[shard.name] = File(checksum, len(data))
     return max(shard.stat().st_size for shard in shards)
 
@@ -137,7 +139,9 @@ def main() -> None:
         served = args.source
         if args.shard_size:
             (served := Path(work, "served")).mkdir()
-            reshard(args.source, served, args.shard_size)
+            # In a process of its own, as a child's peak memory starts from its parent's.
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                pool.apply(reshard, (args.source, served, args.shard_size))
         measure(hub, args.out, publish(hub, served))
         if args.stops:
             stop_often(hub, args.out, args.stops)

@@ -1,135 +1,103 @@
-"""How much each way of quantizing loses: two Markdown tables, and a plot of KL against size.
+"""The KL of four small models at 4 bits, by each method, on prose, code, chat and long windows.
 
-    python -m benchmarks.quality --text wikitext2-test.txt --calibration wikitext2-valid.txt
+    python -m benchmarks.quality --text wikitext2-test.txt [--models 135M gpt2] [--rows default]
 
-MLX folders are scored by judge.py, and llama.cpp's files against its own float16 run, on 16 windows
-of 256 tokens of --text (8 of code and of chat). mlxq's rows are made by `mlxq convert`.
-
-Finished rows are kept in the work folder (about 13 GB in all), so a run resumes. A row is named
-like 135M/mlxq-gptq-4bit: see --list. The tables and the plot have every row finished so far.
-
-Needs mlxq's `bench` extra and PyTorch, and on Linux OpenBLAS, for mlx-lm's GPTQ and AWQ.
+Each folder is made by its tool's own command, and scored by judge.py on 2,048 tokens of each text.
+Folders and scores are kept in the work folder, so a run resumes. The table has all that are there.
 """
 
 import argparse
 import hashlib
 import json
 import shutil
+import subprocess
 import sys
-import time
-from fnmatch import fnmatch
 from pathlib import Path
 
-import msgspec
+import mlx.core as mx
 
-from benchmarks.quality.plot import draw_plot
-from benchmarks.quality.rows import LLAMAS, Result, Row, all_rows
-from benchmarks.quality.tables import markdown_tables
+from benchmarks import judge
+from benchmarks.quality.blas import NumPyProducts
+from benchmarks.quality.texts import chat_text, code_text
 from mlxq.files.staging import write_atomically
 
-
-def result_file(work: Path, row: Row) -> Path:
-    return work / row.name / "result.json"
-
-
-def kept_result(work: Path, row: Row) -> Result | None:
-    file = result_file(work, row)
-    return msgspec.json.decode(file.read_bytes(), type=Result) if file.exists() else None
-
-
-def is_finished(work: Path, row: Row) -> bool:
-    result = kept_result(work, row)
-    return result is not None and set(row.texts) <= set(result.scores)
-
-
-def check_inputs(work: Path, text: Path, calibration: Path) -> None:
-    """Rows that were fitted or scored on other text must not share a table."""
-    digests = [hashlib.sha256(file.read_bytes()).hexdigest() for file in (text, calibration)]
-    if digests[0] == digests[1]:
-        raise SystemExit(
-            "--text and --calibration are the same text. Score on one that no fit saw."
-        )
-    file = work / "inputs.json"
-    if not file.exists():
-        work.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, json.dumps(digests).encode())
-    if json.loads(file.read_bytes()) != digests:
-        raise SystemExit(f"{work} has rows for another --text or --calibration. Use a new folder.")
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "pythia": "EleutherAI/pythia-160m",
+    "gpt2": "openai-community/gpt2",
+}
+ROWS = {
+    "mlx-lm": ("mlx_lm", "convert"),
+    "uniform": ("mlxq", "convert", "--uniform"),
+    "default": ("mlxq", "convert"),
+    "best": ("mlxq", "convert", "--method", "best"),
+}
+WINDOWS = {"prose": (8, 256), "code": (8, 256), "chat": (8, 256), "long prose": (2, 1024)}
 
 
-def finish_rows(rows: list[Row], work: Path, model: str, text: Path, calibration: Path) -> None:
-    from benchmarks.quality.bench import Bench  # PyTorch and MLX take seconds to import
+def make(model: str, row: str, folder: Path) -> None:
+    partial = folder.with_name(f"{row}-unfinished")
+    shutil.rmtree(partial, ignore_errors=True)
+    command = [sys.executable, "-m", *ROWS[row], "--hf-path", MODELS[model], "-q"]
+    subprocess.run([*command, "--mlx-path", partial], stdout=sys.stderr, check=True)
+    partial.rename(folder)
 
-    bench = Bench(work, model, text, calibration)
+
+def text_file(model: str, kind: str, prose: Path, work: Path) -> Path:
+    if kind.endswith("prose"):
+        return prose
+    if not (file := work / model / f"{kind}.txt").exists():
+        text = chat_text(MODELS[model], work) if kind == "chat" else code_text()
+        write_atomically(file, text.encode())
+    return file
+
+
+def scores_file(work: Path, model: str, row: str, prose: Path) -> Path:
+    """Its name has the text's digest, so that scores on other text never share a table."""
+    return work / model / f"{row}-{hashlib.sha256(prose.read_bytes()).hexdigest()[:8]}.json"
+
+
+def finish(model: str, rows: list[str], prose: Path, work: Path) -> None:
+    (work / model).mkdir(parents=True, exist_ok=True)
     for row in rows:
-        folder = work / row.name / "model"
-        if not folder.exists():
-            start = time.perf_counter()
-            bench.make(row, folder)
-            print(f"{row.name}: made in {time.perf_counter() - start:.0f} s", file=sys.stderr)
-        result = kept_result(work, row) or Result(bench.note(row, folder))
-        for kind in row.texts:
-            if kind not in result.scores:
-                result.scores[kind] = bench.score(row, folder, kind)
-                write_atomically(result_file(work, row), msgspec.json.encode(result))
-                print(f"{row.name}: KL {result.scores[kind].kl:.4f} on {kind}", file=sys.stderr)
+        if not (work / model / row).exists():
+            make(model, row, work / model / row)
+    scores = {row: {} for row in rows if not scores_file(work, model, row, prose).exists()}
+    for kind, shape in WINDOWS.items() if scores else ():
+        with NumPyProducts():
+            text = text_file(model, kind, prose, work)
+            reference = judge.reference_of(MODELS[model], text, *shape, work / "references")
+            for row, found in scores.items():
+                found[kind] = reference.score(work / model / row).kl
+    for row, found in scores.items():
+        write_atomically(scores_file(work, model, row, prose), json.dumps(found).encode())
 
 
-def matching(rows: list[Row], globs: list[str]) -> list[Row]:
-    for glob in globs:
-        if not any(fnmatch(row.name, glob) for row in rows):
-            raise SystemExit(f"No row is named like {glob!r}. See --list.")
-    return [row for row in rows if any(fnmatch(row.name, glob) for glob in globs)]
+def table(prose: Path, work: Path) -> str:
+    lines = [["Model", "Text", *ROWS], ["---", "---", *["---:"] * len(ROWS)]]
+    for model, hub_id in MODELS.items():
+        files = [scores_file(work, model, row, prose) for row in ROWS]
+        scores = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+        for kind in WINDOWS if any(scores) else ():
+            figures = (f"{some[kind]:#.3g}" if some else "" for some in scores)
+            lines.append([hub_id.partition("/")[2], kind, *figures])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def parse_arguments() -> argparse.Namespace:
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--text", type=Path, required=True, help="the prose that is scored")
-    parser.add_argument("--calibration", type=Path, required=True, help="other text of that kind")
-    parser.add_argument("--model", choices=LLAMAS, default=LLAMAS[0], help="gets every method")
-    parser.add_argument("--work", type=Path, default=Path("build/quality"), help="keeps the rows")
-    parser.add_argument("--plot", type=Path, help="default: quality.png in the work folder")
-    globs = {"metavar": "GLOB", "nargs": "+", "action": "extend", "default": []}
-    parser.add_argument("--only", help="run only these rows", **globs)
-    parser.add_argument("--redo", help="of the rows to run, first discard these", **globs)
-    parser.add_argument("--list", action="store_true", help="name the rows to run; run nothing")
-    parser.add_argument("--no-run", action="store_true", help="only the tables and the plot")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--work", type=Path, default=Path("build/quality"))
     args = parser.parse_args()
-    for file in (args.text, args.calibration):
-        if not file.is_file():
-            parser.error(f"{file} is not a file")
-    if args.redo and (args.list or args.no_run):
-        parser.error("--redo cannot go with --list or --no-run")
-    return args
-
-
-def main() -> None:
-    args = parse_arguments()
-    work, rows = args.work, all_rows(args.model)
-    chosen = matching(rows, args.only or ["*"])
-    if args.list:
-        for row in chosen:
-            print(f"{row.name:<36}{'finished' if is_finished(work, row) else 'to do'}")
-        return
-    check_inputs(work, args.text, args.calibration)
-    for row in matching(chosen, args.redo):
-        if (work / row.name).exists():
-            shutil.rmtree(work / row.name)
-    unfinished = [row for row in chosen if not is_finished(work, row)]
-    if unfinished and not args.no_run:
-        finish_rows(unfinished, work, args.model, args.text, args.calibration)
-
-    results = {row: result for row in rows if (result := kept_result(work, row))}
-    if not results:
-        raise SystemExit(f"{work} has no finished row.")
-    tables = markdown_tables(results, args.model, args.text.name, args.calibration.name)
-    write_atomically(work / "quality.md", tables.encode())
-    print(tables)
-    draw_plot(results, args.model, args.text.name, args.plot or work / "quality.png")
-    if left := sum(not is_finished(work, row) for row in rows):
-        print(f"{left} of {len(rows)} rows are not finished. See --list.", file=sys.stderr)
+    mx.set_cache_limit(2**29)  # fresh buffers cost more than the arithmetic
+    for model in args.models:
+        finish(model, args.rows, args.text, args.work)
+    print(table(args.text, args.work))
 
 
 if __name__ == "__main__":

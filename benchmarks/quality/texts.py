@@ -1,4 +1,4 @@
-"""Code and chat for quality.py to score on. Neither was written for this project."""
+"""Code and chat to score on. Neither was written for this project."""
 
 import json
 import subprocess

@@ -123,7 +123,7 @@ class Bench:
         report = json.loads((self.out / "mlxq-report.json").read_text())
         if not (report["calibration"]["pictures"] and report["picture_quality"]):
             raise RuntimeError(f"No picture went through {self.model}: see {self.folder}/log")
-        picture = Path(__file__).parents[2] / "docs" / "quality.png"
+        picture = Path(__file__).parents[2] / "docs" / "headline.png"
         asked = ("--image", picture, "-p", "Hello", "-m", 8)
         figures["parameters"] += report["vision_parameters"]
         return figures | self.mlxq("generate", "generate", self.out, *asked)
