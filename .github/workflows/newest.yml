@@ -15,8 +15,8 @@ jobs:
     runs-on: macos-15 # Apple silicon, where MLX is released first
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.13"
       - name: Install
