@@ -16,6 +16,13 @@ class NoHeaders(MlxqError):
     """A Hub repo's weights cannot be read in parts."""
 
 
+class DamagedPart(MlxqError):
+    """Bytes that were fetched ahead of their file, and are in use, are not that file's."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(f"A part of {file} arrived damaged. Run this again.")
+
+
 # What MLX and a model's class raise when a config is inconsistent, or the GPU runs out.
 MODEL_FAULTS = (ValueError, TypeError, AttributeError, IndexError, RuntimeError)
 

@@ -41,7 +41,8 @@ def follow(cli, hub, tmp_path, monkeypatch):  # noqa: F811
             program, *words = shlex.split(line)
             assert program == "mlxq"
             if words[0] != "serve":
-                assert (result := cli(*words)).status == 0, f"{line}\n{result.err}"
+                result = cli(*words)
+                assert result.status == 0, f"{line}\n{result.err}"
                 printed += result.out
         return printed
 

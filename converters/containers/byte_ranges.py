@@ -118,6 +118,7 @@ class _Range:
     def _fill(self, numbers: NDArray[Any]) -> None:
         if self.stand_in and not self.stand_in.has_values and self.stored.nbytes > _SETTINGS_BYTES:
             numbers[...] = 0  # a plan fetches no weights
+            self.stand_in.passed_over[self.offset] = numbers.nbytes
             return
         if self.checks:
             self.checks.check_unchanged()

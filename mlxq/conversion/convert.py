@@ -167,19 +167,25 @@ def _journal_key(job: Job, fingerprint: str, sources: list[Path]) -> str:
     `fingerprint` is its whole family's, as they share what is measured.
     """
     origin, adapter = job.checkpoint.origin, job.request.options.adapter
-    # A commit stands for a streamed source, whose files are made anew for each run.
-    commit = origin.revision if job.request.recipe.stream else None
-    if commit and (outline := current_outline()):
-        sources = [path for path in sources if not path.is_relative_to(outline.root)]
-        adapter = adapter if adapter in sources else None
+    # A streamed source's files are made anew for each run. Any commit with the same ones will do.
+    outline = current_outline()
+    listed = outline.checksums if outline else {}
+    checksums = sorted(
+        (file.name, checksum)
+        for file, checksum in listed.items()
+        if file in origin.weight_files or file.suffix == ".json" or file.parent == adapter
+    )
+    sources = [path for path in sources if not (outline and path.is_relative_to(outline.root))]
+    command = published(job.command.changed(["--revision"]), origin)
     # Configs and manifests say how the weights are decoded.
     folders = {file.parent for file in sources if file in origin.weight_files}
     folders |= set(filter(Path.is_dir, sources))
     beside = [file for folder in sorted(folders) for file in sorted(folder.glob("*.json"))]
     files = [f for f in (*sources, *(adapter.glob("*") if adapter else ())) if f.is_file()]
+    files = [file for file in files if file not in listed]
     stamps = [(file.name, file.stat().st_mtime_ns) for file in files]
     content = sampled_digest([*files, *filter(Path.is_file, beside)])
-    facts = (fingerprint, published(job.command, origin), commit, stamps, content)
+    facts = (fingerprint, command, checksums, stamps, content)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

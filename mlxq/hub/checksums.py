@@ -7,6 +7,8 @@ from typing import Any
 
 from huggingface_hub import RepoFile
 
+from mlxq.errors import MlxqError
+
 
 def checksum_of(listed: RepoFile) -> tuple[Any, str]:
     """Return a digest to feed the file to, and what it should then be.
@@ -25,3 +27,10 @@ def is_same_file(content: Path | bytes, listed: RepoFile) -> bool:
     digest, expected = checksum_of(listed)
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
         return hashlib.file_digest(file, lambda: digest).hexdigest() == expected
+
+
+def damaged_twice(name: str) -> MlxqError:
+    return MlxqError(
+        f"{name} arrived damaged twice: it does not match the Hub's checksum. "
+        "Try again later, or on another network."
+    )

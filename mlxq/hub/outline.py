@@ -26,6 +26,7 @@ class StandIn:
     remote: "RemoteFile"
     read: Callable[[int, int], bytes]  # from an offset, so many bytes
     has_values: bool  # or else, as for a plan, large tensors are read as zeros
+    passed_over: dict[int, int] = field(default_factory=dict)  # the bytes of such reads, by offset
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Outline:
     listener: Listener
     has_values: bool
     stand_ins: dict[Path, StandIn] = field(default_factory=dict)
+    checksums: dict[Path, str] = field(default_factory=dict)  # of every file, as the Hub lists them
     missing: dict[Path, int] = field(default_factory=dict)  # the sizes of what the cache lacks
     cache: Path | None = None  # where that would go
 

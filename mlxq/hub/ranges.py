@@ -11,6 +11,7 @@ from mlxq.errors import MlxqError, NoHeaders
 from mlxq.formatting.lists import listed
 from mlxq.formatting.sizes import format_size
 from mlxq.hub import client
+from mlxq.hub.checksums import checksum_of, damaged_twice, is_same_file
 from mlxq.hub.outline import Outline, StandIn
 from mlxq.hub.remote_file import Advice, RemoteFile
 
@@ -28,6 +29,7 @@ def outline_repo(
         if not (path := folder / name).parent.resolve().is_relative_to(outline.root):
             raise MlxqError(f"{repo} lists {listed([name])}, which lies outside it.")
         path.parent.mkdir(parents=True, exist_ok=True)
+        outline.checksums[path] = checksum_of(files[name])[1]
         if path.exists():
             continue
         if cached := _cached(repo, commit, files[name]):
@@ -50,7 +52,11 @@ def outline_repo(
     ]
 
     def download(name: str) -> None:
-        hf_hub_download(repo, name, revision=commit, local_dir=folder)
+        for again in (False, True):
+            hf_hub_download(repo, name, revision=commit, local_dir=folder, force_download=again)
+            if is_same_file(folder / name, files[name]):
+                return
+        raise damaged_twice(f"{name} of {repo}")
 
     with client.progress_bars(False), ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(download, small))

@@ -11,9 +11,9 @@ from huggingface_hub.utils._headers import build_hf_headers
 from huggingface_hub.utils._http import hf_raise_for_status, http_stream_backoff
 
 from mlxq import limits
-from mlxq.errors import DamagedModel, MlxqError, NoHeaders
+from mlxq.errors import DamagedPart, NoHeaders
 from mlxq.hub import client
-from mlxq.hub.checksums import checksum_of
+from mlxq.hub.checksums import checksum_of, damaged_twice
 from mlxq.listener import Listener
 
 Advice = Callable[[Exception], str]
@@ -65,12 +65,9 @@ class RemoteFile:
                 if is_held:
                     self._hold(start, stop)
             if self.held_digest() != used:
-                raise DamagedModel(f"A part of {self.name} arrived damaged. Run this again.")
+                raise DamagedPart(self.name)
             if not self._matches(take):
-                raise MlxqError(
-                    f"{self.name} arrived damaged twice: it does not match the Hub's checksum. "
-                    "Try again later, or on another network."
-                )
+                raise damaged_twice(self.name)
         self._blocks.clear()
         self._held.write_bytes(b"")
 

@@ -12,13 +12,13 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from mlxq.errors import MlxqError
+from mlxq.errors import DamagedPart, MlxqError
 from mlxq.hub.outline import StandIn
 
 END = math.inf  # the turn of what is read once all the blocks are done
@@ -58,7 +58,8 @@ class Shards:
         in_use = (shard for shard in self._all if shard.first is not None)
         self._order = sorted(in_use, key=lambda shard: shard.first or 0)
         self._turn, self._folder = 0.0, Path()
-        self._thread, self._stopping = ThreadPoolExecutor(1), threading.Event()
+        self._latest: threading.Thread | None = None
+        self._lock, self._has_ended = threading.Lock(), False
 
     def peak_bytes(self) -> int:
         """Return the most that is on the disk at once."""
@@ -77,16 +78,16 @@ class Shards:
         for shard in self._all:
             mark, remote = folder / shard.key, shard.stand_in.remote
             if mark.exists() and mark.read_text() != remote.held_digest():
-                raise MlxqError(f"A part of {remote.name} arrived damaged. Run this again.")
+                raise DamagedPart(remote.name)
             shard.stand_in.read = partial(self._read, shard)
         try:
             yield
         finally:
-            self._stopping.set()
-            self._thread.shutdown(cancel_futures=True)
+            with self._lock:  # a fetch may be asleep for minutes, so it is not waited for
+                self._has_ended = True
 
     def begin(self, turn: int) -> None:
-        """Delete what only earlier turns needed, and fetch for this turn and then the next."""
+        """Delete what only earlier turns needed, wait for this turn's, and start on the next."""
         self._turn = turn
         for shard in self._all:
             for piece in shard.pieces:
@@ -94,6 +95,9 @@ class Shards:
                     self._file(shard, piece).unlink(missing_ok=True)
         for shard in self._wanted_in(turn):
             self._start(shard)
+        for shard in self._order:
+            if (shard.first or 0) <= turn:
+                self._wait_for(shard)
 
     def _wanted_in(self, turn: float) -> list[_Shard]:
         return self._order[: bisect_right(self._order, turn, key=lambda each: each.first or 0) + 1]
@@ -102,18 +106,44 @@ class Shards:
         return self._folder / f"{shard.key}-{piece.start}"
 
     def _start(self, shard: _Shard) -> Future[None]:
+        def fetch(before: threading.Thread | None, turn: float, done: Future[None]) -> None:
+            try:
+                if before:
+                    before.join()
+                self._fetch(shard, turn)
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
         if shard.fetching is None:
-            shard.fetching = self._thread.submit(self._fetch, shard, self._turn)
+            shard.fetching = Future()
+            given = self._latest, self._turn, shard.fetching
+            self._latest = threading.Thread(target=fetch, args=given, daemon=True)
+            self._latest.start()
         return shard.fetching
 
-    def _read(self, shard: _Shard, offset: int, count: int) -> bytes:
+    def _wait_for(self, shard: _Shard) -> None:
+        """A fetch ahead may have failed long ago, so it gets another try."""
+        failure = shard.fetching and shard.fetching.done() and shard.fetching.exception()
+        if failure and not isinstance(failure, DamagedPart):
+            shard.fetching = None
         self._start(shard).result()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._lock:
+            if self._has_ended:
+                raise MlxqError("The conversion has ended.")
+            yield
+
+    def _read(self, shard: _Shard, offset: int, count: int) -> bytes:
+        self._wait_for(shard)
         pieces, parts = shard.within(offset, offset + count), []
         if lacking := [piece for piece in pieces if not self._file(shard, piece).exists()]:
             for piece in lacking:  # no turn foresaw this read, so it may well come again
                 piece.last = END
             shard.fetching = None
-            self._start(shard).result()
+            self._wait_for(shard)
         for piece in pieces:
             start, stop = max(offset, piece.start), min(offset + count, piece.stop)
             with self._file(shard, piece).open("rb") as file:
@@ -126,26 +156,27 @@ class Shards:
         wanted = (piece for piece in shard.pieces if piece.last >= turn)
         if not (lacking := {p.start for p in wanted if not self._file(shard, p).exists()}):
             return
-        shutil.rmtree(drafts := self._folder / "arriving", ignore_errors=True)
-        drafts.mkdir()
+        drafts, mark = self._folder / "arriving", self._folder / shard.key
+        with self._writing():
+            shutil.rmtree(drafts, ignore_errors=True)
+            drafts.mkdir()
+            if not mark.exists():
+                (drafts / mark.name).write_text(shard.stand_in.remote.held_digest())
 
         def take(offset: int, data: bytes) -> None:
-            if self._stopping.is_set():
-                raise MlxqError("The conversion has stopped.")
-            for piece in shard.within(offset, offset + len(data)):
-                if piece.start in lacking:
+            pieces = shard.within(offset, offset + len(data))
+            with self._writing():
+                for piece in (piece for piece in pieces if piece.start in lacking):
                     draft = drafts / self._file(shard, piece).name
                     with draft.open("wb" if offset <= piece.start else "ab") as file:
                         file.write(data[max(0, piece.start - offset) : piece.stop - offset])
 
-        mark, remote = self._folder / shard.key, shard.stand_in.remote
-        if not mark.exists():
-            (drafts / mark.name).write_text(remote.held_digest())
-        remote.download(take)
-        for draft in sorted(drafts.iterdir()):
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(self._folder / draft.name)
+        shard.stand_in.remote.download(take)
+        with self._writing():
+            for draft in sorted(drafts.iterdir()):
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
+                draft.replace(self._folder / draft.name)
 
 
 def _tiled(used: Iterable[Piece], size: int) -> list[Piece]:

@@ -19,7 +19,7 @@ from huggingface_hub import (
 
 from mlxq.errors import MlxqError
 from mlxq.hub import client
-from mlxq.hub.checksums import is_same_file
+from mlxq.hub.checksums import damaged_twice, is_same_file
 from mlxq.hub.outline import current_outline
 from mlxq.hub.ranges import outline_repo
 from mlxq.listener import Listener
@@ -95,10 +95,7 @@ def _verify(repo: str, folder: Path, names: set[str], listener: Listener) -> Non
         hf_hub_download(repo, name, revision=folder.name, force_download=True)
         if not is_same_file(path, listed):
             _discard(path)
-            raise MlxqError(
-                f"{name} of {repo} arrived damaged twice: it does not match the Hub's checksum. "
-                "Try again later, or on another network."
-            )
+            raise damaged_twice(f"{name} of {repo}")
 
 
 def _discard(path: Path) -> None:

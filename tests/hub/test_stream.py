@@ -3,14 +3,17 @@
 import json
 import shlex
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 import tiny_checkpoints as tiny
+import torch
 from converted import layers, weight_bytes
 from interrupting import Interrupter, interrupt
 from packed_layers import packed, save_with
 from packed_settings import KEY, SETTINGS
+from safetensors.torch import save_file
 from tiny_multimodal import save_seeing
 from tiny_transformers import save_model, tiny_model
 
@@ -123,10 +126,9 @@ def test_stops_and_cuts_resume_at_their_block(hub, unbroken, out):
         interrupt(REPO, out, after, **STREAM)
     assert hub.sent < 1.7 * size  # a stop loses the shard that is arriving, and no more
     hub.sent = 0
-    assert (
-        weight_bytes(mlxq.convert(REPO, out, listener=Interrupter(None), **STREAM)) == unbroken[1]
-    )
-    assert hub.sent < 0.1 * size
+    hub.put(REPO, {"README.md": b"A new commit, with the same weights."})
+    mlxq.convert(REPO, out, listener=Interrupter(None), **STREAM)
+    assert weight_bytes(out) == unbroken[1] and hub.sent < 0.1 * size
 
 
 def test_a_layer_lost_to_a_power_cut_starts_the_sweep_over(hub, unbroken, tmp_path, out):
@@ -172,8 +174,46 @@ def test_a_norm_that_arrived_damaged_is_found_out(hub, unbroken, out, monkeypatc
 
     monkeypatch.setattr(remote_file.RemoteFile, "_hold", flipping)
     with pytest.raises(mlxq.MlxqError, match=r"A part of .*00004-of.* arrived damaged"):
-        mlxq.convert(REPO, out, **STREAM)
+        mlxq.convert(REPO, out, listener=(listener := Interrupter(None)), **STREAM)
+    assert "The work so far is kept" in listener.warnings[-1]
     assert weight_bytes(mlxq.convert(REPO, out, **STREAM)) == unbroken[1]
+
+
+def test_a_damaged_small_file_is_fetched_again_or_refused(cli, hub, unbroken):
+    publish(hub, unbroken[0])
+    hub.fail("GET .*tokenizer.json$", damage="flip", times=3)
+    flags = ("convert", REPO, "--stream", "--dry-run")
+    assert "tokenizer.json of them/tiny arrived damaged twice" in cli(*flags).err
+    assert cli(*flags).status == 0
+
+
+def test_a_fetch_ahead_that_failed_is_tried_again(hub, unbroken, out, monkeypatch):
+    publish(hub, unbroken[0])
+    download, failed = remote_file.RemoteFile.download, threading.Event()
+
+    def failing_once(self, take):
+        if "00004" in self.name and not failed.is_set():
+            failed.set()
+            raise mlxq.MlxqError("The Hub cannot be reached.")
+        download(self, take)
+
+    monkeypatch.setattr(remote_file.RemoteFile, "download", failing_once)
+    assert weight_bytes(mlxq.convert(REPO, out, **STREAM)) == unbroken[1] and failed.is_set()
+
+
+def test_a_stop_does_not_wait_for_a_fetch_that_hangs(hub, unbroken, out, monkeypatch):
+    publish(hub, unbroken[0])
+    download, woken, waited = remote_file.RemoteFile.download, threading.Event(), []
+
+    def hanging(self, take):
+        if "00004" in self.name:
+            waited.append(woken.wait(30))
+        download(self, take)
+
+    monkeypatch.setattr(remote_file.RemoteFile, "download", hanging)
+    interrupt(REPO, out, 17, **STREAM)
+    assert not waited
+    woken.set()
 
 
 def test_a_read_that_no_turn_foresaw_is_fetched_again(hub, unbroken, out, monkeypatch):
@@ -194,12 +234,24 @@ def test_the_cache_is_used_and_left_as_it_was(hub, unbroken, tmp_path, out):
     assert sorted(tmp_path.glob("cache/**/*")) == before and cached.read_bytes() == data
 
 
+def fp8(folder):
+    """With a scale for each block of each matrix, as DeepSeek-V3 has."""
+    method = {"quant_method": "fp8", "weight_block_size": [64, 64]}
+    config, weights = tiny.llama(quantization_config=method)
+    tiny.save(folder, (config, weights), shards=0)
+    stored = {name: torch.tensor(weight) for name, weight in weights.items()}
+    for name in [name for name in stored if "proj" in name]:
+        stored[f"{name}_scale_inv"] = torch.full([n // 64 for n in stored[name].shape], 0.01)
+        stored[name] = (stored[name] * 100).to(torch.float8_e4m3fn)
+    save_file(stored, folder / "model.safetensors")
+
+
 SOURCES = {
     "mixture": lambda folder: save_model(tiny_model("qwen3_moe", num_hidden_layers=3), folder),
     "latent": lambda folder: save_model(tiny_model("deepseek_v3"), folder),
     "positions": lambda folder: tiny.save(folder, tiny.gpt2()),
-    "vision": lambda folder: save_seeing("qwen3_5", folder),
     "shared keys": lambda folder: save_seeing("gemma4", folder),
+    "fp8": fp8,
     "gptq": lambda folder: save_with(folder, KEY, packed("gptq4")[0], SETTINGS["gptq4"], hidden=64),
     "nf4": lambda folder: save_with(folder, KEY, packed("nf4")[0], SETTINGS["nf4"], hidden=64),
     "gguf": lambda folder: (
@@ -221,6 +273,25 @@ def test_each_kind_of_source_resumes_to_the_same_bytes(hub, tmp_path, out, kind)
     hub.sent = 0
     assert weight_bytes(mlxq.convert(REPO, out, **options)) == weight_bytes(whole)
     assert hub.sent < 0.6 * size or kind == "gguf"  # whose header is read with all that follows
+
+
+def test_a_vision_model_that_stops_after_its_last_layer_is_still_scored(hub, tmp_path, out):
+    save_seeing("qwen3_5", source := tmp_path / "tiny")
+    publish(hub, source)
+    mlxq.convert(source, whole := tmp_path / "whole", **STREAM)
+    interrupt(REPO, out, sum(bool(each["bits"]) for each in layers(whole).values()), **STREAM)
+    mlxq.convert(REPO, out, **STREAM)
+    reports = [json.loads((each / "mlxq-report.json").read_text()) for each in (out, whole)]
+    assert reports[0]["quality"] == reports[1]["quality"] is not None
+
+
+def test_other_weights_in_the_repo_are_not_resumed(hub, unbroken, tmp_path, out):
+    publish(hub, unbroken[0])
+    interrupt(REPO, out, 20, **STREAM)
+    shard = next(unbroken[0].glob("model-00002-*"))
+    hub.put(REPO, {shard.name: shard.read_bytes()[:-2] + b"\x80\x3f"})
+    interrupt(REPO, out, 1, **STREAM)
+    assert len(list(tmp_path.glob(".out.partial/job-*"))) == 2
 
 
 def test_a_family_shares_the_one_sweep(hub, unbroken, out):

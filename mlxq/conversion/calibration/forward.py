@@ -14,7 +14,7 @@ from mlxq.network.replay import Replay
 from mlxq.network.streaming import StreamedNetwork
 
 # Is told of a block's first layer, and of all the text that is about to enter that block.
-AtBlock = Callable[[str, Sequence[Replay]], None]
+AtBlock = Callable[[str, Mapping[str, Replay]], None]
 
 
 class Recipient(Protocol):
@@ -68,9 +68,8 @@ class ForwardSweep:
         watched = [group for group in due if not streamed.is_table(group[0])]
         advances = stage.opens_block and not streamed.is_table(opening)
         if advances:
-            self.at_block(
-                opening, [*(r for feed in self.feeds for r in feed.replays), *self.riders]
-            )
+            fed = {f"feed {n}": feed.clean.replay for n, feed in enumerate(self.feeds)}
+            self.at_block(opening, fed | {f"rider {n}": r for n, r in enumerate(self.riders)})
             for rider in self.riders:
                 rider.advance(opening)
         found: dict[str, Statistics] = {}

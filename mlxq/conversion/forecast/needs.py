@@ -1,6 +1,7 @@
 """What a conversion will take and give, told from its source's headers before any download."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -85,7 +86,10 @@ def needs_with_source(jobs: Sequence[Job], outline: Outline) -> list[tuple[Path,
     """Return the most bytes that each folder gets: the output's, TMPDIR and the Hub's cache."""
     needs = needs_of(jobs) if jobs else []
     if jobs and jobs[0].request.recipe.stream:
-        return [*needs, (needs[0][0], shards_for(jobs, outline).peak_bytes())]
+        # What is read before the sweep, as to compare a stored head with its table, waits too.
+        ahead = sum(sum(each.passed_over.values()) for each in outline.stand_ins.values())
+        pieces = shards_for(jobs, outline).peak_bytes()
+        return [*needs, (needs[0][0], pieces), (Path(tempfile.gettempdir()), ahead)]
     if outline.cache and outline.missing:
         needs.append((outline.cache, outline.download_bytes))
     return needs
@@ -109,9 +113,10 @@ def _by_streaming(request: ConversionRequest, jobs: Sequence[Job], outline: Outl
     if not (jobs and request.recipe.quantize):
         return ""
     method = IMATRIX if request.recipe.method is IMATRIX else LDLQ
+    dtype = None if request.recipe.dtype == "float16" else request.recipe.dtype
 
     def streaming(asked: ConversionRequest) -> ConversionRequest:
-        return replace(asked, recipe=replace(asked.recipe, stream=True, method=method))
+        return replace(asked, recipe=replace(asked.recipe, stream=True, method=method, dtype=dtype))
 
     others = [replace(job, request=streaming(job.request)) for job in jobs]
     disks = disks_for(needs_with_source(others, outline))

@@ -1,6 +1,6 @@
 """The one sweep: each block is calibrated, written and scored in its turn, and never read again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -62,19 +62,19 @@ class _Turns:
             self._saved = saved if writers.has_written(self._before(saved)) else 0
         shards.begin(self._saved)
 
-    def begin(self, opening: str, replays: Sequence[Replay]) -> None:
+    def begin(self, opening: str, replays: Mapping[str, Replay]) -> None:
         """Take `replays` to the block that opens with this layer."""
         if self._saved and not self._is_restored:
             self._restore(replays)
         if (turn := self._turns[opening]) <= self._saved:
             return
         self._is_restored = True
-        for replay in replays:
+        for replay in replays.values():
             replay.advance(opening)
         self._writers.carry(self._before(turn))
         states = (
             (f"{place} {key}", values)
-            for place, replay in enumerate(replays)
+            for place, replay in replays.items()
             for key, values in replay.states()
         )
         self._journal.save(_PLACE, [("turn", np.array(turn)), *states])
@@ -83,13 +83,13 @@ class _Turns:
     def _before(self, turn: int) -> list[str]:
         return [name for name, own in self._turns.items() if own < turn]
 
-    def _restore(self, replays: Sequence[Replay]) -> None:
+    def _restore(self, replays: Mapping[str, Replay]) -> None:
         opening = next(name for name, turn in self._turns.items() if turn == self._saved)
 
-        def state(arrays: NamedArrays, place: int, key: str) -> NDArray[Any]:
+        def state(arrays: NamedArrays, place: str, key: str) -> NDArray[Any]:
             return arrays[f"{place} {key}"]
 
         with self._journal.open(_PLACE) as arrays:
-            for place, replay in enumerate(replays):
+            for place, replay in replays.items():
                 replay.skip_to(opening, partial(state, arrays, place))
         self._is_restored = True

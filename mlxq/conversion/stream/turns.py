@@ -6,6 +6,7 @@ from mlxq.conversion.calibration.stages import stages_of
 from mlxq.conversion.job import Job
 from mlxq.hub.outline import Outline
 from mlxq.hub.shards import END, Piece, Shards
+from mlxq.models.layer_names import block_number
 from mlxq.network.blocks import parts_of
 
 
@@ -19,7 +20,12 @@ def shards_for(jobs: Sequence[Job], outline: Outline) -> Shards:
     job, turns = jobs[0], turns_of(jobs[0])
     streamed, parts = job.streamed, parts_of(job.streamed)
     ends = {parts.block_of.get(name): turn for name, turn in turns.items()}
-    spans: dict[str, tuple[float, float]] = {}
+    # Norms and the like are read at the start, and must meet their checksum before their turn.
+    starts = {block_number(name): turn for name, turn in reversed(turns.items())}
+    starts[None] = max(turns.values(), default=0)
+    spans: dict[str, tuple[float, float]] = {
+        name: (starts.get(block_number(name), END), END) for name in streamed.network.weights
+    }
     for name, turn in turns.items():
         block = parts.block_of.get(name)
         # Floats are copied last, and the head scores. A resumed run looks at the pictures again.
