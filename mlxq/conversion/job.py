@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from mlxq.conversion.calibration.text import (
+from mlxq.conversion.calibration.splits import (
     WINDOW_TOKENS,
     CalibrationText,
     calibration_text,

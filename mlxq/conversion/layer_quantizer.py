@@ -16,9 +16,9 @@ from mlxq.device import product
 from mlxq.errors import MlxqError
 from mlxq.network.layers import Layer
 from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.imatrix import on_every_core
 from mlxq.quantize.methods import RTN
 from mlxq.quantize.packing import Quantized, Words
-from mlxq.quantize.search import on_every_core
 from mlxq.ranks import Ranks
 from mlxq.report.record import CARRIED
 from mlxq.tensors.checkpoint import LazyTensor

@@ -19,9 +19,9 @@ from mlxq.network.layers import Layer
 from mlxq.quantize import native
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, Fit, fit_matrices, sample_rows
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.methods import BEST, GPTQ, IMATRIX, LDLQ, Method
 from mlxq.quantize.packing import Quantized
-from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 from mlxq.quantize.yaqa import quantize_across_rows
 from mlxq.report.record import POOLED, UNWEIGHTED

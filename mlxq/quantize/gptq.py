@@ -8,12 +8,12 @@ import numpy as np
 from mlxq.arrays import Floats
 from mlxq.device import product
 from mlxq.quantize import native
-from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.error_feedback import quantize_with_feedback
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.hessian import Hessian
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.moments import Moments, Tokens
 from mlxq.quantize.packing import Quantized
-from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage
 
 # Each adds that fraction of the Hessian's diagonal to it: trust in the text, from much to little.

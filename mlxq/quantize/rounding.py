@@ -10,8 +10,8 @@ from mlxq.quantize import native
 from mlxq.quantize.fallback_loops import Factor, Grids
 from mlxq.quantize.float_scales import scales_to_try
 from mlxq.quantize.formats import AFFINE, WeightFormat
+from mlxq.quantize.imatrix import REFITS, on_every_core, trims_for
 from mlxq.quantize.packing import Quantized
-from mlxq.quantize.search import REFITS, on_every_core, trims_for
 from mlxq.quantize.storage import STORAGES, Storage
 
 

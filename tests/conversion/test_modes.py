@@ -11,7 +11,7 @@ from tiny_transformers import TOKENS, save_model, tiny_model, torch_logits
 import mlxq
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import FLOAT_FORMATS
-from mlxq.quantize.search import search
+from mlxq.quantize.imatrix import search
 
 
 @pytest.fixture(scope="module")

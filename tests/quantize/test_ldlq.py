@@ -6,10 +6,10 @@ from mlxq.conversion.calibration.statistics import Activations, LowRankStatistic
 from mlxq.files.scratch import Scratch
 from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.formats import FLOAT_FORMATS, WeightFormat
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.ldlq import LowRankHessian
 from mlxq.quantize.packing import Quantized
 from mlxq.quantize.rounding import grids_for
-from mlxq.quantize.search import search
 
 COLUMNS = 384
 FOUR_BITS = WeightFormat(4, 64)

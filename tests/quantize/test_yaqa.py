@@ -5,7 +5,7 @@ import pytest
 
 from mlxq.files.array_journal import ArrayJournal
 from mlxq.quantize.formats import FLOAT_FORMATS, WeightFormat
-from mlxq.quantize.search import search
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.yaqa import band_for, loss_left, quantize_across_rows
 from mlxq.sensitivity.fisher import Fisher, FisherSums
 

@@ -9,18 +9,18 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxq.conversion.calibration.text import FIRST_TOKENS
+from mlxq.conversion.calibration.splits import FIRST_TOKENS
 from mlxq.conversion.recipe import DEFAULT
 from mlxq.device import full_precision, product
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.network.logits import log_probabilities
 from mlxq.network.streaming import StreamedNetwork
-from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.error_feedback import quantize_with_feedback
 from mlxq.quantize.gptq import DAMPINGS, SWEEPS
 from mlxq.quantize.hessian import Hessian
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.ldlq import RANK, HessianInputs, LowRankHessian
 from mlxq.quantize.methods import IMATRIX, Method
-from mlxq.quantize.search import search
 from mlxq.quantize.yaqa import band_for
 from mlxq.report.layer_stats import LayerMeter
 from mlxq.sensitivity.costs import SAMPLE_EXPERTS, SAMPLE_ROWS

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from mlxq import device
-from mlxq.conversion.calibration.text import CalibrationText
+from mlxq.conversion.calibration.splits import CalibrationText
 from mlxq.conversion.recipe import Recipe
 from mlxq.conversion.vision import VisionSetup
 from mlxq.evaluation.quality import SCORED_TOKENS

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlxq.conversion.calibration.text import probed_tokens
+from mlxq.conversion.calibration.splits import probed_tokens
 from mlxq.conversion.forecast.disk import Disk, disks_for, needs_of
 from mlxq.conversion.forecast.duration import seconds_for
 from mlxq.conversion.job import Job, prepare

@@ -91,7 +91,7 @@ typedef struct {
 void round_groups(const float *weight, size_t rows, const Factor *factor, const Grids *grids,
                   float *codes, float *scales, float *biases);
 
-/* Shapes are as in search.py and feedback.py. */
+/* Shapes are as in imatrix.py and error_feedback.py. */
 void search_groups(const float *weight, const float *importance, size_t rows, size_t columns,
                    size_t group, float top, Storage storage, const float *trims, size_t trim_count,
                    int refits, uint8_t *codes, float *scales, float *biases);

@@ -5,12 +5,12 @@ from solver_inputs import HARD_INPUTS, normal
 from mlxq.conversion.calibration.statistics import Activations, MomentStatistics, Observed
 from mlxq.files.scratch import Scratch
 from mlxq.quantize import fallback_loops, native
-from mlxq.quantize.feedback import quantize_with_feedback
+from mlxq.quantize.error_feedback import quantize_with_feedback
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.gptq import Candidate, fit_matrices, sample_rows
 from mlxq.quantize.hessian import Hessian, panels
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.packing import BITS
-from mlxq.quantize.search import search
 
 COLUMNS = 192
 FOUR_BITS = WeightFormat(4, 64)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mlxq.quantize import fallback_loops, native
 from mlxq.quantize.formats import WeightFormat
+from mlxq.quantize.imatrix import on_every_core, search
 from mlxq.quantize.packing import BITS, GROUP_SIZES
-from mlxq.quantize.search import on_every_core, search
 from mlxq.quantize.storage import STORAGES, stored
 
 needs_c = pytest.mark.skipif(not native.IS_NATIVE, reason="the C module is not built")

@@ -12,8 +12,8 @@ from mlxq.quantize import native
 from mlxq.quantize.float_scales import nearest_scale
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.hessian import Hessian, panels
+from mlxq.quantize.imatrix import search
 from mlxq.quantize.packing import Quantized
-from mlxq.quantize.search import search
 from mlxq.quantize.storage import Storage, stored
 
 
