@@ -67,8 +67,10 @@ def test_no_command_reads_a_table_or_a_stack_of_experts_whole(
     for name, whole in layers(tmp_path / "whole").items():
         piecewise = layers(out)[name]
         assert piecewise["histogram"] == whole["histogram"]
-        for field in ("min", "max", "weight_error", "one_scale_error"):
+        for field in ("min", "max", "one_scale_error"):
             assert piecewise[field] == pytest.approx(whole[field], rel=1e-3)
+        # Rows make up for each other only within a chunk.
+        assert piecewise["weight_error"] == pytest.approx(whole["weight_error"], rel=0.03)
     assert stock_error(out, tmp_path / "whole") < 0.02
 
 

@@ -106,5 +106,6 @@ def test_the_disk_foreseen_is_what_lies_beside_the_output(source, out, monkeypat
         return reports_of(jobs, *others)
 
     monkeypatch.setattr(convert, "reports_of", measuring)
+    monkeypatch.setattr("mlxq.conversion.forecast.disk._BANDED", 1)  # as in so narrow a model
     mlxq.convert(source, out)
     assert sizes["foreseen"] == pytest.approx(sizes["real"], rel=0.15)

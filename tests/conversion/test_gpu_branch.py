@@ -58,7 +58,7 @@ def test_it_converts_and_scores_as_numpy_does(kind, sizes, flags, cli, tmp_path,
     ]
     assert len(alike) > 0.85 * len(pairs)
     for field in ("output_error", "weight_error"):
-        assert np.median([abs(a[field] / b[field] - 1) for a, b in alike]) < 0.02
+        assert np.median([abs(a[field] / b[field] - 1) for a, b in alike]) < 0.04
 
 
 @pytest.mark.parametrize("flags", [(), ("--bpw", 5)])

@@ -182,7 +182,8 @@ def test_gptq_on_text_that_repeats_itself_does_no_harm(source, tmp_path, text, t
     assert stock_error(fed_back, source) < stock_error(plain, source)
 
 
-def test_best_moves_errors_to_where_the_loss_is_blind(tmp_path, listener):
+@pytest.mark.parametrize("method", ["ldlq", "best"])
+def test_errors_move_to_where_the_loss_is_blind(method, tmp_path, listener, monkeypatch):
     # A random model minds all directions alike. This one's head reads only four.
     model = tiny_model("llama", tie_word_embeddings=False)
     head = model.lm_head.weight.data.numpy()
@@ -191,28 +192,23 @@ def test_best_moves_errors_to_where_the_loss_is_blind(tmp_path, listener):
     source = save_model(model, tmp_path / "source")
     options = {"calibration_tokens": 2048, "listener": listener}
     options |= {"bits": 8, "layers": {"layers.1.mlp.down_proj": 3}}
-    gptq, best = (mlxq.convert(source, tmp_path / m, method=m, **options) for m in ("gptq", "best"))
-    assert stock_error(best, source) < 0.75 * stock_error(gptq, source)
+    together = mlxq.convert(source, tmp_path / "together", method=method, **options)
+    monkeypatch.setattr("mlxq.sensitivity.fisher._MOST_LEFT", 0)
+    apart = mlxq.convert(source, tmp_path / "apart", method=method, **options)
+    assert stock_error(together, source) < 0.75 * stock_error(apart, source)
 
 
-def test_best_leaves_experts_to_gptq(tmp_path, listener):
-    source = save_model(tiny_model("qwen3_moe"), tmp_path / "source")
-    options = {"calibration_tokens": 2048, "listener": listener}
-    found = layers(mlxq.convert(source, tmp_path / "best", method="best", **options))
-    assert {each["method"] for name, each in found.items() if "self_attn" in name} == {"best"}
-    experts = {each["method"] for name, each in found.items() if "switch_mlp" in name}
-    assert "gptq" in experts and "best" not in experts
-
-
-def test_best_is_gptq_for_a_model_without_gradients(source, tmp_path, listener, monkeypatch):
+def test_best_solves_a_model_without_gradients_row_by_row(source, tmp_path, listener, monkeypatch):
     def refuse(*_):
         raise NoGradients("No derivative.")
 
     monkeypatch.setattr("mlxq.sensitivity.probe.Probe.backward", refuse)
-    options = {"calibration_tokens": 512, "listener": listener}
-    gptq, best = (mlxq.convert(source, tmp_path / m, method=m, **options) for m in ("gptq", "best"))
-    assert weight_bytes(best) == weight_bytes(gptq)
-    assert "can do no more than gptq here. No derivative." in listener.warnings[1]
+    options = {"calibration_tokens": 1024, "listener": listener}
+    plain, best = (
+        mlxq.convert(source, tmp_path / m, method=m, **options) for m in ("imatrix", "best")
+    )
+    assert stock_error(best, source) < stock_error(plain, source)
+    assert listener.warnings[1].endswith("No derivative.")
 
 
 def test_a_dry_run_gives_the_time_of_a_slow_method(cli, source):

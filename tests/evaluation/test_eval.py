@@ -107,7 +107,7 @@ def test_jsonl_is_scored_on_its_texts_and_not_its_syntax(cli, source, ours, tmp_
 def test_windows_are_cut_to_the_context(cli, source, ours):
     result = cli("eval", ours, "--source", source, "--windows", 1, "--length", 999, "--json")
     assert "context is 256 tokens" in result.err
-    assert json.loads(result.out)["tokens"] == 256
+    assert 200 < json.loads(result.out)["tokens"] <= 256  # less the chats' prompts
 
 
 def test_a_source_without_config_or_tokenizer_takes_convert_s_flags(cli, source, ours, tmp_path):

@@ -19,7 +19,7 @@ from mlxq.quantize.methods import IMATRIX
 from mlxq.quantize.yaqa import band_for
 
 _BESIDE_DIRECTIONS = 16  # floats for each column: the importance, the diagonal, the openings
-_BANDED = 0.5  # of the rows, at most, make up for each other
+_BANDED = 0.3  # of the rows make up for each other; with a sequential method's text, up to all
 _STATES_A_TOKEN = 3  # a block's input, and the outputs of its two halves
 
 
@@ -34,9 +34,7 @@ def disks_for(needs: Sequence[tuple[Path, int]]) -> list[Disk]:
     """Return each disk that these folders are or will be on, with the sum of their bytes."""
     places, sums = dict[int, Path](), Counter[int]()
     for folder, size in needs:
-        place = next(
-            each for each in (folder.resolve(), *folder.resolve().parents) if each.exists()
-        )
+        place = _existing(folder)
         places.setdefault(device := place.stat().st_dev, place)
         sums[device] += size
     return [Disk(places[n], size, shutil.disk_usage(places[n]).free) for n, size in sums.items()]
@@ -45,8 +43,12 @@ def disks_for(needs: Sequence[tuple[Path, int]]) -> list[Disk]:
 def needs_of(jobs: Sequence[Job]) -> list[tuple[Path, int]]:
     """Return the most bytes that the output's folder and TMPDIR get."""
     drafts = sum(job.draft_head.size for job in jobs if job.draft_head)
-    needs = [(jobs[0].output.resolve().parent, staged_bytes(jobs) + drafts)]
-    return needs + ([(Path(tempfile.gettempdir()), size)] if (size := _scratch(jobs)) else [])
+    beside, temporary = jobs[0].output.resolve().parent, Path(tempfile.gettempdir())
+    scratch, recipe = _scratch(jobs), jobs[0].request.recipe
+    is_one_disk = _existing(beside).stat().st_dev == temporary.stat().st_dev
+    if is_one_disk and not (recipe.method.sequential or recipe.stream):
+        scratch -= sum(job.most_bytes for job in jobs)  # it is gone before the weights are written
+    return [(beside, staged_bytes(jobs) + drafts), *([(temporary, scratch)] if scratch > 0 else [])]
 
 
 def staged_bytes(jobs: Sequence[Job]) -> int:
@@ -68,8 +70,13 @@ def staged_bytes(jobs: Sequence[Job]) -> int:
             floats += columns * (stack * each + EXAMPLES)
     for name in job.streamed.wiring.called_once if method.across_rows else ():
         rows = job.streamed.layers[name].shape[-2]
-        floats += int(_BANDED * rows * min(rows, band_for(job.text.probed.size)))
+        share = 1 if method.sequential else _BANDED
+        floats += int(share * rows * min(rows, band_for(job.text.probed.size)))
     return written + 4 * floats
+
+
+def _existing(folder: Path) -> Path:
+    return next(each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
 
 
 def _scratch(jobs: Sequence[Job]) -> int:
