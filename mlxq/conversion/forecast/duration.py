@@ -14,6 +14,7 @@ from mlxq.conversion.recipe import DEFAULT
 from mlxq.device import full_precision, product
 from mlxq.evaluation.quality import SCORED_TOKENS
 from mlxq.network.logits import log_probabilities
+from mlxq.network.products import expert_products
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.error_feedback import quantize_with_feedback
 from mlxq.quantize.gptq import DAMPINGS, SWEEPS
@@ -27,6 +28,8 @@ from mlxq.sensitivity.costs import SAMPLE_EXPERTS, SAMPLE_ROWS
 from mlxq.tensors.checkpoint import LazyTensor
 
 _SIDE = 1024  # of the matrix on which the rates are measured
+_HANDLINGS = 8  # of a value between two products: gathered, joined, scaled, summed, saved
+_EXPERTS = 4  # each gets few rows, and its product is the slower for it
 _TRIED_FORMATS, _TRIED_GROUPS = 8, 3
 
 
@@ -84,9 +87,8 @@ def _work(
             work[low_rank] += size
         if method.across_rows and name != streamed.head:
             work["product"] += 2 * probed * used * rows * min(rows, band_for(probed))
-        work["product"] += 2 * passes * used * rows * columns
-        # An expert's inputs are gathered, and its outputs joined and put back in order.
-        work["move"] += passes * used * ((columns + 2 * rows) if matrices else rows)
+        work["routed" if matrices else "product"] += 2 * passes * used * rows * columns
+        work["activation"] += _HANDLINGS * passes * used * (rows + columns)
         work["logit"] += passes * rows if name == streamed.head else 0
     return work
 
@@ -99,9 +101,10 @@ def _rates() -> dict[str, float]:
     inputs = HessianInputs(lambda: [square], _SIDE, ones, square[:1])
     low_rank, full = LowRankHessian.of(inputs), Hessian.of(square.T @ square, _SIDE * ones)
     assert low_rank and full
-    other, values, order = square.copy(), mx.array(square), mx.arange(_SIDE)[::-1]
+    other, values, routes = square.copy(), mx.array(square), mx.arange(_SIDE) % _EXPERTS
     found = search(square, ones, DEFAULT, "float16")
     source = LazyTensor(values.shape, values.dtype, values.__getitem__, Path())
+    experts = source.holding(mx.stack([stored[: _SIDE // 2]] * _EXPERTS))
 
     def store() -> None:
         parts = DEFAULT.parts_of(DEFAULT.table(found), mx.float16)
@@ -114,7 +117,11 @@ def _rates() -> dict[str, float]:
         "product": (lambda: product(square, other), 2 * _SIDE**3),
         "read": (lambda: mx.eval(stored.astype(mx.float32)), square.size),
         "round": (lambda: mx.eval(DEFAULT.decode(*DEFAULT.encode(stored))), square.size),
-        "move": (lambda: mx.eval(values[order] * 2), square.size),
+        "routed": (
+            lambda: mx.eval(expert_products(values[:, None], experts, routes)),
+            _SIDE**3,
+        ),
+        "activation": (lambda: mx.eval(values[routes] * values), square.size),
         "logit": (lambda: np.exp(log_probabilities(square)), square.size),
         "store": (store, square.size),
         "factor": (factor, _SIDE),
