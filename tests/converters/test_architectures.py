@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from stock_mlx_lm import distance, stock_logits
+from stock_mlx_lm import distance, mixture_distance, stock_logits
 from tiny_checkpoints import write_tokenizer
 from tiny_transformers import TOKENS, randomised, save_model, tiny_config, tiny_model, torch_logits
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
@@ -103,7 +103,8 @@ def test_stock_mlx_lm_computes_what_transformers_does_at_8_bits(name, tmp_path, 
         "convert", source, "-o", tmp_path / "out", "--bits", 8, "--calibration-tokens", 128
     )
     assert result.status == 0, result.err
-    assert distance(stock_logits(tmp_path / "out", TOKENS), torch_logits(model)) < 0.05
+    measure = mixture_distance if name == "mixtral" else distance
+    assert measure(stock_logits(tmp_path / "out", TOKENS), torch_logits(model)) < 0.05
 
 
 @pytest.mark.parametrize("name", READ)

@@ -5,7 +5,7 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from stock_mlx_lm import distance, stock_logits
+from stock_mlx_lm import distance, mixture_distance, stock_logits
 from tiny_multimodal import (
     FAMILIES,
     seeing_model,
@@ -25,10 +25,8 @@ def test_mlx_vlm_computes_what_transformers_does_with_a_picture(family, folder_o
     # With a picture's tokens seeing one another, mlx-vlm's Gemma 4 differs on those tokens.
     kept = np.s_[:, -20:] if family == "gemma4_moe" else np.s_[:]
     expected = torch_logits_with(family, inputs)[kept]
-    found = stock_vlm_logits(folder, inputs)[kept]
-    # At a token or two, rounding may tip a near tie between experts.
-    tokens = np.argsort(np.abs(found - expected).sum(axis=-1)[0])[: -2 if "moe" in family else None]
-    error = distance(found[:, tokens], expected[:, tokens])
+    measure = mixture_distance if "moe" in family else distance
+    error = measure(stock_vlm_logits(folder, inputs)[kept], expected)
     assert error < 0.05
     other = inputs | {"pixel_values": -mx.array(np.array(inputs["pixel_values"]))}
     assert distance(torch_logits_with(family, other)[kept], expected) > 3 * error
