@@ -26,7 +26,7 @@ def is_same_file(content: Path | bytes, listed: RepoFile) -> bool:
         return False
     digest, expected = checksum_of(listed)
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
-        return hashlib.file_digest(file, lambda: digest).hexdigest() == expected
+        return bool(hashlib.file_digest(file, lambda: digest).hexdigest() == expected)
 
 
 def damaged_twice(name: str) -> MlxqError:

@@ -80,7 +80,7 @@ class RemoteFile:
 
         for start, stop, is_held in self._runs(0, self.size):
             (self._replay if is_held else self._fetch)(start, stop, summed)
-        return digest.hexdigest() == expected
+        return bool(digest.hexdigest() == expected)
 
     def _runs(self, start: int, stop: int) -> list[tuple[int, int, bool]]:
         """Return the whole blocks that cover a range, in runs that are held or are not."""
