@@ -51,9 +51,8 @@ class RemoteFile:
 
     def held_digest(self) -> str:
         digest = hashlib.sha256()
-        for start, stop, is_held in self._runs(0, self.size):
-            if is_held:
-                self._replay(start, stop, lambda _, data: digest.update(data))
+        for start, stop in self._held_runs():
+            self._replay(start, stop, lambda _, data: digest.update(data))
         return digest.hexdigest()
 
     def download(self, take: Take) -> None:
@@ -61,9 +60,8 @@ class RemoteFile:
         if not self._matches(take):
             self._listener.note(f"{self.name} is damaged. Downloading it again.")
             used = self.held_digest()
-            for start, stop, is_held in self._runs(0, self.size):
-                if is_held:
-                    self._hold(start, stop)
+            for start, stop in self._held_runs():
+                self._hold(start, stop)
             if self.held_digest() != used:
                 raise DamagedPart(self.name)
             if not self._matches(take):
@@ -87,6 +85,9 @@ class RemoteFile:
         blocks = range(start // _BLOCK, -(-stop // _BLOCK))
         runs = ((list(some), held) for held, some in groupby(blocks, self._blocks.__contains__))
         return [(r[0] * _BLOCK, min((r[-1] + 1) * _BLOCK, self.size), held) for r, held in runs]
+
+    def _held_runs(self) -> list[tuple[int, int]]:
+        return [(start, stop) for start, stop, is_held in self._runs(0, self.size) if is_held]
 
     def _hold(self, start: int, stop: int) -> None:
         with self._held.open("r+b") as held:

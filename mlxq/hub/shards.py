@@ -36,7 +36,7 @@ class Piece:
 class _Shard:
     def __init__(self, stand_in: StandIn, used: Iterable[Piece]) -> None:
         self.stand_in, self.pieces = stand_in, _tiled(used, stand_in.remote.size)
-        self.first = min((p.first for p in self.pieces if p.last != _NEVER), default=None)
+        self.first = min((piece.first for piece in self.pieces), default=END)
         self.key = hashlib.sha256(stand_in.remote.name.encode()).hexdigest()[:16]
         self.fetching: Future[None] | None = None
 
@@ -55,8 +55,8 @@ class Shards:
         for file, piece in used:
             pieces[file].append(piece)
         self._all = [_Shard(each, pieces[file]) for file, each in stand_ins.items()]
-        in_use = (shard for shard in self._all if shard.first is not None)
-        self._order = sorted(in_use, key=lambda shard: shard.first or 0)
+        in_use = (shard for shard in self._all if any(p.last != _NEVER for p in shard.pieces))
+        self._order = sorted(in_use, key=lambda shard: shard.first)
         self._turn, self._folder = 0.0, Path()
         self._latest: threading.Thread | None = None
         self._lock, self._has_ended = threading.Lock(), False
@@ -68,7 +68,7 @@ class Shards:
             pieces = (piece for shard in self._wanted_in(turn) for piece in shard.pieces)
             return sum(piece.stop - piece.start for piece in pieces if piece.last >= turn)
 
-        return max(map(held, {shard.first or 0 for shard in self._order} | {0}))
+        return max(map(held, {shard.first for shard in self._order} | {0}))
 
     @contextmanager
     def kept_in(self, folder: Path) -> Iterator[None]:
@@ -96,11 +96,11 @@ class Shards:
         for shard in self._wanted_in(turn):
             self._start(shard)
         for shard in self._order:
-            if (shard.first or 0) <= turn:
+            if shard.first <= turn:
                 self._wait_for(shard)
 
     def _wanted_in(self, turn: float) -> list[_Shard]:
-        return self._order[: bisect_right(self._order, turn, key=lambda each: each.first or 0) + 1]
+        return self._order[: bisect_right(self._order, turn, key=lambda each: each.first) + 1]
 
     def _file(self, shard: _Shard, piece: Piece) -> Path:
         return self._folder / f"{shard.key}-{piece.start}"

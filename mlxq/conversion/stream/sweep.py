@@ -68,7 +68,6 @@ class _Turns:
             self._restore(replays)
         if (turn := self._turns[opening]) <= self._saved:
             return
-        self._is_restored = True
         for replay in replays.values():
             replay.advance(opening)
         self._writers.carry(self._before(turn))
