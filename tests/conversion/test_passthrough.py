@@ -144,3 +144,11 @@ def test_an_mlx_folder_keeps_its_codes_only_at_the_bits_that_it_has(tmp_path):
     wide = mlxq.convert(source, tmp_path / "wide", bits=8, method="rtn")
     narrow = layers(mlxq.convert(wide, tmp_path / "narrow", method="rtn"))
     assert {layer["bits"] for layer in narrow.values()} == {4}
+
+
+@pytest.mark.parametrize("method", ["rtn", "ldlq"])
+def test_a_router_that_the_source_left_float_stays_float(method, tmp_path):
+    source = Path(__file__).parents[1] / "converters" / "gguf" / "mixtral.gguf"
+    found = tensors(mlxq.convert(source, tmp_path / "out", method=method))
+    routers = [name for name in found if ".block_sparse_moe.gate." in name]
+    assert routers and all(name.endswith(".weight") for name in routers)
