@@ -109,3 +109,12 @@ def test_the_disk_foreseen_is_what_lies_beside_the_output(source, out, monkeypat
     monkeypatch.setattr("mlxq.conversion.forecast.disk._BANDED", 1)  # as in so narrow a model
     mlxq.convert(source, out)
     assert sizes["foreseen"] == pytest.approx(sizes["real"], rel=0.15)
+
+
+def test_a_plan_that_fits_at_8_bits_offers_only_methods_that_fit_takes(plan, source):
+    assert set(plan(source, "--fit", "16GB")["seconds_by_method"]) == {
+        "imatrix",
+        "ldlq",
+        "gptq",
+        "best",
+    }

@@ -24,6 +24,7 @@ from mlxq.quantize.methods import IMATRIX, LDLQ, METHODS, RTN, Method
 
 @dataclass(frozen=True)
 class Forecast:
+    request: ConversionRequest  # as it was given, before --fit settled on any bits
     jobs: Sequence[Job]  # whose weights have no values
     download_bytes: int
     disks: Sequence[Disk]
@@ -36,7 +37,7 @@ class Forecast:
     def seconds(self) -> dict[Method, float]:
         """Return the time of each method that the request allows, the quickest first."""
         job, recipe = self.jobs[0], self.jobs[0].request.recipe
-        methods = [m for m in METHODS.values() if m.tokens or not recipe.has_budget]
+        methods = [m for m in METHODS.values() if m.tokens or not self.request.recipe.has_budget]
         if recipe.stream:
             methods = [m for m in methods if m.tokens and not m.sequential]
         times = {}
@@ -56,7 +57,7 @@ def forecast(request: ConversionRequest, listener: Listener) -> Forecast:
     disks = disks_for(needs_with_source(jobs, outline))
     for disk in filter(_is_short, disks):
         listener.warn(f"There is no room for this: {_shortage(disk, request, jobs, outline)}")
-    return Forecast(jobs, outline.download_bytes, disks)
+    return Forecast(request, jobs, outline.download_bytes, disks)
 
 
 def check_before_download(request: ConversionRequest, writes: bool, listener: Listener) -> None:
