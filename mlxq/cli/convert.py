@@ -39,7 +39,7 @@ def command(
             "--q-bits",
             metavar="N[,N...]",
             help="2, 3, 4, 5, 6 or 8. Several, as in 4,6,8, write a folder each inside the output. "
-            "[default: 4, or a quantized source's]",
+            "[default: 4, or those of a GGUF, AWQ or GPTQ source]",
         ),
     ] = None,
     uniform: Annotated[

@@ -99,7 +99,7 @@ def _print_plan(job: Job) -> None:
         facts.append(("Drafter", f"{draft_output(job.output)}, {format_size(job.draft_head.size)}"))
     print_facts(f"Would write {job.output}", facts)
     if job.budget:
-        print(f"The bits of {len(job.budget.sizes):,} layers are chosen later, by their cost.")
+        print("The layers' bits are chosen later, by their cost.")
     kinds: dict[str, Counter[tuple[int, int, str]]] = {}
     for name, weight_format in plan.formats.items():
         if job.budget and name in job.budget.sizes:

@@ -30,7 +30,7 @@ def command(
     ] = None,
     text: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Text to score on, plain or JSONL. [default: shipped text]"),
+        Option(metavar="FILE", help="A file or folder to score on. [default: mlxq's own text]"),
     ] = None,
     answers: Annotated[
         Path | None,
@@ -47,7 +47,7 @@ def command(
     ] = 256,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     markdown: Annotated[
-        bool, Option("--markdown", help="Print a card's table, with plain rounding's KL.")
+        bool, Option("--markdown", help="Print a Markdown table for a model card.")
     ] = False,
     revision: source_flags.Revision = None,
     config: source_flags.Config = None,

@@ -15,7 +15,7 @@ def command(
         str, Argument(metavar="MODEL", help="An MLX folder, or a checkpoint in another format.")
     ],
     output: Annotated[
-        Path, Option("-o", "--output", help="The folder to write; for llama2.c, or a .bin file.")
+        Path, Option("-o", "--output", help="The folder to write, or for llama2.c a .bin file.")
     ],
     format_: Annotated[
         str,

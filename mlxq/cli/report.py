@@ -30,7 +30,7 @@ def command(
         ),
     ] = None,
     text: Annotated[
-        Path | None, Option(metavar="FILE", help="Measure on your own text, plain or JSONL.")
+        Path | None, Option(metavar="FILE", help="Measure on your own text: a file or a folder.")
     ] = None,
     layers: Annotated[bool, Option("--layers", help="Also print every layer's figures.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,

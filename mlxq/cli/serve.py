@@ -35,7 +35,7 @@ def command(
     port: Annotated[int, Option(metavar="N", help="0 takes any that is free.")] = 8080,
     api_key: Annotated[
         str | None,
-        Option(metavar="KEY", envvar="MLXQ_API_KEY", help="That every request must carry."),
+        Option(metavar="KEY", envvar="MLXQ_API_KEY", help="The key that clients must send."),
     ] = None,
     allowed_origins: Annotated[
         str, Option(metavar="URL,...", help="The web pages that may call it, or * for all.")

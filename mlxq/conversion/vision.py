@@ -100,8 +100,7 @@ def _vision_model(
     if not (isinstance(network.model, mlx_vlm_bridge.LanguageModel) or towers_of(network)):
         if hears:
             raise lost(
-                f"{request.source} hears and does not see, and mlxq keeps an audio tower only "
-                "beside a vision tower."
+                f"{request.source} has an audio tower, which mlxq keeps only beside a vision tower."
             )
         if any(map(is_tower, network.unused)):
             raise lost(
@@ -110,7 +109,7 @@ def _vision_model(
             )
         return None
     if not mlx_vlm_bridge.is_installed():
-        raise lost(f"{request.source} also sees. To keep its towers: {mlx_vlm_bridge.INSTALL}.")
+        raise lost(f"{request.source} has a vision tower. To keep it: {mlx_vlm_bridge.INSTALL}.")
     try:
         vision_model = build_vision_model(network, listener)
     except DamagedModel:

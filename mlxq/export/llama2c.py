@@ -125,8 +125,8 @@ def _what_cannot_be_held(network: Network, sizes: LlamaSizes) -> str | None:
     scaling = args.rope_scaling or {}
     if args.rope_theta != THETA:
         return (
-            f"rope_theta of {args.rope_theta:g}: its runtime fixes {THETA:g}. If you will change "
-            f"that in its source, export with --set rope_theta={THETA:g}"
+            f"rope_theta of {args.rope_theta:g} (its runtime fixes {THETA:g}; if you will change "
+            f"that in its source, export with --set rope_theta={THETA:g})"
         )
     if scaling.get("rope_type", scaling.get("type", "default")) != "default":
         return "rope_scaling"

@@ -16,7 +16,7 @@ def context_for(network: Network, asked: int | None) -> int:
 def run_bytes(held: int) -> int:
     """Return the memory of a program that holds so many bytes of weights and KV cache.
 
-    The activations' share is fitted to the runs in docs/benchmarks.md.
+    The activations' share is fitted to the peaks of `generate` on SmolLM2-1.7B and Granite.
     """
     return held + _PROGRAM_BYTES + min(held // 20, _MOST_SPARE)
 

@@ -63,7 +63,7 @@ def _stored(name: str, folder: Path) -> Iterator["Image"]:
     except Image.DecompressionBombError as error:
         raise too_large from error
     except UnidentifiedImageError as error:
-        raise MlxqError(f"{label} is not a picture in PNG, JPEG, WebP, GIF or TIFF.") from error
+        raise MlxqError(f"{label} is not a picture in any of {', '.join(_FORMATS)}.") from error
     except Exception as error:  # each decoder has its own
         if isinstance(error, OSError) and error.strerror:
             raise MlxqError(f"{label} cannot be read: {error.strerror}.") from error

@@ -141,7 +141,7 @@ def test_a_tower_that_overflows_float16_is_stored_in_bfloat16(convert, source_of
 def test_ears_without_eyes_are_refused_until_text_only(convert, refusal, source_of, tmp_path):
     source = copy_of(source_of("gemma4"), tmp_path)
     write_json(source / "config.json", read(source, "config.json") | {"vision_config": None})
-    assert "hears and does not see" in refusal(source)
+    assert "has an audio tower" in refusal(source)
     folder, _ = convert(source, "--method", "rtn", "--text-only")
     assert "audio_config" not in read(folder, "config.json")
 

@@ -28,7 +28,7 @@ def peak_bytes(
     files: Mapping[str, bytes],
     vision: VisionSetup | None,
 ) -> int:
-    """Return an estimate, with factors fitted to the runs in docs/benchmarks.md."""
+    """Return an estimate, with factors fitted to the peaks of conversions at real shapes."""
     wiring = streamed.wiring
     chunk = 4 * max(map(largest_chunk, streamed.network.weights.values()))
     work = 6 * chunk
