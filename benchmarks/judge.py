@@ -1,7 +1,5 @@
 """Score MLX model folders against their source, with none of mlxq's code.
 
-    python benchmarks/judge.py SOURCE FOLDER... --text wikitext2-test.txt [--cache DIR] [--json]
-
 The source runs in transformers at float32. Each folder is loaded by stock mlx-lm, so a folder that
 mlx-lm cannot load fails here. For speed, its matrix products and attention go through PyTorch.
 
@@ -9,12 +7,11 @@ KL is the mean KL(source || folder) in nats per token, over windows spaced evenl
 Bits per weight is the size of the folder's safetensors files over the source's parameter count.
 """
 
-import argparse
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,12 +21,12 @@ import mlx.nn as nn
 import numpy as np
 import torch
 import transformers
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlx_lm.utils import load_model
 
 
 @dataclass(frozen=True)
 class Score:
-    folder: str
     bits_per_weight: float
     kl: float
     perplexity: float
@@ -49,13 +46,13 @@ class Reference:
         return self.compare(self.log_probabilities)[1]
 
     def score(self, folder: Path | str) -> Score:
-        model, _ = load_model(Path(folder))
-        model.set_dtype(mx.float32)
-        windows = mx.array(self.windows.numpy())
+        return self.score_network(*load_folder(Path(folder)))
+
+    def score_network(self, network: nn.Module, size: int) -> Score:
+        network.set_dtype(mx.float32)
         with through_torch():
-            figures = self.compare(_to_torch(model(ids[None])[0]) for ids in windows)
-        size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-        return Score(str(folder), 8 * size / self.parameters, *figures)
+            logits = _to_torch(network(mx.array(self.windows.numpy())))
+        return Score(8 * size / self.parameters, *self.compare(logits))
 
     def compare(self, logits: Iterable[torch.Tensor]) -> tuple[float, float, float]:
         """The KL, perplexity and top-1 agreement of one [length, vocabulary] for each window."""
@@ -68,6 +65,18 @@ class Reference:
             rows.append([float(kl), float(loss), float(agreement)])
         mean_kl, mean_loss, top1 = np.mean(rows, axis=0).tolist()
         return mean_kl, float(np.exp(mean_loss)), top1
+
+
+def load_folder(folder: Path) -> tuple[nn.Module, int]:
+    """Return the network as stock mlx-lm loads it, and the bytes of its weight files."""
+    return load_model(folder)[0], sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+def spaced_windows(source: str, text: str, count: int, length: int) -> torch.Tensor:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    starts = np.linspace(0, len(ids) - length, count).astype(int)
+    return torch.tensor([ids[start : start + length] for start in starts])
 
 
 def load_source(source: str) -> Any:
@@ -86,11 +95,7 @@ def reference_of(
     file = cache / f"{key[:16]}.pt" if cache else None
     if file and file.exists():
         return Reference(**torch.load(file, mmap=True))
-    model = load_source(source)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    ids = tokenizer(content, add_special_tokens=False).input_ids
-    starts = np.linspace(0, len(ids) - length, windows).astype(int)
-    tokens = torch.tensor([ids[start : start + length] for start in starts])
+    model, tokens = load_source(source), spaced_windows(source, content, windows, length)
     predictions = torch.stack([model(w[None]).logits[0].log_softmax(-1) for w in tokens])
     reference = Reference(tokens, predictions, sum(p.numel() for p in model.parameters()))
     if file:
@@ -100,20 +105,15 @@ def reference_of(
     return reference
 
 
-def dense_weight(layer: nn.Module) -> torch.Tensor:
-    """The layer's weight as float32, unpacked once."""
-    if "dense" not in vars(layer):
-        weight = layer.weight
-        if "scales" in layer:
-            scales, biases = layer.scales, layer.get("biases")
-            weight = mx.dequantize(weight, scales, biases, layer.group_size, layer.bits, layer.mode)
-        vars(layer)["dense"] = _to_torch(weight)
-    dense: torch.Tensor = vars(layer)["dense"]
-    return dense
+def _dense_weight(layer: nn.Module) -> torch.Tensor:
+    if "scales" not in layer:
+        return _to_torch(layer.weight)
+    stored = layer.weight, layer.scales, layer.get("biases")
+    return _to_torch(mx.dequantize(*stored, layer.group_size, layer.bits, layer.mode))
 
 
 def _to_torch(array: mx.array) -> torch.Tensor:
-    return torch.from_numpy(np.array(array.astype(mx.float32)))
+    return torch.from_numpy(np.asarray(array.astype(mx.float32)))
 
 
 @contextmanager
@@ -121,8 +121,17 @@ def through_torch() -> Iterator[None]:
     mlx_attention = mx.fast.scaled_dot_product_attention
 
     def project(layer: nn.Module, x: mx.array) -> mx.array:
-        y = mx.array((_to_torch(x) @ dense_weight(layer).T).numpy())
+        y = mx.array((_to_torch(x) @ _dense_weight(layer).T).numpy())
         return y + layer.bias if "bias" in layer else y
+
+    def project_experts(layer: nn.Module, x: mx.array, indices: mx.array, **_: bool) -> mx.array:
+        """Take rows [tokens, 1, width], as a mixture sorts them from 64 on."""
+        inputs, weights, experts = _to_torch(x)[:, 0], _dense_weight(layer), np.asarray(indices)
+        y = torch.empty(len(inputs), weights.shape[1])
+        for expert in np.unique(experts):
+            y[experts == expert] = inputs[experts == expert] @ weights[expert].T
+        out = mx.array(y.numpy())
+        return (out + layer.bias[indices] if "bias" in layer else out)[:, None]
 
     def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
         if not isinstance(options.get("mask"), str) or options.get("sinks") is not None:
@@ -137,37 +146,8 @@ def through_torch() -> Iterator[None]:
         mock.patch.object(nn.QuantizedLinear, "__call__", project),
         mock.patch.object(nn.Embedding, "as_linear", project),
         mock.patch.object(nn.QuantizedEmbedding, "as_linear", project),
+        mock.patch.object(SwitchLinear, "__call__", project_experts),
+        mock.patch.object(QuantizedSwitchLinear, "__call__", project_experts),
         mock.patch.object(mx.fast, "scaled_dot_product_attention", attention),
     ):
         yield
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("source")
-    parser.add_argument("folders", nargs="+")
-    parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument("--length", type=int, default=256)
-    parser.add_argument("--cache", type=Path, help="a folder that keeps the source's predictions")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
-
-    reference = reference_of(args.source, args.text, args.windows, args.length, args.cache)
-    scores = [reference.score(folder) for folder in args.folders]
-    if args.json:
-        results = [asdict(score) for score in scores]
-        print(json.dumps({"source_perplexity": reference.perplexity, "results": results}))
-        return
-    print(f"source perplexity {reference.perplexity:.2f}")
-    for score in scores:
-        print(
-            f"{score.folder}: {score.bits_per_weight:.3f} bits per weight, KL {score.kl:.4f}, "
-            f"perplexity {score.perplexity:.2f}, top-1 {score.top1:.3f}"
-        )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,14 +1,9 @@
 """KL on answers about photographs, for SmolVLM as mlx-vlm converts it and as mlxq does.
 
-    python -m benchmarks.pictures [--work DIR] [--only NAME ...]
-
 The original, in transformers at float32, answers a question about each of scikit-image's sample
 photographs, which no fit sees. Stock mlx-vlm loads each folder, and is scored on those answers.
 """
 
-import argparse
-import subprocess
-import sys
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
@@ -16,14 +11,13 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
 from mlx_vlm import prompt_utils, utils
 from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 from benchmarks.judge import through_torch
+from benchmarks.work import Figures, Work, source_folder
 
-SOURCE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = {
     "astronaut.png": "Describe this picture in detail.",
     "chelsea.png": "What animal is this, and what does it look like?",
@@ -35,14 +29,6 @@ QUESTIONS = {
     "page.png": "What does this page say?",
 }
 ANSWER_TOKENS = 64
-MLXQ = ("-m", "mlxq", "convert", SOURCE, "--uniform")
-ROWS = {
-    "mlx-vlm": ("-m", "mlx_vlm", "convert", "--hf-path", SOURCE, "-q"),
-    "imatrix": (*MLXQ, "--method", "imatrix"),
-    "imatrix-no-pictures": (*MLXQ, "--method", "imatrix", "--calibration-pictures", "0"),
-    "gptq": (*MLXQ, "--method", "gptq"),
-    "gptq-no-pictures": (*MLXQ, "--method", "gptq", "--calibration-pictures", "0"),
-}
 
 
 @dataclass(frozen=True)
@@ -52,8 +38,12 @@ class Answer:
     log_probabilities: torch.Tensor  # [the answer's tokens, vocabulary]
 
 
-def original_answers() -> list[Answer]:
-    source = Path(snapshot_download(SOURCE, ignore_patterns="onnx/*"))
+def measure(work: Work, model: str, rows: tuple[str, ...]) -> Figures:
+    answers = _original_answers(source_folder(model))
+    return {row: _score(work.path(model, row), answers) for row in rows}
+
+
+def _original_answers(source: Path) -> list[Answer]:
     config = utils.load_config(source)
     utils.get_model_and_args(config)
     processor = utils.load_processor(source)
@@ -78,8 +68,7 @@ def original_answers() -> list[Answer]:
     return answers
 
 
-def score(folder: Path, answers: list[Answer]) -> tuple[float, float, float]:
-    """Return the mean KL, its standard error over the answers, and the top-1 agreement."""
+def _score(folder: Path, answers: list[Answer]) -> Figures:
     model = utils.load_model(folder)
     model.set_dtype(mx.float32)
     divergences, agreements = [], []
@@ -94,28 +83,9 @@ def score(folder: Path, answers: list[Answer]) -> tuple[float, float, float]:
     every = torch.cat(divergences)
     excesses = torch.stack([(kl - every.mean()).sum() for kl in divergences])
     error = excesses.std() * len(answers) ** 0.5 / len(every)
-    return every.mean(), error, torch.cat(agreements).float().mean()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--work", type=Path, default=Path("build/pictures"), help="keeps folders")
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-    args = parser.parse_args()
-    answers = original_answers()
-    print(f"{sum(len(answer.log_probabilities) for answer in answers)} tokens of answers")
-    print("| | Weight files | Folder | KL | Top-1 |\n|---|---:|---:|---:|---:|")
-    for name in args.only:
-        if not (folder := args.work / name).exists():
-            command = [sys.executable, *ROWS[name], "--mlx-path", folder]
-            subprocess.run(command, check=True, stdout=sys.stderr)
-        sizes = (sum(f.stat().st_size for f in folder.glob(g)) for g in ("*.safetensors", "*"))
-        kl, error, top1 = score(folder, answers)
-        cells = (name, *(f"{size / 1e6:.2f} MB" for size in sizes), f"{kl:.3f} ± {error:.3f}")
-        print(f"| {' | '.join(cells)} | {top1:.1%} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    return {
+        "bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        "kl": float(every.mean()),
+        "standard_error": float(error),
+        "top1": float(torch.cat(agreements).float().mean()),
+    }

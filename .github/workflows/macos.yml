@@ -42,10 +42,10 @@ jobs:
         if: ${{ !cancelled() }}
         run: |
           # Only a few blocks of each, as a runner has little disk and memory.
-          cases=(default/qwen3-8b default/qwen3-30b default/gemma4-e2b)
-          python -m benchmarks.real_shapes --work "$RUNNER_TEMP/shapes" --only "${cases[@]}" |
-            tee -a "$GITHUB_STEP_SUMMARY"
-          for case in "${cases[@]}"; do
-            seconds=$(jq '."convert seconds" | round' "$RUNNER_TEMP/shapes/results/$case.json")
-            echo "- $case: $seconds s by the clock" | tee -a "$GITHUB_STEP_SUMMARY"
+          for model in qwen3-8b qwen3.5-35b; do
+            python -m benchmarks.real_shapes.checkpoints "$model" "$RUNNER_TEMP/$model"
+            SECONDS=0
+            mlxq convert "$RUNNER_TEMP/$model" --text-only -o "$RUNNER_TEMP/$model-4bit"
+            echo "- $model: $SECONDS s by the clock" | tee -a "$GITHUB_STEP_SUMMARY"
+            rm -r "${RUNNER_TEMP:?}/$model"
           done

@@ -1,9 +1,8 @@
 """Write a published model's own tensor names and shapes, with random bfloat16 weights.
 
-    python -m benchmarks.real_shapes.checkpoints MODEL headers|shallow|vision|whole FOLDER
+    python -m benchmarks.real_shapes.checkpoints MODEL FOLDER
 
-`headers` is the whole model in files that are holes but for their headers, so it takes no disk.
-`vision` is `shallow` with what a processor needs to read pictures.
+It has just enough blocks to have each kind.
 The names and shapes are transformers'. The tokenizer has one token for each byte.
 """
 
@@ -21,11 +20,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from benchmarks.real_shapes.published import MODELS
 
 _SHARD_BYTES = 5 * 10**9
-_TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}"
-    "{% endif %}<|end|>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
-)
 _RUN = 2**21  # values that are drawn together, from a pool of twice as many
 
 
@@ -44,7 +38,7 @@ def tensor_shapes(config: dict) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def write_shard(path: Path, shapes: dict[str, tuple[int, ...]], with_values: bool) -> None:
+def write_shard(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     entries, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
@@ -54,14 +48,13 @@ def write_shard(path: Path, shapes: dict[str, tuple[int, ...]], with_values: boo
     pool = random.standard_normal(2 * _RUN, np.float32)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for name, shape in shapes.items() if with_values else ():
+        for name, shape in shapes.items():
             is_matrix = len(shape) > 1 and not name.endswith("bias")
             mean = not is_matrix and ("norm" in name or "scal" in name)
             values = pool * np.float32(shape[-1] ** -0.5 if is_matrix else 0.05) + np.float32(mean)
             bits = (values.view(np.uint32) >> 16).astype(np.uint16)
             for left in range(math.prod(shape), 0, -_RUN):
                 file.write(bits[random.integers(_RUN) :][: min(left, _RUN)].data)
-        file.truncate(8 + len(header) + end)
 
 
 def write_tokenizer(folder: Path) -> None:
@@ -73,21 +66,8 @@ def write_tokenizer(folder: Path) -> None:
     fast.save_pretrained(folder)
 
 
-def with_processor(folder: Path, config: dict) -> dict:
-    """Add a picture's tokens and a template, and return the config with their ids."""
-    roles = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
-    named = {f"{role}_token": f"<{role}>" for role in roles}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=named)
-    is_qwen = config["model_type"].startswith("qwen")
-    mark = "<vision_start><image><vision_end>" if is_qwen else "<image>"
-    tokenizer.chat_template = _TEMPLATE.replace("MARK", mark)
-    tokenizer.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text("{}")  # the defaults are the published ones
-    return config | {f"{key}_id": tokenizer.convert_tokens_to_ids(t) for key, t in named.items()}
-
-
-def write_checkpoint(model: str, form: str, folder: Path) -> None:
-    config = MODELS[model].config(whole=form in ("headers", "whole"))
+def write_checkpoint(model: str, folder: Path) -> None:
+    config = MODELS[model].config()
     shards, filled = [{}], 0
     for name, shape in tensor_shapes(config).items():
         if filled and filled + 2 * math.prod(shape) > _SHARD_BYTES:
@@ -98,14 +78,12 @@ def write_checkpoint(model: str, form: str, folder: Path) -> None:
     files = {}
     for number, shapes in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_shard(folder / file, shapes, with_values=form != "headers")
+        write_shard(folder / file, shapes)
         files |= dict.fromkeys(shapes, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     write_tokenizer(folder)
-    if form == "vision":
-        config = with_processor(folder, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 if __name__ == "__main__":
-    write_checkpoint(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    write_checkpoint(sys.argv[1], Path(sys.argv[2]))

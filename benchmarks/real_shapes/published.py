@@ -13,8 +13,8 @@ class Published:
     shallow: dict[str, Any]  # changes to that
     outer: dict[str, Any] = field(default_factory=dict)  # of a model that also sees
 
-    def config(self, whole: bool) -> dict[str, Any]:
-        text = self.text | {"dtype": "bfloat16"} | ({} if whole else self.shallow)
+    def config(self) -> dict[str, Any]:
+        text = self.text | {"dtype": "bfloat16"} | self.shallow
         tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
         return self.outer | tied | {"text_config": text} if self.outer else text
 
