@@ -76,6 +76,8 @@ def command(
         results = compare_models(
             models, source, options, text, (windows, length), markdown, listener, answers, save
         )
+        if save:
+            listener.note("The counts are saved in each model's report and card.")
     if as_json:
         print(json.dumps(as_fields(results), indent=2))
     elif markdown:

@@ -141,7 +141,8 @@ def open_with_source(
             "Name that one with --source."
         )
     if report:
-        listener.note(f"The source is {source}, as the report says.")
+        merged = f" with the adapter {options.adapter}" if options.adapter else ""
+        listener.note(f"The source is {source}{merged}, as the report says.")
     return original, models
 
 

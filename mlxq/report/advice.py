@@ -30,11 +30,13 @@ class Advice:
     bytes: int  # of the weights
     kl: float | None  # None for another method, whose gain differs too much between models
     time: float = 1  # beside that of this conversion
+    has_own_text: bool = False  # whose KL the verdict gives, and `kl` does not
 
     @property
     def price(self) -> str:
         if self.kl is not None:
-            return f"{format_size(self.bytes)}, KL about {self.kl:#.2g}"
+            text = " on other text than yours" if self.has_own_text else ""
+            return f"{format_size(self.bytes)}, KL about {self.kl:#.2g}{text}"
         longer = f", in about {self.time:.0f} times the time" if self.time >= 2 else ""
         return f"the same size, less KL{longer}"
 
@@ -62,7 +64,8 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
     for offer in filter(None, offers if estimate.layers else ()):
         bits = 8 * (offer.bytes - report.vision_bytes) / report.parameters
         changed = command.changed(offer.without, *offer.flags, ("-o", f"{name}-{bits:.1f}bpw"))
-        found.append((estimate.gain_per_byte(offer), Advice(str(changed), offer.bytes, offer.kl)))
+        offered = Advice(str(changed), offer.bytes, offer.kl, has_own_text=bool(report.own_quality))
+        found.append((estimate.gain_per_byte(offer), offered))
     advice = [each for gain, each in sorted(found, key=lambda pair: -pair[0]) if gain]
     if method is not BEST and estimate.layers:
         flags = ("--method", BEST.name), ("-o", f"{name}-{BEST.name}")

@@ -142,6 +142,7 @@ def test_the_source_is_read_as_the_report_says(cli, tmp_path, listener):
     told = mlxq.evaluate(out, source, **reading, **small)
     assert mlxq.evaluate([out], **small) == told != mlxq.evaluate(out, source, **small)
 
+    assert "with the adapter" in cli("eval", out, "--windows", 1, "--length", 16).err
     (tmp_path / "adapter").rename(tmp_path / "moved")
     assert "Give --adapter" in cli("eval", out).err
     assert mlxq.evaluate(out, adapter=tmp_path / "moved", **small) == told
