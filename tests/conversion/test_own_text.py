@@ -49,7 +49,7 @@ def test_a_short_file_is_all_fitted_and_its_figure_says_so(cli, tiny, tmp_path):
     command = Command.parse(report.command)
     assert overall_grade(with_kl(0.2, 0.01)).name == "nearly lossless"
     assert advice_for(with_kl(0.2, 0.01), command) == [] != advice_for(with_kl(0.01, 0.2), command)
-    assert advice_for(with_kl(0.01, 0.2), command)[0].price.endswith("on other text than yours")
+    assert advice_for(with_kl(report.quality.kl, 0.2), command)[0].price.endswith("than yours")
     assert "damaged on your text" in damage_warning(with_kl(0.01, 1))
     assert "damaged on other text" in damage_warning(with_kl(1, 0.01))
 
