@@ -106,10 +106,14 @@ def reference_of(
 
 
 def _dense_weight(layer: nn.Module) -> torch.Tensor:
-    if "scales" not in layer:
-        return _to_torch(layer.weight)
-    stored = layer.weight, layer.scales, layer.get("biases")
-    return _to_torch(mx.dequantize(*stored, layer.group_size, layer.bits, layer.mode))
+    """Return the layer's weight as float32, unpacked once."""
+    if "dense" not in vars(layer):
+        weight = layer.weight
+        if "scales" in layer:
+            scales, biases = layer.scales, layer.get("biases")
+            weight = mx.dequantize(weight, scales, biases, layer.group_size, layer.bits, layer.mode)
+        vars(layer)["dense"] = _to_torch(weight)
+    return vars(layer)["dense"]
 
 
 def _to_torch(array: mx.array) -> torch.Tensor:
@@ -129,7 +133,8 @@ def through_torch() -> Iterator[None]:
         inputs, weights, experts = _to_torch(x)[:, 0], _dense_weight(layer), np.asarray(indices)
         y = torch.empty(len(inputs), weights.shape[1])
         for expert in np.unique(experts):
-            y[experts == expert] = inputs[experts == expert] @ weights[expert].T
+            rows = torch.from_numpy(np.flatnonzero(experts == expert))
+            y.index_copy_(0, rows, inputs.index_select(0, rows) @ weights[int(expert)].T)
         out = mx.array(y.numpy())
         return (out + layer.bias[indices] if "bias" in layer else out)[:, None]
 
