@@ -14,7 +14,7 @@ from mlxq.network.held_block import one_block_held
 from mlxq.network.layers import Call
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.methods import Method
-from mlxq.sensitivity.probe import Hook, Probe, by_window
+from mlxq.sensitivity.probe import Hook, Probe, by_window, without_spikes
 from mlxq.tensors.ops import difference
 from mlxq.text.windows import Windows
 
@@ -29,7 +29,8 @@ class _RealErrors(Hook):
         self.losses = defaultdict[str, float](float)
 
     def at_layer(self, call: Call, gradient: mx.array) -> None:
-        name, method, slopes = call.layer.name, self._method, by_window(call, gradient)
+        name, method = call.layer.name, self._method
+        slopes = without_spikes(by_window(call, gradient))
         error = by_window(call, call.product(difference(self._model.weight(name), call.weight)))
         if method and method.sequential and call.role != "embedding":
             error = _varying(error, error.shape[1] // self._windows.shape[1])

@@ -23,7 +23,7 @@ from mlxq.network.gradients import NoGradients
 from mlxq.network.layers import Call, Weights
 from mlxq.quantize.formats import WeightFormat
 from mlxq.sensitivity.blame import loss_of
-from mlxq.sensitivity.probe import Hook, by_window
+from mlxq.sensitivity.probe import Hook, by_window, without_spikes
 from mlxq.tensors.checkpoint import LazyTensor
 from mlxq.tensors.chunks import float_chunks, take_rows
 
@@ -89,13 +89,13 @@ class _Trial:
             columns += np.square(self._norms[0, rows]) @ np.square(summed)
         self._add(0, np.square(self._sample_errors(0)) @ columns)
 
-    def add_unknown(self, call: Call, gradient: mx.array) -> None:
+    def add_unknown(self, call: Call, gradient: Floats) -> None:
         """Take in a layer whose arithmetic is not known, by trying noise on all of it."""
         noise = mx.random.normal(call.layer.shape, key=mx.random.key(0))
         noise *= mx.array(self._norms).reshape(*call.layer.shape[:-1], 1)
         error = by_window(call, call.product(call.weight.holding(noise)))
         variances = np.square(self._sample_errors(0)).mean(axis=1)
-        self._add(0, 2 * loss_of(error, by_window(call, gradient)) * variances)
+        self._add(0, 2 * loss_of(error, gradient) * variances)
 
     def _add_window(self, errors: Floats, gradient: Floats, matrix: int) -> None:
         slopes = gradient * self._norms[matrix]
@@ -136,7 +136,7 @@ class CostSums(Hook):
     def at_layer(self, call: Call, gradient: mx.array) -> None:
         if call.layer.name not in self._formats:
             return
-        trial, slopes = self._trial(call.layer.name), by_window(call, gradient)
+        trial, slopes = self._trial(call.layer.name), without_spikes(by_window(call, gradient))
         if call.role == "embedding":
             trial.add_lookups(view(call.inputs).reshape(len(slopes), -1), slopes)
         elif call.role == "linear":
@@ -145,7 +145,7 @@ class CostSums(Hook):
             routes = view(call.experts).reshape(len(slopes), -1)
             trial.add_experts(by_window(call, call.inputs), slopes, routes)
         else:
-            trial.add_unknown(call, gradient)
+            trial.add_unknown(call, slopes)
 
     @np.errstate(all="ignore")
     def at_head(self, states: Floats, gradient: Floats) -> None:

@@ -24,6 +24,7 @@ from mlxq.text.windows import Windows
 
 _MOST_TOKENS, _MOST_VALUES = 1024, 2**22  # in a batch, and in one of its arrays
 _NUDGE = 0.01
+_MOST_ENERGY = 16  # of a window's gradient, over the median's. Most models stay under half of it
 
 
 def backward_batches(streamed: StreamedNetwork, windows: Windows) -> list[Windows]:
@@ -89,6 +90,22 @@ class Probe:
 def by_window(call: Call, array: mx.array) -> Floats:
     """Return the call's inputs or outputs as [windows, rows, width]."""
     return floats(array).reshape(call.windows if call.by_window else 1, -1, array.shape[-1])
+
+
+@np.errstate(all="ignore")  # gradients that overflow are refused later
+def without_spikes(gradient: Floats) -> Floats:
+    """Return [windows, rows, width] with each outlying window scaled down to the median one.
+
+    A window's first tokens can sit on the edge of becoming an attention sink. Their gradient is
+    then thousands of times the others', far past the loss that a real error there can cause.
+    """
+    energies = np.einsum("wtc,wtc->w", gradient, gradient)
+    median = np.quantile(energies, 0.5, method="lower")
+    spikes = energies > _MOST_ENERGY * median
+    if not (median and spikes.any()):
+        return gradient
+    scaled: Floats = gradient * np.where(spikes, np.sqrt(median / energies), 1)[:, None, None]
+    return scaled
 
 
 def _through_head(streamed: StreamedNetwork, batches: Arrays, hooks: Sequence[Hook]) -> Arrays:

@@ -15,6 +15,7 @@ from mlxq.evaluation.folders import open_model
 from mlxq.evaluation.scoring import score_models
 from mlxq.network.streaming import StreamedNetwork, Subject
 from mlxq.quantize.formats import WeightFormat
+from mlxq.sensitivity import probe
 from mlxq.sensitivity.blame import layer_losses
 from mlxq.sensitivity.costs import CostSums, costs_from
 from mlxq.sensitivity.probe import Probe
@@ -53,8 +54,8 @@ def foresee(source, windows):
         return rows + 0.03 * sizes * random.standard_normal(rows.shape, np.float32)
 
     sums = CostSums(source.weight, source.head, formats, lambda name, matrix: add_noise)
-    with Probe(source, windows, source.weight) as probe:
-        taken = [sums.take() for _ in probe.backward([sums])]
+    with Probe(source, windows, source.weight) as opened:
+        taken = [sums.take() for _ in opened.backward([sums])]
     return {name: some[noisy] for name, some in costs_from(taken, formats, windows.size).items()}
 
 
@@ -108,6 +109,20 @@ def test_a_few_experts_stand_for_them_all(tmp_path, listener, monkeypatch):
     few = foresee(source, windows)
     monkeypatch.setattr("mlxq.sensitivity.costs.SAMPLE_EXPERTS", 1000)
     assert few == pytest.approx(foresee(source, windows), rel=0.25)
+
+
+def test_a_spike_in_one_window_sways_neither_estimate(tmp_path, listener, monkeypatch):
+    source = streamed_from(random_folder(tmp_path / "model", num_hidden_layers=1), listener)
+    rounded = {name: source.weight(name).then(lambda w: w * 1.03) for name in source.layers}
+
+    def estimates():
+        (losses,) = layer_losses(source, [Subject(source, rounded)], [None], WINDOWS, listener)
+        return [*losses.values(), *foresee(source, WINDOWS).values()]
+
+    usual, through_head = estimates(), probe._through_head
+    spike = mx.array([100] + [1] * (len(WINDOWS) - 1))[:, None, None]
+    monkeypatch.setattr(probe, "_through_head", lambda *a: [g * spike for g in through_head(*a)])
+    assert estimates() == pytest.approx(usual, rel=0.2)
 
 
 def test_memory_does_not_follow_depth(tmp_path, listener):
