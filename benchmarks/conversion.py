@@ -11,7 +11,6 @@ COMMANDS = {
     "rtn": ("mlxq", "convert", "--method", "rtn"),
     "uniform": ("mlxq", "convert", "--uniform"),
     "default": ("mlxq", "convert"),
-    "3-bit": ("mlxq", "convert", "--bits", 3),
     "gptq": ("mlxq", "convert", "--method", "gptq"),
     "best": ("mlxq", "convert", "--method", "best"),
 }

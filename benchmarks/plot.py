@@ -9,7 +9,6 @@ from benchmarks.steps import QUALITY, TITLES
 from benchmarks.work import Figures
 
 _MODELS = ("1.7B", "granite")
-_LEFT_OUT = ("stream", "Q3_K_S", "3-bit")
 _COLOURS = {"mlx-lm": "#666666", "mlxq": "#0072B2", "llama.cpp": "#009E73"}
 
 
@@ -19,7 +18,7 @@ def draw(results: Mapping[str, Figures], file: Path) -> None:
         scores = {
             TITLES[row].replace("`", ""): results[name]
             for row in QUALITY[model]
-            if row not in _LEFT_OUT and (name := f"score/{model}/{row}") in results
+            if row != "stream" and (name := f"score/{model}/{row}") in results
         }
         bars = axes.barh(
             [f"{title} ({score['bits']:.1f} bits)" for title, score in scores.items()],

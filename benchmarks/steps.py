@@ -9,7 +9,7 @@ from benchmarks.work import Figures, Work
 
 QUALITY = {
     "1.7B": ("mlx-lm", "Q4_K", "default", "Q4_K_M", "gptq"),
-    "granite": ("mlx-lm", "Q4_K", "stream", "default", "Q4_K_M", "best", "Q3_K_S", "3-bit"),
+    "granite": ("mlx-lm", "Q4_K", "stream", "default", "Q4_K_M", "best"),
     "135M": ("mlx-lm", "IQ4_NL", "default", "best"),  # too narrow for llama.cpp's K types
 }
 SMALL_MODELS = ("135M", "360M", "pythia", "gpt2")
@@ -27,10 +27,9 @@ TITLES = {
     "mlx-lm": "mlx-lm",
     "mlx-vlm": "mlx-vlm",
     "default": "mlxq by default",
-    "3-bit": "mlxq `--bits 3`",
     "stream": "mlxq `--stream`",
     **{method: f"mlxq `--method {method}`" for method in ("rtn", "gptq", "best")},
-    **{kind: f"llama.cpp {kind}" for kind in ("Q4_K", "Q4_K_M", "Q3_K_S", "IQ4_NL")},
+    **{kind: f"llama.cpp {kind}" for kind in ("Q4_K", "Q4_K_M", "IQ4_NL")},
 }
 
 

@@ -35,7 +35,7 @@ def prepare(work: Work, model: str) -> Figures:
 def quantize(work: Work, model: str, kind: str) -> Figures:
     """Do as `llama-quantize --imatrix` does, with `--pure` but for a mix such as Q4_K_M."""
     options = llama_cpp.llama_model_quantize_default_params()
-    options.pure = not kind.endswith(("_S", "_M"))
+    options.pure = not kind.endswith("_M")
     name = f"{kind}_M" if kind.endswith("_K") else kind  # llama-quantize's own alias
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
     if kind != "Q4_0":  # which is only timed

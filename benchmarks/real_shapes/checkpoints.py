@@ -31,9 +31,7 @@ def tensor_shapes(config: dict) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         model = auto.from_config(transformers.AutoConfig.for_model(kind, **settings))
     tensors = dict(model.state_dict())
-    if config["tie_word_embeddings"]:
-        del tensors["lm_head.weight"]
-    if not kind.startswith(("qwen3_5", "gemma4")):  # these two are published with fused experts
+    if not kind.startswith("qwen3_5"):  # which is published with fused experts
         tensors = revert_weight_conversion(model, tensors)
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
