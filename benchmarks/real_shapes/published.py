@@ -1,4 +1,4 @@
-"""The sizes of three published models, and for each the least depth that has every kind of block."""
+"""The sizes of published models, and for each the least depth that has every kind of block."""
 
 from dataclasses import dataclass, field
 from typing import Any
