@@ -12,7 +12,7 @@ QUALITY = {
     "granite": ("mlx-lm", "Q4_K", "stream", "default", "Q4_K_M", "best"),
     "135M": ("mlx-lm", "IQ4_NL", "default", "best"),  # too narrow for llama.cpp's K types
 }
-SMALL_MODELS = ("135M", "360M", "pythia", "gpt2")
+SMALL_MODELS = ("135M", "pythia", "gpt2")
 SMALL_ROWS = ("uniform", "default", "best")
 TEXTS = ("prose", "code", "chat", "long prose")
 SERVED = ("1.7B", "granite")
@@ -21,7 +21,6 @@ TITLES = {
     "1.7B": "SmolLM2-1.7B",
     "granite": "Granite 1B-A400M",
     "135M": "SmolLM2-135M",
-    "360M": "SmolLM2-360M",
     "pythia": "pythia-160m",
     "gpt2": "GPT-2",
     "mlx-lm": "mlx-lm",

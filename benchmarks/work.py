@@ -16,7 +16,6 @@ MODELS = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "pythia": "EleutherAI/pythia-160m",
     "gpt2": "openai-community/gpt2",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
