@@ -49,7 +49,7 @@ class Served:
 
 @contextlib.contextmanager
 def serve(model: Path) -> Iterator[Served]:
-    command = python("mlxq", "serve", model, "--port", 0)
+    command = python("mlxq", "serve", model, "--port", 0, "--no-lookup")  # llama.cpp guesses none
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as child,
