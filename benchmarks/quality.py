@@ -7,11 +7,10 @@ import mlx.core as mx
 
 from benchmarks import judge
 from benchmarks.blas import NumPyProducts
+from benchmarks.steps import WINDOWS
 from benchmarks.texts import chat_text, code_text
 from benchmarks.work import MODELS, Figures, Work, output_of, source_folder
 from mlxq.files.staging import write_atomically
-
-WINDOWS = {"prose": (8, 256), "code": (8, 256), "chat": (8, 256), "long prose": (2, 1024)}
 
 
 def score(work: Work, model: str, row: str, kinds: tuple[str, ...]) -> Figures:

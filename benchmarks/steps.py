@@ -14,7 +14,8 @@ QUALITY = {
 }
 SMALL_MODELS = ("135M", "pythia", "gpt2")
 SMALL_ROWS = ("uniform", "default", "best")
-TEXTS = ("prose", "code", "chat", "long prose")
+WINDOWS = {"prose": (8, 256), "code": (8, 256), "chat": (8, 256), "long prose": (2, 1024)}
+TEXTS = tuple(WINDOWS)
 SERVED = ("1.7B", "granite")
 LONG = {("1.7B", "gptq"), ("granite", "best")}
 TITLES = {

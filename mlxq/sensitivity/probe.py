@@ -24,7 +24,7 @@ from mlxq.text.windows import Windows
 
 _MOST_TOKENS, _MOST_VALUES = 1024, 2**22  # in a batch, and in one of its arrays
 _NUDGE = 0.01
-_MOST_ENERGY = 16  # of a window's gradient, over the median's. Most models stay under half of it
+_MOST_ENERGY = 16  # of a window's gradient, over the median's. Ordinary windows seldom pass it
 
 
 def backward_batches(streamed: StreamedNetwork, windows: Windows) -> list[Windows]:
