@@ -13,6 +13,7 @@ from tiny_checkpoints import HEAD
 from tiny_runners import random_folder
 
 import mlxq
+from mlxq.conversion.mixed_precision import allocation
 from mlxq.conversion.mixed_precision.allocation import cost_at
 from mlxq.evaluation.folders import open_model
 from mlxq.listener import Quiet
@@ -65,6 +66,20 @@ def test_the_default_is_no_larger_than_uniform_bits_and_loses_less(uneven):
     assert 0.98 * size(uniform) < size(mixed) <= size(uniform)
     assert stock_error(mixed, source) < 0.8 * stock_error(uniform, source)
     assert formats(mixed)["lm_head"][0] > 4
+
+
+@pytest.mark.parametrize(("gain", "stays_uniform"), [(0.06, True), (0.12, False)])
+def test_a_gain_within_the_estimate_s_error_is_passed_up(
+    uneven, out, monkeypatch, gain, stays_uniform
+):
+    def losses(sizes, costs, order):
+        """Only the head's bits matter, and any more than 4 save `gain` of the whole loss."""
+        flat = {name: dict.fromkeys(some, 0.0) for name, some in sizes.items()}
+        return flat | {"lm_head": {f: 1 - gain * (f.bits > 4) for f in sizes["lm_head"]}}
+
+    monkeypatch.setattr(allocation, "_losses", losses)
+    mlxq.convert(uneven[0], out, **TEXT)
+    assert (formats(out) == formats(uneven[1])) == stays_uniform
 
 
 def test_it_goes_by_the_bits_that_were_asked_for(uneven):

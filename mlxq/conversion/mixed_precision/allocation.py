@@ -20,7 +20,7 @@ _OWN_SAY = 0.25  # in how a layer's formats compare
 _NEIGHBOURS = 2  # blocks on each side, toward which a low level is drawn
 _CAUTION = 1.1  # for each bit fewer: a large error costs more than its square says
 _GROUP_SPREAD = 1.5  # how far a group size's effect may be from the typical one
-_LEAST_GAIN = 0.02  # of the KL: less is within the estimate's noise
+_LEAST_GAIN = 0.08  # of the KL: less is within the estimate's noise
 _HIGHEST_PRICE, _PRICE_RANGE, _BISECTIONS = 16, 1e-12, 14
 # Runtimes fuse these pairs into one product, so each pair needs one format.
 _FUSED = {"up_proj": "gate_proj", "w3": "w1", "v_proj": "k_proj", "wv": "wk"}
