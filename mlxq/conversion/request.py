@@ -1,14 +1,13 @@
 """One conversion as the user asked for it."""
 
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxq.conversion.recipe import Recipe
 from mlxq.errors import MlxqError
 from mlxq.quantize.formats import AFFINE, WeightFormat
-from mlxq.report.command import FILE_FLAGS, LOCAL_PATH, Command
+from mlxq.report.command import FILE_FLAGS, LOCAL_PATH, Command, model_name
 from mlxq.tensors.checkpoint import Origin, SourceOptions
 
 
@@ -35,13 +34,7 @@ class ConversionRequest:
 
     def output_for(self, origin: Origin, usual: WeightFormat) -> Path:
         """Return the output folder. The default is like `gpt2-4bit`, in this directory."""
-        recipe = self.recipe
-        name = re.sub(
-            r"(?i)\.(safetensors|pth|pt|bin|json)$|(-\d+-of-\d+)?\.gguf$",
-            "",
-            origin.name.rpartition("/")[2],
-        )
-        name += "-finetune" if self.options.adapter else ""
+        recipe, name = self.recipe, model_name(origin.name, bool(self.options.adapter))
         size = f"{recipe.bpw:g}bpw" if recipe.bpw else "mixed" if recipe.max_size else None
         if recipe.fit:
             size = "fit-" + "".join(recipe.fit.split())

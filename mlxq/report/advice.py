@@ -12,7 +12,7 @@ from mlxq.quantize.allocation import Choice, allocate, typical_loss
 from mlxq.quantize.formats import AFFINE, WeightFormat
 from mlxq.quantize.methods import BEST, METHODS, RTN
 from mlxq.quantize.packing import BITS, GROUP_SIZES
-from mlxq.report.command import Command, Flag
+from mlxq.report.command import Command, Flag, model_name
 from mlxq.report.record import CARRIED, LayerRecord, Report
 from mlxq.report.verdict import GRADES, overall_grade
 
@@ -46,7 +46,7 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
     quality = report.quality
     if command is None or quality is None or not report.bits or overall_grade(report) == GRADES[0]:
         return []
-    name = command.source.rstrip("/").rpartition("/")[2]
+    name = model_name(report.source.name, command.has("--adapter"))
     method = METHODS.get(report.method or "", RTN)
     if report.method != CARRIED and not method.tokens:
         if quality.kl < _LIKE_PLAIN * (quality.plain_kl or 0):

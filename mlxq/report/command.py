@@ -16,6 +16,7 @@ FILE_FLAGS = ("--calibration", "--adapter", "--base", "--tokenizer", "--config")
 SOURCE = "SOURCE"  # stands for a source on the user's disk, in what is published
 LOCAL_PATH = re.compile(r"(~\w*|\.\.?)?/[\w.]|[A-Za-z]:[\\/]|file://")
 _WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".gguf")
+_FILE_ENDING = re.compile(r"(?i)\.(safetensors|pth|pt|bin|json)$|(-\d+-of-\d+)?\.gguf$")
 _SWITCHES = (
     "--uniform",
     "--stream",
@@ -89,6 +90,12 @@ class Command:
             (f, found(value) if value and f in FILE_FLAGS else value) for f, value in self.flags
         )
         return Command(found(self.source), tuple(flags))
+
+
+def model_name(source_name: str, has_adapter: bool) -> str:
+    """Return the start of an output folder's name, as `gpt2` of `gpt2-4bit`."""
+    name = _FILE_ENDING.sub("", source_name.rpartition("/")[2])
+    return f"{name}-finetune" if has_adapter else name
 
 
 def is_hub_id(flag: str, value: str) -> bool:

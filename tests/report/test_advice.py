@@ -1,7 +1,9 @@
 """What the report blames and advises, against doing it."""
 
 import json
+import re
 import shlex
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -73,6 +75,14 @@ def test_head_names_any_model_s_head(cli, tmp_path, model, name):
     save(tmp_path / "source", model())
     cli("convert", tmp_path / "source", "-o", tmp_path / "out", "--method=rtn", "--layer=head=6")
     assert [n for n, layer in layers(tmp_path / "out").items() if layer["bits"] == 6] == [name]
+
+
+@pytest.mark.parametrize("source", [".", "sharp.safetensors"])
+def test_the_folder_to_try_is_named_as_a_default_one(cli, sharp, monkeypatch, source):
+    monkeypatch.chdir(sharp)
+    Path("model.safetensors").rename("sharp.safetensors")
+    summary = cli("convert", source, "-o", "../first", "--bits", 3, *TEXT).out
+    assert re.search(r" -o sharp-[\d.]+bpw\s", summary)
 
 
 def test_with_no_kl_no_layer_is_blamed(cli, source, tmp_path):
