@@ -35,7 +35,7 @@ from mlxq.network.build import build_network
 from mlxq.network.cache_size import CacheBytes, cache_growth
 from mlxq.network.layers import Layer, quantizable_layers
 from mlxq.network.plain_rounding import nearest_stock_format, stock_formats
-from mlxq.network.run_memory import context_for
+from mlxq.network.run_memory import context_for, warn_of_shorter_context
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.quantize.formats import WeightFormat
 from mlxq.quantize.storage import Storage
@@ -193,8 +193,7 @@ def prepare(
         )
         return replace(found, storage=wanted_storage(streamed, recipe.dtype))
 
-    if recipe.context and (longest := network.window_length(recipe.context)) < recipe.context:
-        listener.warn(f"This model's context is {longest:,} tokens, so that is planned for.")
+    warn_of_shorter_context(network, recipe.context, listener)
     jobs = []
     for each, own, output in zip(members, packings, outputs, strict=True):
         command, settled, kept = each.command(keeps_formats=bool(own)), each.recipe, own

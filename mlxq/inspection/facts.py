@@ -18,7 +18,7 @@ from mlxq.listener import Listener
 from mlxq.models.layer_names import block_number, in_any_block
 from mlxq.network.build import Network
 from mlxq.network.cache_size import cache_growth
-from mlxq.network.run_memory import context_for, run_bytes, smallest_mac
+from mlxq.network.run_memory import context_for, run_bytes, smallest_mac, warn_of_shorter_context
 from mlxq.network.streaming import StreamedNetwork
 from mlxq.network.unpadding import parameter_count
 from mlxq.network.vision import towers_of
@@ -93,8 +93,10 @@ def inspect_source(
     quantized = _quantized(entries)
     network = findings.network
     towers = sum(tensor.size for tensor in towers_of(network).values()) if network else 0
-    context = context_for(network, context) if network and not survey.problems else None
-    cache = _cache_bytes(network, context) if network and context else None
+    cache = None
+    if network and not survey.problems:
+        warn_of_shorter_context(network, context, source.listener)
+        cache = _cache_bytes(network, context := context_for(network, context))
     return Inspection(
         family=survey.family,
         model_type=kind if isinstance(kind := survey.config.get("model_type"), str) else None,

@@ -1,5 +1,6 @@
 """The memory that a model needs to run, and which Macs have it."""
 
+from mlxq.listener import Listener
 from mlxq.network.build import Network
 
 USUAL_CONTEXT = 8192  # tokens
@@ -11,6 +12,11 @@ _MOST_SPARE = 10**9
 def context_for(network: Network, asked: int | None) -> int:
     """Return the context to plan for, which is no longer than the model's own."""
     return network.window_length(asked or USUAL_CONTEXT)
+
+
+def warn_of_shorter_context(network: Network, asked: int | None, listener: Listener) -> None:
+    if asked and (longest := context_for(network, asked)) < asked:
+        listener.warn(f"This model's context is {longest:,} tokens, so that is planned for.")
 
 
 def run_bytes(held: int) -> int:

@@ -96,6 +96,13 @@ def test_inspect_gives_the_memory_that_a_dry_run_does(cli, plan, source):
     assert times["rtn"] < times["ldlq"] == planned["seconds"] < times["gptq"] < times["best"]
 
 
+@pytest.mark.parametrize("command", [("inspect",), ("convert", "--dry-run")])
+def test_a_context_past_the_model_s_is_told(cli, source, command):
+    said = "tokens, so that is planned for"
+    assert said in cli(*command, source, "--context", "1024k").err
+    assert said not in cli(*command, source, "--context", 100).err
+
+
 def test_the_disk_foreseen_is_what_lies_beside_the_output(source, out, monkeypatch):
     sizes, reports_of = {}, convert.reports_of
 
