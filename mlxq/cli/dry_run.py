@@ -51,7 +51,8 @@ def print_forecast(forecast: Forecast) -> None:
     for job in forecast.jobs:
         _print_plan(job)
     download = forecast.download_bytes
-    facts = [("Download", format_size(download))] if download else []
+    streamed = ", streamed and not kept" if forecast.request.recipe.stream else ""
+    facts = [("Download", format_size(download) + streamed)] if download else []
     for disk in forecast.disks:
         sizes = f"about {format_size(disk.needed)}, of {format_size(disk.free)} free"
         facts.append(("Disk", f"{sizes} at {disk.place}" if forecast.disks[1:] else sizes))

@@ -14,7 +14,7 @@ from interrupting import Interrupter, interrupt
 from packed_layers import packed, save_with
 from packed_settings import KEY, SETTINGS
 from safetensors.torch import save_file
-from tiny_multimodal import save_seeing
+from tiny_multimodal import save_seeing, with_prediction_head
 from tiny_transformers import save_model, tiny_model
 
 import mlxq
@@ -110,6 +110,7 @@ def test_layers_far_apart_and_a_tied_head_are_kept_and_planned(cli, hub, tmp_pat
     size = publish(hub, source := deep(tmp_path / "tiny", tied=True, order=order))
     flags = ("--stream", "--calibration-tokens", 256, "--dry-run", "--json")
     remote, local = (json.loads(cli("convert", s, *flags).out) for s in (REPO, source))
+    assert "streamed and not kept" in cli("convert", REPO, *flags[:-1]).out
     hub.sent = 0
     mlxq.convert(REPO, out, listener=(watcher := Watcher(tmp_path)), **STREAM)
     assert hub.sent == remote["download_bytes"] == size
@@ -283,6 +284,15 @@ def test_a_vision_model_that_stops_after_its_last_layer_is_still_scored(hub, tmp
     mlxq.convert(REPO, out, **STREAM)
     reports = [json.loads((each / "mlxq-report.json").read_text()) for each in (out, whole)]
     assert reports[0]["quality"] == reports[1]["quality"] is not None
+
+
+def test_a_prediction_head_is_streamed_too(hub, tmp_path, out):
+    save_seeing("qwen3_5", source := tmp_path / "tiny")
+    size = publish(hub, with_prediction_head(source))
+    mlxq.convert(source, tmp_path / "local", **STREAM)
+    mlxq.convert(REPO, out, **STREAM)
+    assert hub.sent == size
+    assert weight_bytes(tmp_path / "out-mtp") == weight_bytes(tmp_path / "local-mtp") != []
 
 
 def test_other_weights_in_the_repo_are_not_resumed(hub, unbroken, tmp_path, out):

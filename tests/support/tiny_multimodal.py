@@ -7,6 +7,7 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import torch
+from converted import tensors
 from PIL import Image, ImageDraw
 from tiny_checkpoints import EOS, write_json
 from tiny_transformers import randomised, save_model, tiny_config
@@ -152,6 +153,20 @@ def save_seeing(family, folder):
     write_json(folder / "preprocessor_config.json", image_settings)
     write_json(folder / "processor_config.json", settings)
     return folder
+
+
+def with_prediction_head(source):
+    stored, config = tensors(source), json.loads((source / "config.json").read_text())
+    mx.eval(stored)
+    block = "model.language_model.layers.1."
+    head = {f"mtp.layers.0.{k.removeprefix(block)}": v * 2 for k, v in stored.items() if block in k}
+    head["mtp.fc.weight"] = mx.random.normal((64, 128), key=mx.random.key(0)) * 0.1
+    for number, norm in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), 1):
+        head[f"mtp.{norm}.weight"] = mx.full(64, 0.125 * number)
+    mx.save_safetensors(str(source / "model.safetensors"), stored | head, {"format": "pt"})
+    config["text_config"]["mtp_num_hidden_layers"] = 1
+    write_json(source / "config.json", config)
+    return source
 
 
 def copy_of(folder, tmp_path):

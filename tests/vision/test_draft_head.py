@@ -7,24 +7,9 @@ import pytest
 from converted import tensors
 from mlx.utils import tree_flatten
 from stock_mlx_lm import distance
-from tiny_checkpoints import write_json
-from tiny_multimodal import copy_of
+from tiny_multimodal import copy_of, with_prediction_head
 
 from mlxq.models import mlx_vlm_bridge
-
-
-def with_head(source):
-    stored, config = tensors(source), json.loads((source / "config.json").read_text())
-    mx.eval(stored)
-    block = "model.language_model.layers.1."
-    head = {f"mtp.layers.0.{k.removeprefix(block)}": v * 2 for k, v in stored.items() if block in k}
-    head["mtp.fc.weight"] = mx.random.normal((64, 128), key=mx.random.key(0)) * 0.1
-    for number, norm in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), 1):
-        head[f"mtp.{norm}.weight"] = mx.full(64, 0.125 * number)
-    mx.save_safetensors(str(source / "model.safetensors"), stored | head, {"format": "pt"})
-    config["text_config"]["mtp_num_hidden_layers"] = 1
-    write_json(source / "config.json", config)
-    return source
 
 
 def values(drafter):
@@ -41,7 +26,7 @@ def test_the_head_is_kept_beside_the_model(family, source_of, tmp_path, cli):
     from mlx_vlm.split_mtp import split_mtp
     from mlx_vlm.utils import load_model
 
-    source, out = with_head(copy_of(source_of(family), tmp_path)), tmp_path / "out"
+    source, out = with_prediction_head(copy_of(source_of(family), tmp_path)), tmp_path / "out"
     command = ("convert", source, "-o", out, "--bits", 8, "--calibration-tokens", 256)
     assert "out-mtp" in cli(*command, "--dry-run").out
     result = cli(*command)
@@ -64,7 +49,7 @@ def test_the_head_is_kept_beside_the_model(family, source_of, tmp_path, cli):
 
 
 def test_force_spares_another_model_in_the_heads_place(source_of, folder_of, tmp_path, cli):
-    source = with_head(copy_of(source_of("qwen3_5"), tmp_path))
+    source = with_prediction_head(copy_of(source_of("qwen3_5"), tmp_path))
     other = copy_of(folder_of("gemma3"), tmp_path).rename(tmp_path / "out-mtp")
     refused = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn", "--force")
     assert refused.status == 1 and "holds another model" in refused.err
@@ -73,7 +58,7 @@ def test_force_spares_another_model_in_the_heads_place(source_of, folder_of, tmp
 
 def test_without_mlx_vlm_the_loss_of_the_head_is_told(source_of, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(mlx_vlm_bridge, "is_installed", lambda: False)
-    source = with_head(copy_of(source_of("qwen3_5"), tmp_path))
+    source = with_prediction_head(copy_of(source_of("qwen3_5"), tmp_path))
     result = cli("convert", source, "-o", tmp_path / "out", "--method", "rtn", "--text-only")
     assert result.status == 0 and "multi-token prediction head is left out" in result.err
     assert not (tmp_path / "out-mtp").exists()
