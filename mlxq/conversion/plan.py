@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -164,10 +164,8 @@ def plan_layers(
     vision_model, towers = (vision.vision_model, vision.layers) if vision else (None, {})
     if not recipe.quantize:
         return Plan(network, dict.fromkeys(layers), frozenset(), vision_model=vision_model)
-    kept, set_apart = kept or {}, _fixed_formats(network, layers, recipe, bool(kept))
+    set_apart = _fixed_formats(network, layers, recipe, kept := kept or {})
     set_apart |= {name: each.format for name, each in kept.items() if set_apart.get(name, True)}
-    if kept:  # the source's quantizer left them float for a reason, and they are tiny
-        set_apart = dict.fromkeys(filter(is_router, layers)) | set_apart
     for name, rule in _user_rules(layers, towers, recipe, head).items():
         if not (rule and name in kept and rule.bits == kept[name].format.bits):
             set_apart[name] = rule
@@ -215,18 +213,20 @@ def plan_layers(
 
 
 def _fixed_formats(
-    network: Network, layers: Mapping[str, Layer], recipe: Recipe, is_quantized: bool
+    network: Network, layers: Mapping[str, Layer], recipe: Recipe, kept: Collection[str]
 ) -> dict[str, WeightFormat | None]:
     """Return the formats of routers and tables of positions; for `rtn`, all that the class sets."""
     rules = class_rules(network.model, layers, recipe.format)
+    is_mixture = any(layer.kind == "experts" for layer in layers.values())
+    routers = list(filter(is_router, layers if is_mixture or kept else ()))
     if recipe.calibrates:
-        # A gradient cannot see a token go to another expert, so routers are not weighed.
-        is_mixture = any(layer.kind == "experts" for layer in layers.values())
-        routers = list(filter(is_router, layers if is_mixture else ()))
-        usual = dict.fromkeys(() if is_quantized else routers, recipe.affine(8))
         # A class may multiply by a small layer's weight itself, and then has it left float.
         floats = (name for name, rule in rules.items() if not rule and _is_small(name, layers))
-        rules = usual | {name: rules[name] for name in (*routers, *floats) if name in rules}
+        rules = {name: rules[name] for name in (*routers, *floats) if name in rules}
+    if kept:  # the source's quantizer left them float for a reason, and they are tiny
+        rules = dict.fromkeys(name for name in routers if name not in kept) | rules
+    elif recipe.calibrates:  # a gradient cannot see a token go to another expert
+        rules = dict.fromkeys(routers, recipe.affine(8)) | rules
     # A table of positions is small, and every error in it reaches each layer after it.
     tables = (name for name, layer in layers.items() if layer.kind == "embedding")
     return dict.fromkeys(filter(POSITION_TABLE.search, tables), recipe.affine(8)) | rules
