@@ -7,7 +7,7 @@ from mlxq.evaluation.compare import Result
 from mlxq.formatting.tables import aligned
 from mlxq.report.accuracy import accuracy_rows
 from mlxq.report.stored import titles_of
-from mlxq.text.question_tokens import shared_start
+from mlxq.text.windows import shared_start
 
 _MOST_CHANGES = 12  # for each model
 _WIDTH = 68  # of a text, after its label

@@ -15,9 +15,10 @@ from mlxq.runtime.loading import load
 from mlxq.runtime.options import GenerationOptions
 from mlxq.runtime.prompts import Prompt
 from mlxq.text.multiple_choice import MultipleChoice
-from mlxq.text.question_tokens import Continuation, Ids, TokenizedQuestion, shared_start, stop_ids
+from mlxq.text.question_tokens import Continuation, Ids, TokenizedQuestion, stop_ids
 from mlxq.text.questions import FreeAnswer
 from mlxq.text.tokenizer import Tokenizer
+from mlxq.text.windows import shared_start
 
 _GENERATED = 64  # tokens, for a question with no answer
 _MORE_TOKENS = 8  # of a wrong answer that is shown, past the one at which it went wrong

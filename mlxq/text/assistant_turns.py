@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 from mlxq.errors import MlxqError
@@ -11,7 +9,7 @@ from mlxq.text.records import OTHER_WORDS, Chat, Record, render, with_tool_turns
 from mlxq.text.shipped import HELD_OUT, shipped_records
 from mlxq.text.tokenizer import Tokenizer
 from mlxq.text.user_file import UserText
-from mlxq.text.windows import encode
+from mlxq.text.windows import encode, shared_start
 
 _CALL_TAG = "<tool_call>"  # in data sets that write their calls as text
 _SAID = ("content", "reasoning_content", "reasoning", "thinking")
@@ -93,7 +91,7 @@ def tokenized_turn(tokenizer: Tokenizer, chat: Chat, place: int, calls: bool) ->
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def parts_at(other: Mapping[str, Any]) -> int:
-        return min(sum(takewhile(bool, map(eq, ids, ids_of(other)))), len(ids) - 1)
+        return min(shared_start(ids, ids_of(other)), len(ids) - 1)
 
     ids = ids_of(last := shown.messages[-1])
     start = parts_at({"role": "assistant", "content": OTHER_WORDS})

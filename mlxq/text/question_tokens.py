@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from operator import eq
 from typing import Any
 
 from mlxq.errors import MlxqError
@@ -13,7 +12,7 @@ from mlxq.text.multiple_choice import MultipleChoice
 from mlxq.text.questions import FreeAnswer, Question
 from mlxq.text.records import Chat
 from mlxq.text.tokenizer import Tokenizer
-from mlxq.text.windows import encode
+from mlxq.text.windows import encode, shared_start
 
 Ids = tuple[int, ...]
 
@@ -57,11 +56,6 @@ def tokenize_questions(
 
 def stop_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return tokenizer.stop_ids | tokenizer.turn_end_ids
-
-
-def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    """Return how many items two sequences have in common before they first differ."""
-    return sum(takewhile(bool, map(eq, ours, theirs)))
 
 
 def _continuations(tokenizer: Tokenizer, question: Question) -> tuple[Continuation, ...]:

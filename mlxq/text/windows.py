@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from operator import eq
@@ -70,6 +70,11 @@ def joined(windows: Windows, opening: int, longest: int) -> Windows:
     return np.hstack([windows[::run, :opening], windows[:, opening:].reshape(count // run, -1)])
 
 
+def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """Return how many items two sequences have in common before they first differ."""
+    return sum(takewhile(bool, map(eq, ours, theirs)))
+
+
 def excerpt(
     record: Record, longest: int, tokenizer: Tokenizer, opening: list[int]
 ) -> tuple[list[int], range]:
@@ -86,7 +91,7 @@ def excerpt(
     if isinstance(record, Chat) and (place := record.first_answer):
         other = {"role": "assistant", "content": OTHER_WORDS}
         parting = tokens_of(replace(record, messages=(*record.messages[:place], other)))
-        prompt = min(sum(takewhile(bool, map(eq, ids, parting))), len(ids) - 1)
+        prompt = min(shared_start(ids, parting), len(ids) - 1)
         ids = ids[(skipped := max(0, prompt - int(_PROMPT_SHARE * longest))) :]
         written = range(prompt - skipped - 1, len(ids) - 1 - len(encode(tokenizer, _SEPARATOR)))
     return ids[:-1][: longest - 1] + ids[-1:], written
