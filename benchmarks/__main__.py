@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("text", type=Path, help="WikiText-2's raw test set, which is scored")
     parser.add_argument("imatrix_text", type=Path, help="its validation set, for llama.cpp")
-    parser.add_argument("questions", type=Path, help="a file for `mlxq eval --answers`")
+    parser.add_argument("questions", type=Path, help="MMLU-Redux's all.csv")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--only", nargs="+", default=["*"], help=f"globs of {', '.join(STEPS)}")
     parser.add_argument("--long", action="store_true", help="also the two longest conversions")

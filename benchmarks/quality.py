@@ -8,7 +8,7 @@ import mlx.core as mx
 from benchmarks import judge
 from benchmarks.blas import NumPyProducts
 from benchmarks.steps import WINDOWS
-from benchmarks.texts import chat_text, code_text
+from benchmarks.texts import chat_text, code_text, questions_text
 from benchmarks.work import MODELS, Figures, Work, output_of, source_folder
 from mlxq.files.staging import write_atomically
 
@@ -43,7 +43,8 @@ def _text(work: Work, model: str, kind: str) -> Path:
 
 
 def answers(work: Work, model: str, rows: tuple[str, ...]) -> Figures:
+    write_atomically(file := work.root / "questions.jsonl", questions_text(work.questions).encode())
     folders = (work.path(model, row) for row in rows)
-    flags = ("--source", MODELS[model], "--answers", work.questions, "--windows", 1, "--json")
+    flags = ("--source", MODELS[model], "--answers", file, "--windows", 1, "--json")
     results = json.loads(output_of("mlxq", "eval", *folders, *flags))["results"]
     return {row: result["answers"] for row, result in zip(rows, results, strict=True)}

@@ -1,6 +1,7 @@
 """The benchmarks still run. Nothing here is timed."""
 
 import importlib
+import json
 import re
 import shutil
 import subprocess
@@ -63,6 +64,20 @@ def test_a_work_folder_takes_results_on_one_text_only(tmp_path):
     text.write_text("another")
     with pytest.raises(SystemExit, match="another build or other text"):
         claim(work)
+
+
+def test_the_questions_are_short_correct_and_from_all_through_the_file(tmp_path):
+    from benchmarks.texts import questions_text
+
+    rows = ["question,choices,groundtruth_answer,error_type"]
+    for number in range(1000):
+        for question, error in (number, "ok"), ("long " * 40, "ok"), ("bad", "wrong_groundtruth"):
+            rows.append(f"{question},\"['a', 'b']\",1,{error}")
+    (file := tmp_path / "all.csv").write_text("\n".join(rows))
+    assert [*map(json.loads, questions_text(file).splitlines())] == [
+        {"question": str(number), "choices": ["a", "b"], "answer": 1}
+        for number in range(0, 1000, 2)
+    ]
 
 
 def test_the_page_gets_new_tables_and_keeps_its_words(tmp_path):
