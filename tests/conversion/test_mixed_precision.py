@@ -80,6 +80,23 @@ def test_a_gain_within_the_estimate_s_error_is_passed_up(
     monkeypatch.setattr(allocation, "_losses", losses)
     mlxq.convert(uneven[0], out, **TEXT)
     assert (formats(out) == formats(uneven[1])) == stays_uniform
+    assert report(out).get("mixed", False) != stays_uniform
+
+
+@pytest.mark.parametrize(("cost", "bits"), [(0.1, 3), (0.2, 4)])
+def test_an_embedding_gives_up_a_bit_only_for_a_clear_gain(uneven, out, monkeypatch, cost, bits):
+    def losses(sizes, costs, order):
+        """A fifth bit for the head saves 0.25, and only the embedding can pay for it."""
+        prices = {"lm_head": {4: 1, 5: 0.75}, "model.embed_tokens": {3: cost, 4: 0}}
+        return {
+            name: {f: prices.get(name, {4: 0}).get(f.bits, 9) + 9 * (f.group_size != 64) for f in s}
+            for name, s in sizes.items()
+        }
+
+    monkeypatch.setattr(allocation, "_losses", losses)
+    monkeypatch.setattr(allocation, "_LEAST_GAIN", 0)
+    mlxq.convert(uneven[0], out, **TEXT)
+    assert formats(out)["model.embed_tokens"] == (bits, 64)
 
 
 def test_it_goes_by_the_bits_that_were_asked_for(uneven):

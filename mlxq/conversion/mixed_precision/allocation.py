@@ -19,6 +19,8 @@ _TRIAL_BITS, _TRIAL_GROUP = 4, 64
 _OWN_SAY = 0.25  # in how a layer's formats compare
 _NEIGHBOURS = 2  # blocks on each side, toward which a low level is drawn
 _CAUTION = 1.1  # for each bit fewer: a large error costs more than its square says
+# Beside the other layers, a table that is only looked up loses more than its estimate says.
+_LOOKUP_CAUTION = 1.5
 _GROUP_SPREAD = 1.5  # how far a group size's effect may be from the typical one
 _LEAST_GAIN = 0.08  # of the KL: less is within the estimate's noise
 _HIGHEST_PRICE, _PRICE_RANGE, _BISECTIONS = 16, 1e-12, 14
@@ -55,7 +57,9 @@ def with_mixed_precision(
     sizes = {name: some for name, some in budget.sizes.items() if name not in tower_costs}
     if plan.nominal:  # a layer that nothing was measured of keeps the bits that were asked for
         sizes = {name: some for name, some in sizes.items() if name in costs}
-    losses = _losses(sizes, costs, streamed.order)
+    losses = dict(_losses(sizes, costs, streamed.order))
+    for name in list(filter(streamed.is_table, losses)):
+        losses[name] = {each: _LOOKUP_CAUTION * loss for each, loss in losses[name].items()}
     choices = {unit: _choices(unit, sizes, losses) for unit in _units(sizes)}
     for name, some in tower_costs.items():
         stays_float = Choice(None, plan.weights[f"{name}.weight"].size * plan.dtype.size, 0.0)
