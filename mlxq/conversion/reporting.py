@@ -61,7 +61,8 @@ def _describe(job: Job, plan: Plan, layers: tuple[LayerRecord, ...]) -> Report:
         pictures = len(job.vision.chats) if job.vision else 0
         calibration = Calibration(file=file, tokens=job.text.fitted.size, pictures=pictures)
     usual, limit = plan.usual, context_limit(plan.network.model, plan.network.config)
-    is_mixed_mixture = job.budget is not None and job.streamed.is_mixture
+    is_mixed = plan.formats != job.plan.formats  # it stays uniform where little would be gained
+    is_mixed_mixture = is_mixed and job.streamed.is_mixture
     caches = _cache_sizes(job, limit.length if limit else _LONGEST_UNSTATED)
     return Report(
         source=SourceRecord(name=origin.name, hub_id=origin.hub_id, revision=origin.revision),
@@ -69,7 +70,7 @@ def _describe(job: Job, plan: Plan, layers: tuple[LayerRecord, ...]) -> Report:
         method=(CARRIED if is_carried else recipe.method.name) if usual else None,
         bits=usual.bits if usual else None,
         group_size=usual.group_size if usual else None,
-        mixed=plan.nominal is not None,
+        mixed=is_mixed and plan.nominal is not None,
         read_ratio=read_ratio(plan, job.plan, job.streamed) if is_mixed_mixture else None,
         dtype=plan.storage,
         calibration=calibration,
