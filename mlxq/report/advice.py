@@ -56,12 +56,8 @@ def advice_for(report: Report, command: Command | None) -> list[Advice]:
     estimate, found = _Estimate(report), []
     if not (report.mixed or report.carried or command.has("--mode", "--fit", *_WIDTH_FLAGS[1:])):
         command = command.changed((), ("--uniform", None))  # as the folder is
-    offers = (
-        _for_a_layer(estimate, command),
-        _for_a_budget(estimate, command),
-        _for_all(estimate, command),
-    )
-    for offer in filter(None, offers if estimate.layers else ()):
+    kinds = (_for_a_layer, _for_a_budget, _for_all) if estimate.has_shares else (_for_all,)
+    for offer in filter(None, (kind(estimate, command) for kind in kinds if estimate.layers)):
         bits = 8 * (offer.bytes - report.vision_bytes) / report.parameters
         changed = command.changed(offer.without, *offer.flags, ("-o", f"{name}-{bits:.1f}bpw"))
         offered = Advice(str(changed), offer.bytes, offer.kl, has_own_text=bool(report.own_quality))
@@ -87,10 +83,12 @@ class _Estimate:
 
     def __init__(self, report: Report) -> None:
         self.report, self.kl = report, report.quality.kl if report.quality else 0.0
-        self.towers = list(takewhile(lambda layer: layer.kl is None, report.layers))
+        self.has_shares = any(layer.kl is not None for layer in report.layers)
+        layers = report.layers if self.has_shares else _shared_by_size(report.layers, self.kl)
+        self.towers = list(takewhile(lambda layer: layer.kl is None, layers))
         self.layers = {
             layer.name: layer
-            for layer in report.layers[len(self.towers) :]
+            for layer in layers[len(self.towers) :]
             if layer.bits in BITS
             and layer.group_size in (16, *GROUP_SIZES)
             and layer.method != CARRIED
@@ -140,6 +138,14 @@ class _Estimate:
             and (is_mixed or layer.bits == report.bits)
             and not (layer.bits == 8 and is_router(name))
         ]
+
+
+def _shared_by_size(layers: Sequence[LayerRecord], kl: float) -> list[LayerRecord]:
+    """Return shares that are good enough to foresee a change to all layers, and no other."""
+    total = sum(layer.parameters for layer in layers if layer.bits) or 1
+    return [
+        replace(layer, kl=kl * layer.parameters / total if layer.bits else 0.0) for layer in layers
+    ]
 
 
 def _for_a_layer(estimate: _Estimate, command: Command) -> _Offer | None:

@@ -38,7 +38,7 @@ def sharp(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--bits", 3, "--uniform"), ("--bits", 4), ("--bpw", 4.6), ("--max-size", "112kB")]
+    "flags", [("--bits", 3, "--uniform"), ("--bits", 3), ("--bpw", 4.6), ("--max-size", "112kB")]
 )
 def test_each_advice_gives_the_size_and_the_kl_that_it_states(cli, sharp, flags):
     assert cli("convert", sharp, "-o", "first", *flags, *TEXT).status == 0
@@ -57,6 +57,18 @@ def test_each_advice_gives_the_size_and_the_kl_that_it_states(cli, sharp, flags)
         # Among 16 layers, one that is chosen otherwise moves the KL far.
         slack = 0.3 if "--uniform" in flags else 0.45
         assert found["quality"]["kl"] == pytest.approx(advice["kl"], rel=slack)
+
+
+def test_a_streamed_model_is_offered_the_next_bits_and_no_layer(cli, sharp):
+    assert "Try " in cli("convert", sharp, "-o", "first", "--bits", 3, "--stream", *TEXT).out
+    wider, best = report(cli, "first")["advice"]
+    assert "--method best" in best["command"] and "--stream" not in best["command"]
+    words = shlex.split(wider["command"])
+    assert "--stream" in words and cli(*words[1:]).status == 0
+    found = report(cli, words[-1])
+    assert found["bits"] == 4
+    assert found["bytes_after"] == pytest.approx(wider["bytes"], rel=0.01)
+    assert found["quality"]["kl"] == pytest.approx(wider["kl"], rel=0.45)
 
 
 @pytest.mark.parametrize("method", ["ldlq", "gptq"])
