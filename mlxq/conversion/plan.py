@@ -218,13 +218,13 @@ def _fixed_formats(
     """Return the formats of routers and tables of positions; for `rtn`, all that the class sets."""
     rules = class_rules(network.model, layers, recipe.format)
     is_mixture = any(layer.kind == "experts" for layer in layers.values())
-    routers = list(filter(is_router, layers if is_mixture or kept else ()))
+    routers = list(filter(is_router, layers if is_mixture else ()))
     if recipe.calibrates:
         # A class may multiply by a small layer's weight itself, and then has it left float.
         floats = (name for name, rule in rules.items() if not rule and _is_small(name, layers))
         rules = {name: rules[name] for name in (*routers, *floats) if name in rules}
     if kept:  # the source's quantizer left them float for a reason, and they are tiny
-        rules = dict.fromkeys(name for name in routers if name not in kept) | rules
+        rules = dict.fromkeys(n for n in layers if is_router(n) and n not in kept) | rules
     elif recipe.calibrates:  # a gradient cannot see a token go to another expert
         rules = dict.fromkeys(routers, recipe.affine(8)) | rules
     # A table of positions is small, and every error in it reaches each layer after it.
