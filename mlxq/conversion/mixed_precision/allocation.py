@@ -57,8 +57,8 @@ def with_mixed_precision(
     sizes = {name: some for name, some in budget.sizes.items() if name not in tower_costs}
     if plan.nominal:  # a layer that nothing was measured of keeps the bits that were asked for
         sizes = {name: some for name, some in sizes.items() if name in costs}
-    losses = dict(_losses(sizes, costs, streamed.order))
-    for name in list(filter(streamed.is_table, losses)):
+    losses = _losses(sizes, costs, streamed.order)
+    for name in filter(streamed.is_table, sizes):
         losses[name] = {each: _LOOKUP_CAUTION * loss for each, loss in losses[name].items()}
     choices = {unit: _choices(unit, sizes, losses) for unit in _units(sizes)}
     for name, some in tower_costs.items():
@@ -96,7 +96,7 @@ def _usual_trial(formats: Sequence[WeightFormat]) -> WeightFormat:
 
 def _losses(
     sizes: Mapping[str, Mapping[WeightFormat, int]], costs: Costs, order: Sequence[str]
-) -> Costs:
+) -> dict[str, dict[WeightFormat, float]]:
     """Return the costs to allocate by. A layer without any is taken for a typical one."""
     alike = defaultdict[tuple[str, frozenset[WeightFormat]], list[str]](list)
     for name in (name for name in order if name in costs and name in sizes):
